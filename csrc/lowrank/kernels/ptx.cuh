@@ -1,0 +1,209 @@
+// Every instruction that needs PTX or depends on the compile target, behind a name.
+// Loads are volatile and never `.nc`, so that none can move above a wait.
+#pragma once
+
+#include <cooperative_groups.h>
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <type_traits>
+
+namespace lowrank::ptx {
+
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+inline constexpr bool kHasTensorCores = false;
+#else
+inline constexpr bool kHasTensorCores = true;
+#endif
+
+// What the runtime takes as a kernel's name.
+template <auto kFunction>
+const void* handle_of() {
+  return reinterpret_cast<const void*>(kFunction);
+}
+
+// Volatile, or the compiler computes every branch's addresses ahead of the loops that enclose them,
+// which delays the first load and spills registers.
+__device__ inline uint32_t thread_number() {
+  uint32_t number;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(number));
+  __builtin_assume(number < 1024);
+  return number;
+}
+
+__device__ inline char* shared_memory() {
+  extern __shared__ uint4 dynamic_shared[];
+  return reinterpret_cast<char*>(dynamic_shared);
+}
+
+__device__ inline uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// A word that is read once, and so is kept out of L1.
+__device__ inline uint4 load_once(const void* global) {
+  uint4 word;
+  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(word.x), "=r"(word.y), "=r"(word.z), "=r"(word.w)
+               : "l"(global));
+  return word;
+}
+
+// A word that a neighbouring thread reads too.
+__device__ inline uint4 load_cached(const void* global) {
+  uint4 word;
+  asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(word.x), "=r"(word.y), "=r"(word.z), "=r"(word.w)
+               : "l"(global));
+  return word;
+}
+
+// A word that another block has just written, in global memory or in its shared memory.
+__device__ inline uint4 load_fresh(const void* generic) {
+  uint4 word;
+  asm volatile("ld.relaxed.gpu.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(word.x), "=r"(word.y), "=r"(word.z), "=r"(word.w)
+               : "l"(generic)
+               : "memory");
+  return word;
+}
+
+__device__ inline void prefetch_element(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
+// Whole words. Does nothing before sm_90.
+__device__ inline void prefetch_range([[maybe_unused]] const void* global,
+                                      [[maybe_unused]] uint32_t bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
+#endif
+}
+
+// Starts the copy of one word. Before sm_80 it is done on return.
+__device__ inline void copy_word(void* shared, const void* global) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)),
+               "l"(global)
+               : "memory");
+#else
+  *static_cast<uint4*>(shared) = load_fresh(global);
+#endif
+}
+
+__device__ inline void commit_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits for all of this thread's committed copies but the last kPending groups.
+template <int kPending>
+__device__ inline void await_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+#endif
+}
+
+// Programmatic dependent launch. Older targets are launched in plain stream order.
+__device__ inline void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+__device__ inline void release_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+using GridToken = cooperative_groups::grid_group::arrival_token;
+
+__device__ inline GridToken grid_arrive() {
+  return cooperative_groups::this_grid().barrier_arrive();
+}
+
+__device__ inline void grid_wait(GridToken token) {
+  cooperative_groups::this_grid().barrier_wait(static_cast<GridToken&&>(token));
+}
+
+// The planner uses clusters only from sm_90.
+__device__ inline void cluster_arrive() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.arrive.release;" ::: "memory");
+#endif
+}
+
+// Arrives without publishing this thread's writes.
+__device__ inline void cluster_arrive_relaxed() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+#endif
+}
+
+__device__ inline void cluster_wait() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.wait.acquire;" ::: "memory");
+#endif
+}
+
+// The same place in the shared memory of another block of the cluster.
+__device__ inline const char* in_block(const char* shared, [[maybe_unused]] int rank) {
+#if __CUDA_ARCH__ >= 900
+  return static_cast<const char*>(__cluster_map_shared_rank(shared, rank));
+#else
+  return shared;
+#endif
+}
+
+// Four 8 x 8 matrices of 16-bit elements. Each lane names one line of one of them.
+template <bool kTranspose>
+__device__ inline uint4 load_matrices(const void* shared) {
+  uint4 tile;
+  if constexpr (kTranspose) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(tile.x), "=r"(tile.y), "=r"(tile.z), "=r"(tile.w)
+                 : "r"(shared_address(shared))
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(tile.x), "=r"(tile.y), "=r"(tile.z), "=r"(tile.w)
+                 : "r"(shared_address(shared))
+                 : "memory");
+  }
+  return tile;
+}
+
+struct Tf32 {};
+
+// sum (16 x 8) += a (16 x depth) b (depth x 8). The depth is 16 for half types and 8 for Tf32.
+template <class T>
+__device__ inline void mma(float (&sum)[4], uint4 a, uint32_t b0, uint32_t b1) {
+#define LOWRANK_MMA(kind)                                                                  \
+  asm("mma.sync.aligned." kind ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "       \
+      "{%0, %1, %2, %3};"                                                                  \
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])                             \
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1))
+  if constexpr (std::is_same_v<T, Tf32>) {
+    LOWRANK_MMA("m16n8k8.row.col.f32.tf32.tf32");
+  } else if constexpr (std::is_same_v<T, __half>) {
+    LOWRANK_MMA("m16n8k16.row.col.f32.f16.f16");
+  } else {
+    LOWRANK_MMA("m16n8k16.row.col.f32.bf16.bf16");
+  }
+#undef LOWRANK_MMA
+}
+
+__device__ inline uint32_t round_to_tf32(float value) {
+  uint32_t bits = 0;
+#if __CUDA_ARCH__ >= 900
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+#elif __CUDA_ARCH__ >= 800
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+#endif
+  return bits;
+}
+
+}  // namespace lowrank::ptx

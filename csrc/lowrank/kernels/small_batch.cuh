@@ -1,0 +1,167 @@
+// The kernel for a batch of small problems. A block copies several whole problems to shared
+// memory and finishes them there, so no block waits for another.
+#pragma once
+
+#include "lowrank/kernels/epilogue.cuh"
+#include "lowrank/kernels/staging.cuh"
+
+namespace lowrank {
+
+// One operand of all of a block's problems, in shared memory. Strides count elements.
+template <class T>
+struct SharedBatch {
+  const T* data;
+  int problem_stride;
+  int row_stride;
+  int col_stride;
+};
+
+template <class T>
+LOWRANK_DEVICE SharedBatch<T> stage_batch(const Matrix& matrix, int64_t rows, int64_t cols,
+                                          const Image& image, char* to, int64_t first, int count) {
+  constexpr int kSize = sizeof(T);
+  const int64_t line_bytes = matrix.batch_stride[1] * kSize;
+  const char* from = static_cast<const char*>(matrix.data) + first * line_bytes;
+  const auto span = static_cast<int>(Place{}.offset(matrix, rows - 1, cols - 1) + 1);
+  to += lead_of(from);
+  copy_lines<kSmallThreads>(image, to, from, line_bytes, count, span * kSize, Vectors{});
+  return {reinterpret_cast<const T*>(to), pitch_of(image, line_bytes) / kSize,
+          static_cast<int>(matrix.row_stride), static_cast<int>(matrix.col_stride)};
+}
+
+// Calls emit(problem, row, vector, sums) with kVectors neighbouring elements of `factor` x `x`.
+// Neighbouring threads take neighbouring rows, which spreads them over the banks.
+template <int kVectors, class T, class X, class Emit>
+LOWRANK_DEVICE void multiply_batch(const Args& args, Phase phase, int count,
+                                   const SharedBatch<T>& factor, const SharedBatch<X>& x,
+                                   Emit emit) {
+  const Divisor row_tiles = args.plan.packing.row_tiles[phase];
+  const Divisor vector_tiles = args.plan.packing.vector_tiles;
+  const auto rows = static_cast<int>(args.problem.rows(phase));
+  const auto depth = static_cast<int>(args.problem.depth(phase));
+  const auto vectors = static_cast<int>(args.problem.vectors);
+#pragma unroll 1
+  for (int item = thread_id(); item < count * row_tiles.value * vector_tiles.value;
+       item += kSmallThreads) {
+    const int strip = vector_tiles.divide(item);
+    const int problem = row_tiles.divide(strip);
+    const int row = strip - problem * row_tiles.value;
+    const int vector = (item - strip * vector_tiles.value) * kVectors;
+    const T* left[kSmallTile];
+    const X* right[kVectors];
+#pragma unroll
+    for (int i = 0; i < kSmallTile; ++i) {
+      left[i] = factor.data + problem * factor.problem_stride +
+                min(row + i * row_tiles.value, rows - 1) * factor.row_stride;
+    }
+#pragma unroll
+    for (int j = 0; j < kVectors; ++j) {
+      right[j] = x.data + problem * x.problem_stride + min(vector + j, vectors - 1) * x.col_stride;
+    }
+    Sum<T> sum[kSmallTile][kVectors] = {};
+    // With one vector a warp holds many rows, which would meet in one bank if they kept step.
+    int at = kVectors == 1 ? row * ceil_div<int>(4, sizeof(T)) % depth : 0;
+#pragma unroll 2
+    for (int left_over = depth; left_over > 0; --left_over) {
+      Sum<T> weight[kVectors];
+#pragma unroll
+      for (int j = 0; j < kVectors; ++j) weight[j] = static_cast<Sum<T>>(right[j][at * x.row_stride]);
+#pragma unroll
+      for (int i = 0; i < kSmallTile; ++i) {
+        const auto value = static_cast<Sum<T>>(left[i][at * factor.col_stride]);
+#pragma unroll
+        for (int j = 0; j < kVectors; ++j) sum[i][j] += value * weight[j];
+      }
+      at = kVectors == 1 && at + 1 == depth ? 0 : at + 1;
+    }
+#pragma unroll
+    for (int i = 0; i < kSmallTile; ++i) {
+      if (row + i * row_tiles.value < rows) emit(problem, row + i * row_tiles.value, vector, sum[i]);
+    }
+  }
+}
+
+// kCount elements that are stored by one instruction.
+template <class T, int kCount>
+struct alignas(sizeof(T) * kCount < kWordBytes ? sizeof(T) * kCount : kWordBytes) Run {
+  T values[kCount];
+
+  template <class Value>
+  LOWRANK_DEVICE void assign(const Value* from) {
+    Run run;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) run.values[i] = static_cast<T>(from[i]);
+    *this = run;
+  }
+};
+
+template <class T, int kVectors>
+__global__ __launch_bounds__(kSmallThreads) void small_batch_kernel(
+    const __grid_constant__ Args args) {
+  using Value = Sum<T>;
+  const Problem& problem = args.problem;
+  const Packing& packing = args.plan.packing;
+  const int64_t first = int64_t{packing.problems} * blockIdx.x;
+  const int count = min(packing.problems, static_cast<int>(problem.batch[1] - first));
+  const auto vectors = static_cast<int>(problem.vectors);
+  const auto& [b_image, a_image, x_image] = packing.image;
+  char* const b_at = shared_at<char>(0);
+  char* const a_at = b_at + b_image.bytes;
+  char* const x_at = a_at + a_image.bytes;
+  auto* const middle = reinterpret_cast<Value*>(x_at + x_image.bytes);
+  const int middle_row = packing.vector_tiles.value * kVectors;
+
+  Handoff(args.launch).begin();
+  const auto b = stage_batch<T>(problem.factor[kDown], problem.k, problem.m, b_image, b_at, first, count);
+  const auto x = stage_batch<T>(problem.x, problem.m, vectors, x_image, x_at, first, count);
+  ptx::commit_copies();
+  const auto a = stage_batch<T>(problem.factor[kUp], problem.n, problem.k, a_image, a_at, first, count);
+  ptx::commit_copies();
+
+  ptx::await_copies<1>();
+  __syncthreads();
+  multiply_batch<kVectors>(args, kDown, count, b, x, [&](int i, int row, int vector, Value* sums) {
+    const Place place{0, first + i};
+    if (problem.middle.data) {
+      const Value weight = read<T>(problem.middle, place.offset(problem.middle, row));
+#pragma unroll
+      for (int j = 0; j < kVectors; ++j) sums[j] *= weight;
+    }
+    Value* to = middle + i * packing.middle_pitch + row * middle_row + vector;
+    reinterpret_cast<Run<Value, kVectors>*>(to)->assign(sums);
+    if (problem.kept.data == nullptr) return;
+#pragma unroll
+    for (int j = 0; j < kVectors; ++j) {
+      if (vector + j >= vectors) break;
+      static_cast<Kept<T>*>(problem.kept.data)[place.offset(problem.kept, row, vector + j)] =
+          static_cast<Kept<T>>(sums[j]);
+    }
+  });
+
+  ptx::await_copies<0>();
+  __syncthreads();
+  const Value scale = scale_of<T>(problem, 0);
+  const SharedBatch<Value> t{middle, packing.middle_pitch, middle_row, 1};
+  multiply_batch<kVectors>(args, kUp, count, a, t, [&](int i, int row, int vector, Value* sums) {
+    const Place place{0, first + i};
+#pragma unroll
+    for (int j = 0; j < kVectors; ++j) sums[j] *= scale;
+    if (args.has_terms) {
+#pragma unroll
+      for (int j = 0; j < kVectors; ++j) {
+        if (vector + j < vectors) sums[j] += terms_of<T>(problem, place, row, vector + j);
+      }
+    }
+    T* to = static_cast<T*>(problem.y.data) + place.offset(problem.y, row, vector);
+    if (problem.y.col_stride == 1 && vector + kVectors <= vectors &&
+        lead_of(to) % alignof(Run<T, kVectors>) == 0) {
+      return reinterpret_cast<Run<T, kVectors>*>(to)->assign(sums);
+    }
+#pragma unroll
+    for (int j = 0; j < kVectors; ++j) {
+      if (vector + j < vectors) to[j * problem.y.col_stride] = static_cast<T>(sums[j]);
+    }
+  });
+}
+
+}  // namespace lowrank

@@ -1,0 +1,40 @@
+#include "lowrank/plan.h"
+
+#include <algorithm>
+
+#include "lowrank/choice.h"
+#include "lowrank/cost.h"
+#include "lowrank/tiling.h"
+
+namespace lowrank {
+namespace {
+
+Plan library(const char* reason) {
+  Plan plan;
+  plan.reason = reason;
+  return plan;
+}
+
+}  // namespace
+
+Plan make_plan(const Shape& shape, const Device& device) {
+  if (std::max({shape.n, shape.k, shape.m, shape.vectors, shape.batch}) > kMaxExtent) {
+    return library("a size is beyond 2^30");
+  }
+  if (std::min({shape.n, shape.vectors, shape.batch}) == 0 ||
+      (!shape.indexed && std::min(shape.k, shape.m) == 0)) {
+    return library("a size is 0");
+  }
+  if (const std::optional<Packing> packing = pack_small_batch(shape, device)) {
+    Plan plan;
+    plan.family = Family::kSmallBatch;
+    plan.packing = *packing;
+    return plan;
+  }
+  if (!shape.indexed && shape.vectors > 64) return library("it is faster for this many vectors");
+  const std::optional<Choice> choice = best_choice(shape, device);
+  const std::optional<Plan> plan = choice ? plan_of(shape, device, *choice) : std::nullopt;
+  return plan.value_or(library("no tile fits in shared memory"));
+}
+
+}  // namespace lowrank

@@ -1,0 +1,26 @@
+// Seeded random choices.
+#pragma once
+
+#include <cmath>
+#include <random>
+
+#include "lowrank/problem.h"
+
+namespace lowrank::testing {
+
+struct Draw {
+  std::mt19937 random;
+
+  int between(int least, int most) { return std::uniform_int_distribution(least, most)(random); }
+  bool one_in(int count) { return between(1, count) == 1; }
+  DType type() { return static_cast<DType>(between(0, 3)); }
+
+  // Log-uniform, and a multiple of 8 half of the time.
+  int size(int most) {
+    const double exponent = std::uniform_real_distribution(0.0, std::log(most + 1.0))(random);
+    const auto value = static_cast<int>(std::exp(exponent));
+    return one_in(2) && most >= 8 ? (value + 7) / 8 * 8 : value;
+  }
+};
+
+}  // namespace lowrank::testing

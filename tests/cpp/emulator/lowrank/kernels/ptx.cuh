@@ -1,0 +1,169 @@
+// Stands in for csrc/lowrank/kernels/ptx.cuh and for CUDA's built-ins, when the kernels are
+// compiled as plain C++. The fragment layouts are those of the PTX manual.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <type_traits>
+#include <utility>
+
+#include "emulator.h"
+
+#undef __launch_bounds__
+#undef __grid_constant__
+#define __launch_bounds__(...)
+#define __grid_constant__
+#define __noinline__
+#define blockIdx (emulator::position().block)
+#define gridDim (emulator::position().grid)
+
+namespace lowrank {
+
+using std::isfinite;
+using std::max;
+using std::min;
+
+inline float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
+inline uint32_t __float_as_uint(float value) { return std::bit_cast<uint32_t>(value); }
+inline double __hiloint2double(uint32_t high, uint32_t low) {
+  return std::bit_cast<double>(uint64_t{high} << 32 | low);
+}
+inline uint32_t __double2loint(double value) { return std::bit_cast<uint64_t>(value); }
+inline uint32_t __double2hiint(double value) { return std::bit_cast<uint64_t>(value) >> 32; }
+inline uint32_t __funnelshift_r(uint32_t low, uint32_t high, uint32_t shift) {
+  return (uint64_t{high} << 32 | low) >> shift % 32;
+}
+inline int __clz(int value) { return std::countl_zero(static_cast<uint32_t>(value)); }
+inline int __ffs(int value) { return std::countr_zero(static_cast<uint32_t>(value)) + 1; }
+inline int __popc(uint32_t value) { return std::popcount(value); }
+inline void __syncthreads() {
+  emulator::wait(emulator::Scope::kBlock, emulator::arrive(emulator::Scope::kBlock));
+}
+
+template <class T>
+T __shfl_xor_sync(unsigned, T value, int bit) {
+  const auto& lanes = emulator::exchange({std::bit_cast<uint64_t>(double{value})});
+  return static_cast<T>(std::bit_cast<double>(lanes[emulator::position().thread % 32 ^ bit][0]));
+}
+
+inline unsigned __ballot_sync(unsigned, bool vote) {
+  const auto& lanes = emulator::exchange({vote});
+  unsigned votes = 0;
+  for (int lane = 0; lane < 32; ++lane) votes |= lanes[lane][0] << lane;
+  return votes;
+}
+
+namespace ptx {
+
+using emulator::commit_copies;
+using emulator::shared_memory;
+
+inline constexpr bool kHasTensorCores = true;
+
+template <auto kFunction, class... Parameter>
+emulator::Entry entry_of(void (*)(Parameter...)) {
+  return [](void** parameters) {
+    [&]<size_t... kI>(std::index_sequence<kI...>) {
+      kFunction(*static_cast<Parameter*>(parameters[kI])...);
+    }(std::index_sequence_for<Parameter...>{});
+  };
+}
+
+template <auto kFunction>
+const void* handle_of() {
+  return reinterpret_cast<const void*>(entry_of<kFunction>(kFunction));
+}
+
+inline uint32_t thread_number() { return emulator::position().thread; }
+
+inline uint4 load_once(const void* pointer) {
+  emulator::require_aligned(pointer);
+  uint4 word;
+  std::memcpy(&word, pointer, sizeof word);
+  return word;
+}
+inline uint4 load_cached(const void* pointer) { return load_once(pointer); }
+inline uint4 load_fresh(const void* pointer) { return load_once(pointer); }
+inline void prefetch_element(const void*) {}
+inline void prefetch_range(const void* pointer, uint32_t bytes) {
+  load_once(static_cast<const char*>(pointer) + bytes - 16);
+}
+inline void copy_word(void* shared, const void* global) { emulator::start_copy(shared, global); }
+template <int kPending>
+void await_copies() {
+  emulator::await_copies(kPending);
+}
+inline void await_previous_kernel() {}
+inline void release_next_kernel() {}
+
+using GridToken = uint32_t;
+inline GridToken grid_arrive() {
+  __syncthreads();
+  return emulator::arrive(emulator::Scope::kGrid);
+}
+inline void grid_wait(GridToken token) { emulator::wait(emulator::Scope::kGrid, token); }
+inline void cluster_arrive() {
+  emulator::cluster_token() = emulator::arrive(emulator::Scope::kCluster);
+}
+inline void cluster_arrive_relaxed() { cluster_arrive(); }
+inline void cluster_wait() { emulator::wait(emulator::Scope::kCluster, emulator::cluster_token()); }
+inline const char* in_block(const char* shared, int rank) {
+  return emulator::shared_memory_of(rank) + (shared - shared_memory());
+}
+
+template <bool kTranspose>
+uint4 load_matrices(const void* shared) {
+  emulator::require_aligned(shared);
+  const auto& lanes = emulator::exchange({reinterpret_cast<uintptr_t>(shared)});
+  const uint32_t lane = thread_number() % 32;
+  const auto element = [&](int matrix, uint32_t col) -> uint32_t {
+    const uint32_t row = lane / 4;
+    const auto* line =
+        reinterpret_cast<const uint16_t*>(lanes[matrix * 8 + (kTranspose ? col : row)][0]);
+    return line[kTranspose ? row : col];
+  };
+  const auto pair = [&](int i) {
+    return element(i, lane % 4 * 2) | element(i, lane % 4 * 2 + 1) << 16;
+  };
+  return {pair(0), pair(1), pair(2), pair(3)};
+}
+
+struct Tf32 {};
+
+template <class T>
+void mma(float (&sum)[4], uint4 a, uint32_t b0, uint32_t b1) {
+  constexpr int kPerRegister = std::is_same_v<T, Tf32> ? 1 : 2;
+  const auto join = [](uint64_t low, uint64_t high) { return low | high << 32; };
+  const auto& lanes = emulator::exchange({join(a.x, a.y), join(a.z, a.w), join(b0, b1)});
+  const auto value = [&](uint32_t lane, int reg, int depth) -> float {
+    const auto bits = static_cast<uint32_t>(
+        lanes[lane * 4 + depth / kPerRegister % 4][reg / 2] >> reg % 2 * 32);
+    if constexpr (kPerRegister == 1) {
+      return __uint_as_float(bits & 0xffffe000U);
+    } else {
+      T element;
+      const auto half = static_cast<uint16_t>(bits >> depth % 2 * 16);
+      std::memcpy(static_cast<void*>(&element), &half, sizeof half);
+      return element;
+    }
+  };
+  const uint32_t lane = thread_number() % 32;
+  for (int i = 0; i < 4; ++i) {
+    for (int depth = 0; depth < 8 * kPerRegister; ++depth) {
+      const int far = depth / (4 * kPerRegister);
+      sum[i] += value(lane / 4, far * 2 + i / 2, depth) * value(lane % 4 * 2 + i % 2, 4 + far, depth);
+    }
+  }
+}
+
+inline uint32_t round_to_tf32(float value) {
+  return std::isfinite(value) ? __float_as_uint(value) + 0x1000 : __float_as_uint(value);
+}
+
+}  // namespace ptx
+}  // namespace lowrank

@@ -22,7 +22,7 @@ namespace {
 
 constexpr int64_t kPoolBytes = int64_t{2} << 30;
 constexpr int64_t kFlushBytes = int64_t{128} << 20;
-constexpr Device kH100{132, 228 << 10, 227 << 10, 90, 16, true};
+constexpr Device kH100{132, 228 << 10, 227 << 10, 90, true};
 
 void check(cudaError_t error) {
   if (error != cudaSuccess) throw std::runtime_error(cudaGetErrorString(error));
@@ -63,14 +63,14 @@ std::istream& operator>>(std::istream& in, Spec& s) {
 
 Choice read_choice(std::istream& in) {
   Choice c;
-  in >> c.cluster >> c.down_rows >> c.splits >> c.up_rows >> c.chunk_kib >> c.prefetch_b_kib >> c.prefetch_a_kib;
+  in >> c.group >> c.down_rows >> c.splits >> c.up_rows >> c.prefetch_b_kib >> c.prefetch_a_kib;
   return c;
 }
 
 std::string text_of(const Choice& c) {
   std::ostringstream out;
-  out << c.cluster << ' ' << c.down_rows << ' ' << c.splits << ' ' << c.up_rows << ' '
-      << c.chunk_kib << ' ' << c.prefetch_b_kib << ' ' << c.prefetch_a_kib;
+  out << c.group << ' ' << c.down_rows << ' ' << c.splits << ' ' << c.up_rows << ' '
+      << c.prefetch_b_kib << ' ' << c.prefetch_a_kib;
   return out.str();
 }
 
@@ -138,10 +138,14 @@ class Bench {
     };
     const std::vector<Choice> all = choices(shape, target_.device);
     for (const Choice start = best; const Choice& choice : all) {
-      if (choice.up_rows == start.up_rows || choice.cluster > 0) attempt(choice, "tiles");
+      Choice mixed = choice;
+      mixed.up_rows = start.up_rows;
+      attempt(mixed, "tiles");
     }
     for (const Choice start = best; const Choice& choice : all) {
-      if (choice.down_rows == start.down_rows && choice.splits == start.splits) attempt(choice, "tiles");
+      Choice mixed = start;
+      mixed.up_rows = choice.up_rows;
+      attempt(mixed, "tiles");
     }
     const auto vary = [&](int Choice::* rule, std::initializer_list<int> values, const char* role) {
       for (Choice choice = best; const int value : values) {
@@ -151,9 +155,6 @@ class Bench {
     };
     vary(&Choice::prefetch_b_kib, {0, 2048, 16384}, "prefetch_b");
     vary(&Choice::prefetch_a_kib, {0, 4096, 8192, 16384, 24576}, "prefetch_a");
-    if (tiled_family(shape, target_.device) != Family::kShuffle) {
-      vary(&Choice::chunk_kib, {8, 16, 28, 56}, "chunk");
-    }
     measure(best, "fused");
   }
 

@@ -1,7 +1,6 @@
 #include "lowrank/choice.h"
 
 #include <algorithm>
-#include <bit>
 #include <limits>
 
 #include "lowrank/cost.h"
@@ -12,135 +11,130 @@ namespace {
 
 // Every block of the up phase reads every split, so more cost more than they gain.
 constexpr int kMaxSplits = 128;
-// A cluster repeats all of the down phase, which pays only while a block's share of B is small.
-constexpr int64_t kMaxClusterShareBytes = int64_t{128} << 10;
 
-void add_once(std::vector<int>& values, int value) {
-  if (std::ranges::find(values, value) == values.end()) values.push_back(value);
+Family tiled_family(const Shape& shape, const Device& device) {
+  if (shape.vectors == 1 && !shape.indexed) return Family::kShuffle;
+  const bool half = size_of(shape.factor_type) == 2;
+  return half && device.has_tensor_cores() ? Family::kTensorCore : Family::kRegisterTile;
 }
 
-// The tile heights that give from two blocks an SM down to a sixteenth of one, when each row tile
-// is `tasks_per_tile` blocks.
+// The largest group that a kernel is compiled for, and half of it, which needs less shared memory.
+std::vector<int> group_sizes(const Shape& shape, Family family) {
+  int most = kFewVectors;
+  if (family == Family::kTensorCore) most = kTensorVectors;
+  if (shape.factor_type == DType::kFloat32 && !shape.indexed) most = kManyVectors;
+  const auto even = [&](int64_t limit) {
+    return static_cast<int>(shape.indexed ? std::min(shape.vectors, limit)
+                                          : ceil_div(shape.vectors, ceil_div(shape.vectors, limit)));
+  };
+  if (most == kFewVectors || shape.vectors <= most / 2) return {even(most)};
+  return {even(most), even(most / 2)};
+}
+
+// The tile heights that give from four blocks an SM down to an eighth of one, when each row tile is
+// `tasks_per_tile` blocks.
 std::vector<int> tile_heights(const Shape& shape, const Device& device, Family family, Phase phase,
                               int64_t tasks_per_tile) {
   const RowLimits limits = row_limits(shape, family, phase);
-  const auto height = [&](int64_t tiles) {
-    const int64_t rows = round_up<int64_t>(ceil_div(shape.rows(phase), tiles), limits.multiple);
-    return static_cast<int>(std::clamp<int64_t>(rows, limits.multiple, limits.most));
-  };
+  const int64_t rows = ceil_div<int64_t>(shape.rows(phase), 1 << limits.period_log2);
   std::vector<int> heights;
-  for (int sixteenths = 16 * kBlocksPerSm; sixteenths > 0; sixteenths /= 2) {
-    add_once(heights, height(std::max<int64_t>(1, device.sms * sixteenths / 16 / tasks_per_tile)));
+  const auto add = [&](int64_t wanted) {
+    const auto height = static_cast<int>(
+        std::clamp<int64_t>(round_up<int64_t>(wanted, limits.multiple), limits.multiple, limits.most));
+    if (std::ranges::find(heights, height) == heights.end()) heights.push_back(height);
+  };
+  for (int eighths = 32; eighths > 0; eighths /= 2) {
+    const int64_t tiles = device.sms * eighths / 8 / tasks_per_tile >> limits.period_log2;
+    add(ceil_div(rows, std::max<int64_t>(1, tiles)));
   }
-  // A tall staged tile may not fit in shared memory, and a warp's worth of rows always does.
-  if (family != Family::kShuffle && heights.front() > kWarpRows) {
-    add_once(heights, round_up(heights.front() / 2, limits.multiple));
-    add_once(heights, kWarpRows);
-  }
+  // The sums of a tall tile may not fit in shared memory.
+  if (heights.front() > limits.most / 4) add(std::min<int64_t>(rows, limits.most / 4));
   return heights;
 }
 
-void place_groups(const Shape& shape, Plan& plan) {
+Plan grouped_plan(const Shape& shape, Family family, int group, int splits) {
+  Plan plan;
+  plan.family = family;
+  plan.group = group;
+  plan.rank_pitch = round_up(static_cast<int>(shape.k), 8);
+  plan.scratch_bytes =
+      shape.batch * shape.vectors * splits * plan.rank_pitch * sum_size_of(shape.factor_type);
   if (!shape.indexed) {
-    plan.grid_y = static_cast<int>(ceil_div<int64_t>(shape.vectors, plan.group));
+    plan.grid_y = static_cast<int>(ceil_div<int64_t>(shape.vectors, group));
     plan.grid_z = shape.batch;
-    return;
+    return plan;
   }
   const int64_t window = std::min<int64_t>(shape.vectors, kIndexWindow);
   const int64_t slots = std::min(shape.pairs + 1, window);
-  const int64_t turns = window / (plan.group * std::max<int64_t>(1, shape.pairs));
+  const int64_t turns = window / (group * std::max<int64_t>(1, shape.pairs));
   plan.copies_log2 = floor_log2(std::max<int64_t>(1, turns));
   plan.grid_y = static_cast<int>(slots << plan.copies_log2);
   plan.grid_z = ceil_div<int64_t>(shape.vectors, kIndexWindow);
+  return plan;
 }
 
-// Spare threads share the splits of a word, up to a warp of them.
+// Threads that would be idle share the splits of a word, where there are more than one can load.
 uint8_t gather_log2(const Shape& shape, const Plan& plan) {
+  const GatherShape held = gather_shape(plan.family == Family::kShuffle);
   const int64_t words = ceil_div<int64_t>(shape.k * sum_size_of(shape.factor_type), kWordBytes);
-  const int items_log2 = ceil_log2(words) + ceil_log2(plan.group);
-  const int wanted_log2 = ceil_log2(plan.tiling[kDown].splits.value) - 2;  // Four loads a thread.
-  return static_cast<uint8_t>(std::clamp(std::min(kThreadsLog2 - items_log2, wanted_log2), 0, 5));
+  const int threads_log2 = kThreadsLog2 - ceil_log2(plan.group);
+  const int spare_log2 = threads_log2 + floor_log2(held.words) - ceil_log2(words);
+  const int wanted_log2 = plan.tiling[kDown].splits_log2 - floor_log2(held.layers);
+  return static_cast<uint8_t>(std::clamp(std::min({spare_log2, wanted_log2, threads_log2}), 0, 5));
 }
 
-int prefetch_share(int64_t factor_bytes, int64_t limit_kib, int blocks) {
-  constexpr int64_t kLineBytes = 128;
-  constexpr int64_t kMostBytes = int64_t{256} << 10;
-  const int64_t share = ceil_div<int64_t>(std::min(factor_bytes, limit_kib << 10), blocks);
-  return static_cast<int>(std::min(round_up(share, kLineBytes), kMostBytes));
+// Only a factor that lies in one piece is worth fetching by its addresses.
+int prefetch_bytes(const Shape& shape, const Plan& plan, Phase phase, int64_t kib) {
+  constexpr int64_t kMostShareBytes = int64_t{256} << 10;
+  const int64_t span_bytes = shape.factor[phase].span * size_of(shape.factor_type);
+  if (span_bytes > 2 * shape.factor_bytes(phase)) return 0;
+  const int64_t bytes = std::min({span_bytes, kib << 10, kMostShareBytes * plan.tiling[kDown].tasks()});
+  return static_cast<int>(bytes / kWordBytes * kWordBytes);
 }
 
 }  // namespace
 
-Family tiled_family(const Shape& shape, const Device& device) {
-  const int64_t longest = longest_shuffle_segment(shape);
-  if (shape.vectors == 1 && !shape.indexed && shape.factor[kDown].contiguous &&
-      shape.factor[kUp].contiguous && shape.k <= longest && shape.m <= longest * kMaxSplits) {
-    return Family::kShuffle;
-  }
-  return size_of(shape.factor_type) == 2 && device.has_tensor_cores() ? Family::kTensorCore
-                                                                      : Family::kRegisterTile;
-}
-
-int group_size(const Shape& shape, Family family) {
-  if (family == Family::kShuffle) return 1;
-  const int most = shape.factor_type == DType::kFloat64 ? kFewVectors : kManyVectors;
-  return static_cast<int>(std::min<int64_t>(shape.vectors, most));
-}
-
 int64_t busy_groups(const Shape& shape, int group) {
   const int64_t turns = ceil_div<int64_t>(shape.vectors, group);
-  return shape.indexed ? std::max(turns, std::min(shape.pairs, shape.vectors))
-                       : turns * shape.batch;
+  return shape.indexed ? std::max(turns, std::min(shape.pairs, shape.vectors)) : turns * shape.batch;
 }
 
 std::vector<Choice> choices(const Shape& shape, const Device& device) {
-  const Family family = tiled_family(shape, device);
-  const int64_t groups = busy_groups(shape, group_size(shape, family));
-  const std::vector<int> up_heights = tile_heights(shape, device, family, kUp, groups);
   std::vector<Choice> all;
-  const auto add = [&](int cluster, int down_rows, int splits) {
-    for (const int up_rows : up_heights) {
-      all.push_back(with_fixed_rules(shape, {cluster, down_rows, splits, up_rows}));
-    }
-  };
+  if (!shape.factor[kDown].contiguous || !shape.factor[kUp].contiguous ||
+      (shape.indexed && shape.factor_type == DType::kFloat64)) {
+    return all;
+  }
+  const Family family = tiled_family(shape, device);
+  const int64_t bytes = shape.m * size_of(shape.factor_type);
   constexpr int kLeastSegmentBytes = 128;
-  const int64_t most_splits =
-      std::clamp<int64_t>(shape.m * size_of(shape.factor_type) / kLeastSegmentBytes, 1, kMaxSplits);
-  const RowLimits limits = row_limits(shape, family, kDown);
-  const int64_t least_splits = family == Family::kShuffle ? ceil_div<int64_t>(shape.m, longest_shuffle_segment(shape)) : 1;
-  for (int splits = 1; splits <= most_splits; splits *= 2) {
-    if (splits < 2 * least_splits || splits * groups <= int64_t{device.sms} * kBlocksPerSm) {
-      for (const int rows : tile_heights(shape, device, family, kDown, splits * groups)) {
-        add(0, rows, splits);
+  constexpr int kEasyVectorBytes = 16 << 10;
+  for (const int group : group_sizes(shape, family)) {
+    const int64_t groups = busy_groups(shape, group);
+    const std::vector<int> up_heights = tile_heights(shape, device, family, kUp, groups);
+    for (int splits = 1; splits <= kMaxSplits; splits *= 2) {
+      for (const int down_rows : tile_heights(shape, device, family, kDown, splits * groups)) {
+        for (const int up_rows : up_heights) {
+          all.push_back(with_fixed_rules(shape, {group, down_rows, splits, up_rows}));
+        }
       }
-    }
-    if (splits <= device.max_cluster && shape.k <= limits.most &&
-        shape.factor_bytes(kDown) <= splits * kMaxClusterShareBytes) {
-      add(splits, round_up(std::max(1, static_cast<int>(shape.k)), limits.multiple), splits);
+      const bool fills_device = splits * groups >= int64_t{device.sms} * kBlocksPerSm;
+      if (bytes < int64_t{2} * splits * kLeastSegmentBytes) break;
+      if (fills_device && bytes * group <= int64_t{splits} * kEasyVectorBytes) break;
     }
   }
   return all;
 }
 
 std::optional<Plan> plan_of(const Shape& shape, const Device& device, const Choice& choice) {
-  Plan plan;
-  plan.family = tiled_family(shape, device);
-  plan.cluster = choice.cluster;
-  plan.group = group_size(shape, plan.family);
-  plan.rank_pitch = round_up(static_cast<int>(shape.k), 8);
-  place_groups(shape, plan);
-  if (!lay_out_tiles(shape, device, choice, plan)) return std::nullopt;
+  Plan plan = grouped_plan(shape, tiled_family(shape, device), choice.group, choice.splits);
+  const auto down = tile(shape, device, plan, kDown, choice.down_rows, choice.splits);
+  const auto up = tile(shape, device, plan, kUp, choice.up_rows, 1);
+  if (!down || !up) return std::nullopt;
+  plan.tiling = {*down, *up};
   plan.gather_log2 = gather_log2(shape, plan);
-
-  const Tiling& down = plan.tiling[kDown];
-  const int blocks =
-      plan.cluster > 0 ? round_up(plan.tiling[kUp].tasks(), plan.cluster) : down.tasks();
-  plan.prefetch = {prefetch_share(shape.factor_bytes(kDown), choice.prefetch_b_kib, blocks),
-                   prefetch_share(shape.factor_bytes(kUp), choice.prefetch_a_kib, blocks)};
-  if (plan.cluster == 0) {
-    plan.scratch_bytes = shape.batch * down.splits.value * shape.vectors * plan.rank_pitch *
-                         sum_size_of(shape.factor_type);
-  }
+  plan.prefetch = {prefetch_bytes(shape, plan, kDown, choice.prefetch_b_kib),
+                   prefetch_bytes(shape, plan, kUp, choice.prefetch_a_kib)};
   return plan;
 }
 
@@ -157,6 +151,18 @@ std::optional<Choice> best_choice(const Shape& shape, const Device& device) {
     }
   }
   return best;
+}
+
+Plan generic_plan(const Shape& shape) {
+  Plan plan = grouped_plan(shape, Family::kGeneric, kFewVectors, 1);
+  for (const Phase phase : {kDown, kUp}) {
+    Tiling& tiling = plan.tiling[phase];
+    tiling.tile_rows = static_cast<int16_t>(phase == kDown ? kWarps : 8 * kWarps);
+    tiling.row_tiles = std::max(1, ceil_div<int>(static_cast<int>(shape.rows(phase)), tiling.tile_rows));
+    tiling.segment = static_cast<int>(shape.depth(phase));
+    tiling.shared_bytes = kGroupListBytes;
+  }
+  return plan;
 }
 
 }  // namespace lowrank

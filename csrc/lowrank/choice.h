@@ -1,4 +1,4 @@
-// The planner's search space for the tiled kernels. benchmarks/tune.cpp times all of it.
+// The planner's search space for the tiled kernel. benchmarks/tune.cpp times it.
 #pragma once
 
 #include <optional>
@@ -10,24 +10,15 @@ namespace lowrank {
 
 // The free parameters of a plan. All else follows from them.
 struct Choice {
-  int cluster = 0;
+  int group = 1;
   int down_rows = 0;
   int splits = 1;
   int up_rows = 0;
-  int chunk_kib = 16;      // Staged kernels: the size of a stage, where the depth has several.
-  int prefetch_b_kib = 0;  // For the whole grid.
+  int prefetch_b_kib = 0;
   int prefetch_a_kib = 0;
-
-  bool operator==(const Choice&) const = default;
 };
 
-// The tiled family that suits a shape, and the most vectors that one of its tasks takes.
-Family tiled_family(const Shape& shape, const Device& device);
-int group_size(const Shape& shape, Family family);
-
-// How many groups of vectors have work, if an index spreads its vectors evenly.
-int64_t busy_groups(const Shape& shape, int group);
-
+// None if the tiled kernel cannot read the factors.
 std::vector<Choice> choices(const Shape& shape, const Device& device);
 
 // Empty if the choice does not fit the device.
@@ -35,5 +26,11 @@ std::optional<Plan> plan_of(const Shape& shape, const Device& device, const Choi
 
 // The cheapest choice that fits.
 std::optional<Choice> best_choice(const Shape& shape, const Device& device);
+
+// Fits every indexed shape.
+Plan generic_plan(const Shape& shape);
+
+// How many groups of vectors have work, if an index spreads its vectors evenly.
+int64_t busy_groups(const Shape& shape, int group);
 
 }  // namespace lowrank

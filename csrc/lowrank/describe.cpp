@@ -11,21 +11,15 @@ const char* name_of(const Layout& layout) {
   return layout.aligned ? "row-major" : "row-major, unaligned";
 }
 
-const char* name_of(Barrier barrier) {
-  switch (barrier) {
-    case Barrier::kKernel:
-      return "chained (two launches)";
-    case Barrier::kGrid:
-      return "fused (one cooperative launch)";
-    default:
-      return "local (one launch, no grid barrier)";
-  }
+const char* name_of(const Launches& launches) {
+  if (launches.count == 2) return "chained (two launches)";
+  return launches.launch[0].cooperative ? "fused (one cooperative launch)" : "one plain launch";
 }
 
 }  // namespace
 
 const char* name_of(Family family) {
-  constexpr std::array kNames{"aten", "warp-shuffle", "tensor-core", "register-tile", "small-batch"};
+  constexpr std::array kNames{"aten", "warp-shuffle", "register-tile", "tensor-core", "small-batch", "generic"};
   return kNames.at(static_cast<size_t>(family));
 }
 
@@ -37,17 +31,16 @@ std::string describe(const Shape& shape, const Plan& plan, const Launches& launc
     text << "\nreason: " << plan.reason;
     return text.str();
   }
-  text << "\nschedule: " << name_of(launches.launch[0].barrier);
+  text << "\nschedule: " << name_of(launches);
   if (plan.family == Family::kSmallBatch) {
     text << "\npacking: " << plan.packing.problems << " problems a block";
   } else {
     for (const Phase phase : {kDown, kUp}) {
       const Tiling& tiling = plan.tiling[phase];
       text << (phase == kDown ? "\nB v: " : "\nA (B v): ") << tiling.row_tiles << " x "
-           << tiling.splits.value << " tiles of " << tiling.tile_rows << " x " << tiling.segment
+           << (1 << tiling.splits_log2) << " tiles of " << tiling.tile_rows << " x " << tiling.segment
            << ", " << name_of(shape.factor[phase]);
     }
-    if (plan.cluster > 0) text << "\ncluster: " << plan.cluster;
   }
   for (int i = 0; i < launches.count; ++i) {
     const Launch& launch = launches.launch[i];

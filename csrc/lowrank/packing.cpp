@@ -3,6 +3,20 @@
 #include "lowrank/tiling.h"
 
 namespace lowrank {
+namespace {
+
+Image image_of(int problems, int bytes, bool aligned) {
+  // A matrix that is not aligned spills into a word at each end, and its pitch grows by up to one.
+  const int words = ceil_div(bytes, kWordBytes) + (aligned ? 0 : 2);
+  Image image;
+  image.pitch = (words | 1) * kWordBytes;  // Odd, to spread the problems over the banks.
+  image.bytes = problems * (image.pitch + (aligned ? 0 : kWordBytes));
+  const int spare_log2 = floor_log2(kSmallThreads) - ceil_log2(problems);
+  image.lanes_log2 = static_cast<uint8_t>(std::min<int>(ceil_log2(words), std::max(3, spare_log2)));
+  return image;
+}
+
+}  // namespace
 
 std::optional<Packing> pack_small_batch(const Shape& shape, const Device& device) {
   // Beyond this a problem gives a block of the tiled kernels enough to do.
@@ -36,7 +50,7 @@ std::optional<Packing> pack_small_batch(const Shape& shape, const Device& device
     packing.shared_bytes = problems * packing.middle_pitch * sum_size;
     for (size_t i = 0; i < operands.size(); ++i) {
       packing.image[i] = image_of(problems, static_cast<int>(operands[i].span) * size,
-                                  operands[i].problems_aligned, kWordBytes, kSmallThreads);
+                                  operands[i].problems_aligned);
       packing.shared_bytes += packing.image[i].bytes;
     }
   };

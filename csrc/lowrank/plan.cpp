@@ -33,8 +33,10 @@ Plan make_plan(const Shape& shape, const Device& device) {
   }
   if (!shape.indexed && shape.vectors > 64) return library("it is faster for this many vectors");
   const std::optional<Choice> choice = best_choice(shape, device);
-  const std::optional<Plan> plan = choice ? plan_of(shape, device, *choice) : std::nullopt;
-  return plan.value_or(library("no tile fits in shared memory"));
+  if (const auto plan = choice ? plan_of(shape, device, *choice) : std::nullopt) return *plan;
+  if (shape.indexed) return generic_plan(shape);
+  const bool strided = !shape.factor[kDown].contiguous || !shape.factor[kUp].contiguous;
+  return library(strided ? "a factor is neither row- nor column-major" : "the vectors do not fit in shared memory");
 }
 
 }  // namespace lowrank

@@ -13,18 +13,16 @@ inline constexpr int kThreadsLog2 = 8;
 inline constexpr int kThreads = 1 << kThreadsLog2;
 // Two blocks fit an SM, so that a chained second kernel loads A while the first reads B.
 inline constexpr int kBlocksPerSm = 2;
-// The words of a factor that a thread of the shuffle kernel has in flight: half of its registers.
+inline constexpr int kWarps = kThreads / kWarpSize;
+// The words of a factor that a thread has in flight: half of its registers.
 inline constexpr int kWordsInFlight = 16;
-// The staged kernels: chunks in flight, the rows of a warp, and the depth of one matrix instruction.
-inline constexpr int kStages = 4;
-inline constexpr int kWarpRows = 32;
-inline constexpr int kDepthStep = 16;
-// The vectors that a staged kernel can multiply at once: it is compiled for one of these.
+// The vectors that a task can multiply at once. A kernel is compiled for one of these, or for 1.
 inline constexpr int kFewVectors = 4;
-inline constexpr int kManyVectors = 16;
-// An index is searched one entry a thread. The vectors found are listed first in shared memory.
-inline constexpr int kIndexWindow = kThreads;
-inline constexpr int kGroupListBytes = kIndexWindow + 64;
+inline constexpr int kManyVectors = 8;
+inline constexpr int kTensorVectors = 16;
+// A block searches this many entries of an index. What it finds comes first in shared memory.
+inline constexpr int kIndexWindow = 256;
+inline constexpr int kGroupListBytes = kWarps * kTensorVectors;
 // The small-batch kernel: small blocks keep an SM's loads and arithmetic out of step.
 inline constexpr int kSmallThreads = 128;
 inline constexpr int kSmallTile = 4;
@@ -58,7 +56,6 @@ struct Device {
   int shared_per_sm = 0;
   int shared_per_block = 0;
   int target = 0;  // What the kernels were compiled for, such as 90. The GPU may be newer.
-  int max_cluster = 1;
   bool cooperative = false;
 
   bool operator==(const Device&) const = default;
@@ -69,71 +66,79 @@ struct Device {
 
 enum class Family : uint8_t {
   kLibrary,       // No kernel of ours: the caller uses its BLAS.
-  kShuffle,       // One vector; factors go straight to registers.
-  kTensorCore,    // Half-precision factors, staged in shared memory.
-  kRegisterTile,  // Staged too, but multiplied on the ordinary cores.
+  kShuffle,       // One vector.
+  kRegisterTile,  // Several, on the ordinary cores.
+  kTensorCore,    // Several, in half precision.
   kSmallBatch,    // Many whole problems a block.
+  kGeneric,       // Indexed problems that no other family takes. It is slow.
 };
 
-// How the threads of the shuffle kernel cover a tile.
+// How the threads of a block cover a tile. All but kColumns are for a row-major factor.
 enum class Walk : uint8_t { kOneRow, kFewRows, kManyRows, kColumns };
 
+// What a thread holds at once. On the tensor cores a row here is two rows of a 16-row slab.
 struct WalkShape {
   int rows;
   int words;
 };
 
-// What a thread holds at once. A word that is not aligned takes two loads, so half as many fit.
-constexpr WalkShape walk_shape(Walk walk, bool aligned) {
-  const int capacity = aligned ? kWordsInFlight : kWordsInFlight / 2;
+constexpr WalkShape walk_shape(Walk walk, bool tensor) {
+  const int capacity = tensor ? kWordsInFlight / 2 : kWordsInFlight;
   switch (walk) {
     case Walk::kOneRow:
-      return {1, 4};
+      return {1, tensor ? capacity : 4};
     case Walk::kFewRows:
       return {4, capacity / 4};
-    default:
+    case Walk::kManyRows:
       return {capacity, 1};
+    default:
+      return {1, capacity};
   }
 }
 
-// How the lines of an operand lie in shared memory.
-struct Image {
-  int pitch = 0;  // In bytes. The kernel adds the source's stride modulo a word.
-  int bytes = 0;
-  uint8_t lanes_log2 = 0;  // Threads that copy one line.
-  bool depth_major = false;
-  bool flat = false;  // Short lines are copied as one run, at the source's own stride.
+// The loads of B X that a thread has in flight: of several words, each in several splits.
+struct GatherShape {
+  int words;
+  int layers;
 };
+
+constexpr GatherShape gather_shape(bool one_vector) {
+  return one_vector ? GatherShape{2, 4} : GatherShape{4, 2};
+}
 
 // One phase, cut into tasks of tile_rows x segment. A block does one task.
 struct Tiling {
-  int tile_rows = 0;
+  int16_t tile_rows = 0;
+  int16_t sums_pitch = 0;
   int row_tiles = 0;
   int segment = 0;
-  Divisor splits;
-  int chunk = 0;  // The depth that shared memory holds in one piece.
-  int parts = 1;  // Warps that share a row, each leaving a sum in shared memory.
-  int sums_pitch = 0;
-  int stage_bytes = 0;
-  int vectors_offset = 0;  // In shared memory: the vectors, where they stay for a whole task.
-  int work_offset = 0;     // In shared memory: the stages, and then the sums.
+  // Shared memory holds the task's part of the vectors, and then its sums. In bytes.
+  int vector_pitch = 0;
+  int sums_offset = 0;
   int shared_bytes = 0;
-  // Shuffle: the threads along a line. Staged: the warps along the rows.
-  uint8_t spread_log2 = 0;
+  uint8_t splits_log2 = 0;
+  // Rows that are not whole words apart repeat their place within a word with this period. A tile
+  // takes rows a period apart, so all of its rows are read by aligned words and one shift.
+  uint8_t period_log2 = 0;
+  uint8_t lanes_log2 = 0;  // Threads along a line, on the ordinary cores.
+  uint8_t parts_log2 = 0;  // Warps that share a row, each leaving a sum.
   Walk walk = Walk::kOneRow;
-  bool aligned = true;
-  bool store_rows_first = false;  // Neighbouring threads store neighbouring rows, not vectors.
-  uint8_t store_log2 = 0;         // Threads along that dimension.
-  Image factor;
-  Image vectors;
+  bool ragged = false;  // The factor's lines or the vectors do not begin and end on words.
 
-  constexpr int tasks() const { return row_tiles * splits.value; }
+  constexpr int tasks() const { return row_tiles << splits_log2; }
+};
+
+// How one operand of a block's small problems lies in shared memory.
+struct Image {
+  int pitch = 0;  // In bytes. The kernel adds the source's stride modulo a word.
+  int bytes = 0;
+  uint8_t lanes_log2 = 0;  // Threads that copy one problem.
 };
 
 // A batch of small problems, cut into blocks.
 struct Packing {
   int problems = 0;
-  std::array<Image, 3> image{};  // B, A and X, one problem a line.
+  std::array<Image, 3> image{};  // B, A and X.
   int middle_pitch = 0;          // Elements of B X for one problem.
   std::array<Divisor, 2> row_tiles{};
   Divisor vector_tiles;
@@ -144,13 +149,9 @@ struct Plan {
   Family family = Family::kLibrary;
   uint8_t gather_log2 = 0;  // Lanes that share the summing of one word of B X over its splits.
   uint8_t copies_log2 = 0;  // Blocks that share the vectors of one pair.
-  bool streamed = false;    // B X is too large to stay in shared memory, and is staged as A is.
-  // 0: the whole grid shares one B X, through scratch memory. Otherwise each cluster of this many
-  // blocks computes all of B X for itself, and no block waits for one outside its cluster.
-  int cluster = 0;
   int group = 1;       // The most vectors that a task multiplies at once.
   int rank_pitch = 0;  // Elements from one vector of B X to the next.
-  // By phase: bytes of its factor that each block of the down phase asks L2 to fetch early.
+  // By phase: the first bytes of its factor, which the down phase asks L2 to fetch early.
   std::array<int, 2> prefetch{};
   std::array<Tiling, 2> tiling{};
   int grid_y = 1;      // Groups of vectors, or the pairs of an index.

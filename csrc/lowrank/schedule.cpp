@@ -11,31 +11,27 @@ int resident_blocks(const Device& device, int shared_bytes) {
 
 Launches launches_of(const Shape& shape, const Plan& plan, const Device& device,
                      Schedule schedule) {
-  const auto single = [](const Launch& launch) { return Launches{{launch}, 1}; };
+  const bool dependent = device.has_dependent_launch();
+  // In a graph, after a plain kernel, a dependent launch costs 0.2 us and gains nothing. Among
+  // eager calls it hides the gap between launches.
+  const bool starts_early = dependent && schedule == Schedule::kFused;
   if (plan.family == Family::kSmallBatch) {
     const auto blocks = static_cast<int>(ceil_div<int64_t>(shape.batch, plan.packing.problems));
-    return single({blocks, kSmallThreads, plan.packing.shared_bytes});
+    return {{Launch{blocks, kSmallThreads, plan.packing.shared_bytes, kDown, kUp, false, starts_early}}, 1};
   }
   const Tiling& down = plan.tiling[kDown];
   const Tiling& up = plan.tiling[kUp];
+  // Two kernels share an SM only if the driver gives both the same division of L1, so both ask
+  // for the larger amount of shared memory.
   const int shared = std::max(down.shared_bytes, up.shared_bytes);
-  if (plan.cluster > 0) {
-    return single({round_up(up.tasks(), plan.cluster), kThreads, shared, kDown, kUp,
-                   plan.cluster > 1 ? Barrier::kCluster : Barrier::kBlock});
-  }
   const int blocks = std::max(down.tasks(), up.tasks());
   const int64_t capacity = int64_t{device.sms} * resident_blocks(device, shared);
   if (schedule == Schedule::kFused && device.cooperative &&
       plan.grid_z * plan.grid_y * blocks <= capacity) {
-    return single({blocks, kThreads, shared, kDown, kUp, Barrier::kGrid});
+    return {{Launch{blocks, kThreads, shared, kDown, kUp, true, starts_early}}, 1};
   }
-  // The shuffle kernel leaves the division of L1 to the driver. Equal requests get the same one,
-  // without which the two kernels could not share an SM.
-  const auto bytes = [&](const Tiling& tiling) {
-    return plan.family == Family::kShuffle ? shared : tiling.shared_bytes;
-  };
-  return {{Launch{down.tasks(), kThreads, bytes(down), kDown, kDown, Barrier::kKernel},
-           Launch{up.tasks(), kThreads, bytes(up), kUp, kUp, Barrier::kKernel}},
+  return {{Launch{down.tasks(), kThreads, shared, kDown, kDown, false, starts_early},
+           Launch{up.tasks(), kThreads, shared, kUp, kUp, false, dependent}},
           2};
 }
 

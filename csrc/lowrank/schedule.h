@@ -13,16 +13,14 @@ enum class Schedule : uint8_t {
   kChained,  // A launch for each phase.
 };
 
-// What stands between the writing of B X and its reading.
-enum class Barrier : uint8_t { kKernel, kGrid, kCluster, kBlock };
-
 struct Launch {
   int grid_x = 0;
   int threads = kThreads;
   int shared_bytes = 0;
   Phase first = kDown;
   Phase last = kUp;
-  Barrier barrier = Barrier::kBlock;
+  bool cooperative = false;
+  bool dependent = false;  // It may start before the kernel ahead of it has ended.
 };
 
 struct Launches {

@@ -14,7 +14,7 @@ Layout layout_of(const Matrix& matrix, int64_t outer, int64_t depth, bool depth_
   layout.depth_major = depth_major;
   layout.line_stride = depth_major ? matrix.col_stride : matrix.row_stride;
   layout.span = (outer - 1) * matrix.row_stride + (depth - 1) * matrix.col_stride + 1;
-  layout.contiguous = depth_major ? matrix.row_stride == 1 : matrix.col_stride == 1 || depth == 1;
+  layout.contiguous = depth_major ? matrix.row_stride == 1 || outer == 1 : matrix.col_stride == 1 || depth == 1;
   layout.problems_aligned = reinterpret_cast<uintptr_t>(matrix.data) % kWordBytes == 0 &&
                             std::ranges::all_of(matrix.batch_stride, on_word);
   layout.aligned = layout.problems_aligned && on_word(layout.line_stride);
@@ -25,7 +25,8 @@ bool is_depth_major(const Matrix& matrix, int64_t outer, int64_t depth) {
   return matrix.row_stride == 1 && outer > 1 && (matrix.col_stride != 1 || depth == 1);
 }
 
-// The pair of the largest rank sets the orientation. Any that lie the other way are still right.
+// The pair of the largest rank sets the orientation. If another lies the other way, the list is not
+// contiguous.
 Layout layout_of_list(const Problem& problem, Phase phase) {
   const auto matrix_of = [&](const Pair& pair) {
     const Pair::Factor& factor = pair.factor[phase];
@@ -38,7 +39,13 @@ Layout layout_of_list(const Problem& problem, Phase phase) {
   Layout layout;
   layout.depth_major = is_depth_major(matrix_of(largest), rows, depth);
   for (const Pair& pair : problem.list) {
-    layout.aligned &= layout_of(matrix_of(pair), rows, depth, layout.depth_major).aligned;
+    if (pair.rank == 0) continue;
+    const Layout own = layout_of(matrix_of(pair), phase == kDown ? pair.rank : rows,
+                                 phase == kDown ? depth : pair.rank, layout.depth_major);
+    const int64_t bytes = pair.rank * size_of(problem.factor[phase].type);
+    layout.contiguous &= own.contiguous;
+    layout.aligned &= own.aligned && (phase == kDown || layout.depth_major || bytes % kWordBytes == 0);
+    layout.line_stride |= own.line_stride;
   }
   return layout;
 }
@@ -58,7 +65,6 @@ Shape shape_of(const Problem& problem) {
   shape.indexed = problem.index.data != nullptr;
   shape.pairs = problem.list.empty() ? problem.index.pairs
                                      : std::min<int64_t>(problem.index.pairs, kPairsPerLaunch);
-  shape.y_rows_adjacent = problem.vectors == 1 || problem.y.row_stride <= problem.y.col_stride;
   for (const Phase phase : {kDown, kUp}) {
     const Matrix& factor = problem.factor[phase];
     const int64_t rows = problem.rows(phase);
@@ -69,9 +75,9 @@ Shape shape_of(const Problem& problem) {
   }
   Matrix vectors = problem.x;
   std::swap(vectors.row_stride, vectors.col_stride);
-  // An index picks vectors one by one, so each must be a line.
+  if (problem.vectors == 1) vectors.row_stride = 0;
   shape.x = layout_of(vectors, problem.vectors, problem.m,
-                      !shape.indexed && is_depth_major(vectors, problem.vectors, problem.m));
+                      is_depth_major(vectors, problem.vectors, problem.m));
   return shape;
 }
 

@@ -13,7 +13,7 @@ inline constexpr int kWordBytes = 16;
 
 // An operand is a set of lines, each running along its most nearly contiguous dimension.
 struct Layout {
-  int64_t line_stride = 0;   // In elements; 0 where the entries of a list have their own.
+  int64_t line_stride = 0;   // In elements. For a list, the bits of all its strides.
   int64_t span = 0;          // Elements from the first to the last of one matrix.
   bool depth_major = false;  // A line holds one depth (column-major), not one row or vector.
   bool contiguous = true;    // The elements of a line are adjacent.
@@ -36,7 +36,6 @@ struct Shape {
   DType vector_type = DType::kFloat32;
   bool indexed = false;
   bool flat_batch = true;       // One stride leads from each problem to the next.
-  bool y_rows_adjacent = true;  // Y's rows lie closer together than its vectors.
 
   bool operator==(const Shape&) const = default;
 

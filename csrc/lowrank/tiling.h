@@ -4,7 +4,7 @@
 #include <bit>
 #include <optional>
 
-#include "lowrank/choice.h"
+#include "lowrank/plan.h"
 
 namespace lowrank {
 
@@ -20,32 +20,25 @@ constexpr uint8_t ceil_log2(int64_t value) {
 struct RowLimits {
   int multiple;
   int most;
+  uint8_t period_log2 = 0;
 };
 
 RowLimits row_limits(const Shape& shape, Family family, Phase phase);
 
-// The shuffle kernel holds a task's part of the vector in shared memory.
-inline int longest_shuffle_segment(const Shape& shape) {
-  return (48 << 10) / sum_size_of(shape.factor_type);
-}
+// One phase of a plan whose family and group are set. Empty if shared memory is too small.
+std::optional<Tiling> tile(const Shape& shape, const Device& device, const Plan& plan, Phase phase,
+                           int tile_rows, int splits);
 
-// What one thread of the shuffle kernel does for a task.
+// What one thread does for a task.
 struct WalkWork {
   int64_t rounds;  // Of loads, each waiting for the one before.
   int64_t words;
-  int64_t shuffles;
+  int64_t steps;  // Shuffles and stores of sums.
 };
 
-WalkWork walk_work(const Tiling& tiling, DType type);
-
-// Fills plan.tiling and plan.streamed. False if shared memory is too small.
-bool lay_out_tiles(const Shape& shape, const Device& device, const Choice& choice, Plan& plan);
+WalkWork walk_work(const Shape& shape, const Plan& plan, Phase phase, const Tiling& tiling);
 
 // Empty unless the shape is a batch of small problems that are compact in memory.
 std::optional<Packing> pack_small_batch(const Shape& shape, const Device& device);
-
-// The image of `lines` lines of `line_bytes`, copied by `threads` threads. `stagger` is the
-// distance in bytes by which neighbouring lines should be offset across the banks.
-Image image_of(int lines, int line_bytes, bool aligned, int stagger, int threads);
 
 }  // namespace lowrank

@@ -81,12 +81,13 @@ class Case {
  private:
   Arrangement arrangement() {
     if (tidy_) return {draw_.one_in(2)};
-    return {draw_.one_in(2), draw_.one_in(8) ? 2 : 1, draw_.one_in(2) ? draw_.between(1, 8) : 0,
+    return {draw_.one_in(2), draw_.one_in(16) ? 2 : 1, draw_.one_in(2) ? draw_.between(1, 8) : 0,
             draw_.one_in(2) ? draw_.between(1, 7) : 0};
   }
 
-  DeviceMatrix filled(DType type, int64_t batch, int64_t rows, int64_t cols) {
-    DeviceMatrix matrix(type, batch, rows, cols, arrangement());
+  DeviceMatrix filled(DType type, int64_t batch, int64_t rows, int64_t cols,
+                      std::optional<Arrangement> how = std::nullopt) {
+    DeviceMatrix matrix(type, batch, rows, cols, how.value_or(arrangement()));
     matrix.randomize(draw_.random);
     return matrix;
   }
@@ -94,10 +95,14 @@ class Case {
   void draw_factors() {
     const int count = sizes_.pairs == Pairs::kNone ? sizes_.batch : draw_.size(40);
     const bool list = sizes_.pairs == Pairs::kList;
+    // Most lists lie one way. The rest go to the generic kernel.
+    const bool alike = !draw_.one_in(5);
+    const auto b_layout = alike ? std::optional(arrangement()) : std::nullopt;
+    const auto a_layout = alike ? std::optional(arrangement()) : std::nullopt;
     for (int i = 0; i < (list ? count : 1); ++i) {
       const int rank = i == 0 || draw_.one_in(2) ? sizes_.k : draw_.between(0, sizes_.k);
-      const Matrix b = b_.emplace_back(filled(factor_type_, list ? 1 : count, rank, sizes_.m)).view();
-      const Matrix a = a_.emplace_back(filled(factor_type_, list ? 1 : count, sizes_.n, rank)).view();
+      const Matrix b = b_.emplace_back(filled(factor_type_, list ? 1 : count, rank, sizes_.m, b_layout)).view();
+      const Matrix a = a_.emplace_back(filled(factor_type_, list ? 1 : count, sizes_.n, rank, a_layout)).view();
       if (i == 0) problem_.factor = {b, a};
       if (!list) break;
       list_.push_back({{{{b.data, b.row_stride, b.col_stride}, {a.data, a.row_stride, a.col_stride}}},
@@ -149,7 +154,7 @@ class Case {
       }
     }
     for (int i = 0; keep_ && i < sizes_.k; ++i) {
-      ASSERT_NEAR(kept_.at(problem, i, vector), t[i], 8 * epsilon(kept_.view().type) * t_size[i]);
+      ASSERT_NEAR(kept_.at(problem, i, vector), t[i], 8 * epsilon(factor_type_) * t_size[i]);
     }
     for (int row = 0; row < sizes_.n; ++row) {
       double sum = 0;
@@ -214,8 +219,9 @@ class Kernels : public ::testing::Test {
       const Shape shape = problem.shape();
       Plan plan = make_plan(shape, device_);
       if (plan.family == Family::kLibrary || draw.one_in(sizes.batch > 1 ? 3 : 1)) {
-        plan = random_plan(draw, shape);
+        plan = random_plan(draw, shape).value_or(plan);
       }
+      if (plan.family == Family::kLibrary) continue;
       SCOPED_TRACE("case " + std::to_string(i) + "\n" +
                    describe(shape, plan, launches_of(shape, plan, device_, Schedule::kFused)));
       const std::vector<char> fused = problem.run(plan, device_, Schedule::kFused);
@@ -227,15 +233,15 @@ class Kernels : public ::testing::Test {
   }
 
  private:
-  Plan random_plan(Draw& draw, const Shape& shape) const {
+  std::optional<Plan> random_plan(Draw& draw, const Shape& shape) const {
     std::vector<Choice> all = choices(shape, device_);
     std::ranges::shuffle(all, draw.random);
     for (Choice choice : all) {
-      choice.chunk_kib = draw.size(32);
+      choice.prefetch_b_kib = draw.size(4096);
       choice.prefetch_a_kib = draw.size(4096);
       if (const std::optional<Plan> plan = plan_of(shape, device_, choice)) return *plan;
     }
-    throw std::logic_error("no plan fits");
+    return std::nullopt;
   }
 
   Device device_;

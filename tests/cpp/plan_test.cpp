@@ -9,13 +9,13 @@
 namespace lowrank::testing {
 namespace {
 
-constexpr Device kH100{132, 228 << 10, 227 << 10, 90, 16, true};
+constexpr Device kH100{132, 228 << 10, 227 << 10, 90, true};
 
 Device draw_device(Draw& draw) {
-  constexpr std::array kDevices{kH100, Device{40, 64 << 10, 64 << 10, 75, 1, true},
-                                Device{108, 164 << 10, 163 << 10, 80, 1, true},
-                                Device{128, 100 << 10, 99 << 10, 89, 1, false},
-                                Device{170, 100 << 10, 99 << 10, 120, 8, true}};
+  constexpr std::array kDevices{kH100, Device{40, 64 << 10, 64 << 10, 75, true},
+                                Device{108, 164 << 10, 163 << 10, 80, true},
+                                Device{128, 100 << 10, 99 << 10, 89, false},
+                                Device{170, 100 << 10, 99 << 10, 120, true}};
   Device device = kDevices.at(draw.between(0, kDevices.size() - 1));
   if (draw.one_in(2)) device.sms = draw.size(200);
   return device;
@@ -45,23 +45,21 @@ Shape draw_shape(Draw& draw) {
   return shape_of(problem);
 }
 
-// Tasks are a grid of equal tiles, so they cover each element once if the last is the only one
-// that is cut short.
-void expect_cover(int64_t extent, int64_t tile, int64_t tiles) {
-  EXPECT_GE(tile * tiles, extent);
-  EXPECT_LT(tile * (tiles - 1), extent);
-}
-
+// Tasks are a grid of equal tiles, so they cover each element once if together they reach the end.
 void expect_sound_tiling(const Shape& shape, const Plan& plan, Phase phase) {
   const Tiling& tiling = plan.tiling[phase];
-  expect_cover(shape.rows(phase), tiling.tile_rows, tiling.row_tiles);
-  expect_cover(shape.depth(phase), tiling.segment, tiling.splits.value);
-  EXPECT_EQ(tiling.splits.divide(tiling.tasks() - 1), tiling.row_tiles - 1);
-  EXPECT_LE(tiling.tile_rows, row_limits(shape, plan.family, phase).most);
-  EXPECT_EQ(tiling.work_offset % kWordBytes, 0);
-  EXPECT_EQ(tiling.stage_bytes % kWordBytes, 0);
-  const int sums = tiling.parts * plan.group * tiling.sums_pitch * sum_size_of(shape.factor_type);
-  EXPECT_LE(tiling.work_offset + sums, tiling.shared_bytes);
+  const int64_t period = 1 << tiling.period_log2;
+  EXPECT_EQ(tiling.row_tiles % period, 0);
+  EXPECT_GE(int64_t{tiling.tile_rows} * tiling.row_tiles, shape.rows(phase));
+  EXPECT_LT(tiling.tile_rows * (tiling.row_tiles - period), shape.rows(phase));
+  EXPECT_GE(int64_t{tiling.segment} << tiling.splits_log2, shape.depth(phase));
+  if (plan.family == Family::kGeneric) return;
+  // The lines that share a shift are whole words apart.
+  const int64_t apart = tiling.walk == Walk::kColumns ? 1 << tiling.parts_log2 : period;
+  EXPECT_EQ(apart * shape.factor[phase].line_stride * size_of(shape.factor_type) % kWordBytes, 0);
+  EXPECT_EQ(tiling.sums_offset % kWordBytes, 0);
+  const int sums = plan.group * tiling.sums_pitch * sum_size_of(shape.factor_type);
+  EXPECT_LE(tiling.sums_offset + (sums << tiling.parts_log2), tiling.shared_bytes);
 }
 
 void expect_launches_fit(const Shape& shape, const Plan& plan, const Device& device) {
@@ -74,7 +72,7 @@ void expect_launches_fit(const Shape& shape, const Plan& plan, const Device& dev
       EXPECT_LE(launch.shared_bytes, device.shared_per_block);
       EXPECT_GE(launch.grid_x, plan.tiling[launch.first].tasks());
       EXPECT_GE(launch.grid_x, plan.tiling[launch.last].tasks());
-      if (launch.barrier != Barrier::kGrid) continue;
+      if (!launch.cooperative) continue;
       EXPECT_TRUE(schedule == Schedule::kFused && device.cooperative);
       EXPECT_LE(plan.grid_z * plan.grid_y * launch.grid_x,
                 device.sms * resident_blocks(device, launch.shared_bytes));
@@ -91,7 +89,6 @@ TEST(Planner, EveryPlanCoversItsProblemAndFitsItsDevice) {
     const Plan plan = make_plan(shape, device);
     if (plan.family == Family::kLibrary) {
       EXPECT_FALSE(shape.indexed) << plan.reason;
-      EXPECT_STRNE(plan.reason, "no tile fits in shared memory");
       continue;
     }
     expect_launches_fit(shape, plan, device);
@@ -99,7 +96,6 @@ TEST(Planner, EveryPlanCoversItsProblemAndFitsItsDevice) {
     expect_sound_tiling(shape, plan, kDown);
     expect_sound_tiling(shape, plan, kUp);
     EXPECT_TRUE(plan.family != Family::kTensorCore || device.has_tensor_cores());
-    EXPECT_LE(plan.cluster, device.max_cluster);
     EXPECT_LE(plan.grid_y, 65535);
     // O(k x vectors), whatever n and m are.
     EXPECT_LE(plan.scratch_bytes, shape.batch * shape.vectors * (shape.k + 7) * 128 * 8);

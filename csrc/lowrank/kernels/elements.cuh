@@ -9,6 +9,10 @@
 
 #define LOWRANK_DEVICE __device__ __forceinline__
 
+// A taken branch costs 20 cycles, and 90 into code that has not run yet, so the usual case is
+// kept in a straight line.
+#define LOWRANK_RARELY(condition) __builtin_expect(static_cast<bool>(condition), 0)
+
 namespace lowrank {
 
 using BFloat16 = __nv_bfloat16;
@@ -77,34 +81,30 @@ LOWRANK_DEVICE uint4 pack(const double* values) {
                     __double2hiint(values[1]));
 }
 
-// A mask of a register's first `bytes` bytes, for any even number.
-LOWRANK_DEVICE uint32_t first_bytes(int bytes) {
-  return bytes >= 4 ? 0xffffffffU : bytes > 0 ? 0xffffU : 0;
-}
-
-// Zeroes all but the first bytes. What lies past the end of a line may be NaN, so it is not
-// enough to multiply it by zero.
-LOWRANK_DEVICE uint4 truncate(uint4 word, int bytes) {
-  return {word.x & first_bytes(bytes), word.y & first_bytes(bytes - 4),
-          word.z & first_bytes(bytes - 8), word.w & first_bytes(bytes - 12)};
-}
-
-// The word that starts `lead` bytes into `low` and runs on into `high`.
+// Zeroes all but the elements from `begin` up to `end`. What lies beyond the ends of a line may be
+// NaN, so it is not enough to multiply it by zero.
 template <class T>
-LOWRANK_DEVICE uint4 realign(uint4 low, uint4 high, int lead) {
-  uint32_t bits[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+class WordMask {
+ public:
+  LOWRANK_DEVICE WordMask(int begin, int end) {
+    constexpr int kBits = 8 * sizeof(T);
 #pragma unroll
-  for (int i = 0; i < 6; ++i) bits[i] = (lead & 8) != 0 ? bits[i + 2] : bits[i];
-  if constexpr (sizeof(T) <= 4) {
-#pragma unroll
-    for (int i = 0; i < 5; ++i) bits[i] = (lead & 4) != 0 ? bits[i + 1] : bits[i];
+    for (int i = 0; i < 4; ++i) {
+      bits_[i] = below(end * kBits - 32 * i) & ~below(begin * kBits - 32 * i);
+    }
   }
-  if constexpr (sizeof(T) == 2) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) bits[i] = __funnelshift_r(bits[i], bits[i + 1], lead * 8);
+
+  LOWRANK_DEVICE uint4 operator()(uint4 word) const {
+    return {word.x & bits_[0], word.y & bits_[1], word.z & bits_[2], word.w & bits_[3]};
   }
-  return {bits[0], bits[1], bits[2], bits[3]};
-}
+
+ private:
+  static LOWRANK_DEVICE uint32_t below(int bit) {
+    return __funnelshift_lc(0xffffffffU, 0, max(bit, 0));
+  }
+
+  uint32_t bits_[4];
+};
 
 // Calls `visit` with a value of the type that `type` names. Only float32 factors go with operands
 // of another type, so the other kernels have no switch.
@@ -115,6 +115,34 @@ LOWRANK_DEVICE void with_operand_type(DType type, Visit visit) {
     if (type == DType::kFloat16) return visit(Float16{});
   }
   visit(T{});
+}
+
+// kCount elements that move by one instruction, or by as few as can be.
+template <class T, int kCount>
+struct alignas(sizeof(T) * kCount < kWordBytes ? sizeof(T) * kCount : kWordBytes) Run {
+  T values[kCount];
+
+  template <class Value>
+  static LOWRANK_DEVICE Run of(const Value* from) {
+    Run run;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) run.values[i] = static_cast<T>(from[i]);
+    return run;
+  }
+};
+
+// Stores the first `count` values, `stride` elements apart.
+template <int kCount, class T, class Value>
+LOWRANK_DEVICE void store_run(T* to, int64_t stride, int count, const Value* values) {
+  using Whole = Run<T, kCount>;
+  if (kCount == 1 || (stride == 1 && count >= kCount && lead_of(to) % alignof(Whole) == 0)) {
+    *reinterpret_cast<Whole*>(to) = Whole::of(values);
+  } else if constexpr (kCount > 1) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i, to += stride) {
+      if (i < count) *to = static_cast<T>(values[i]);
+    }
+  }
 }
 
 // The position of a problem in its batch.
@@ -129,7 +157,6 @@ struct Place {
 };
 
 LOWRANK_DEVICE Place place_of(const Args& args, int64_t number) {
-  if (!args.batched) return {};
   const auto inner = static_cast<uint32_t>(args.problem.batch[1]);
   return {static_cast<uint32_t>(number) / inner, static_cast<uint32_t>(number) % inner};
 }

@@ -4,7 +4,7 @@
 namespace lowrank {
 
 const Kernel& guard_kernel_entry() {
-  static const Kernel kernel{ptx::handle_of<guard_kernel<Float16>>(), false};
+  static const Kernel kernel{ptx::handle_of<guard_kernel<Float16>>()};
   return kernel;
 }
 

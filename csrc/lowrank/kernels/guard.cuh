@@ -2,33 +2,19 @@
 // launch when nothing did.
 #pragma once
 
-#include "lowrank/kernels/epilogue.cuh"
+#include "lowrank/kernels/generic.cuh"
 
 namespace lowrank {
-
-// Calls emit(row, sum) in one lane for each row of `factor` times weight(0 ... depth).
-template <class Weight, class Emit>
-LOWRANK_DEVICE void plain_product(const Matrix& factor, Place place, int64_t rows, int64_t depth,
-                                  Weight weight, Emit emit) {
-  for (int64_t row = warp_id(); row < rows; row += kThreads / kWarpSize) {
-    float sum = 0;
-    for (int64_t at = lane_id(); at < depth; at += kWarpSize) {
-      sum += read<Float16>(factor, place.offset(factor, row, at)) * weight(at);
-    }
-    butterfly<1>(&sum, 1, kWarpSize, [&](int, float total) { emit(row, total); });
-  }
-}
 
 // `narrow` is diag(middle) B X as the BLAS left it. A warp checks one vector, and the block
 // computes again in float32 each that is not finite. problem.kept holds its float32 B X.
 template <class T>
 __global__ __launch_bounds__(kThreads) void guard_kernel(const __grid_constant__ Args args,
                                                          const __grid_constant__ Matrix narrow) {
-  constexpr int kWarps = kThreads / kWarpSize;
   const Problem& problem = args.problem;
   const Place place = place_of(args, args.first_z + blockIdx.z);
   const int64_t first = int64_t{blockIdx.x} * kWarps;
-  Handoff(args.launch).begin();
+  Handoff(args).begin();
 
   bool finite = true;
   if (first + warp_id() < problem.vectors) {
@@ -48,16 +34,16 @@ __global__ __launch_bounds__(kThreads) void guard_kernel(const __grid_constant__
     const auto wide = [&](int64_t row) -> float& {
       return static_cast<float*>(problem.kept.data)[place.offset(problem.kept, row, vector)];
     };
-    plain_product(
-        problem.factor[kDown], place, problem.k, problem.m,
+    plain_product<T>(
+        source_at<T>(args, kDown, place), 0, args.phase[kDown].rows,
         [&](int64_t at) { return read<T>(problem.x, place.offset(problem.x, at, vector)); },
-        [&](int64_t row, float sum) {
+        [&](int row, float sum) {
           const Matrix& middle = problem.middle;
           wide(row) = middle.data ? sum * read<T>(middle, place.offset(middle, row)) : sum;
         });
     __syncthreads();
-    plain_product(problem.factor[kUp], place, problem.n, problem.k, wide, [&](int64_t row, float sum) {
-      const float terms = terms_of<T>(problem, place, static_cast<int>(row), vector);
+    plain_product<T>(source_at<T>(args, kUp, place), 0, args.phase[kUp].rows, wide, [&](int row, float sum) {
+      const float terms = terms_of<T>(problem, place, row, vector);
       write<T>(problem.y, place.offset(problem.y, row, vector), sum * scale_of<T>(problem, 0) + terms);
     });
   }

@@ -1,42 +1,46 @@
 // The instantiations that exist for each element type.
 #pragma once
 
-#include "lowrank/kernels/register_tile.cuh"
+#include "lowrank/kernels/generic.cuh"
 #include "lowrank/kernels/registry.h"
-#include "lowrank/kernels/shuffle.cuh"
+#include "lowrank/kernels/shuffle_walks.cuh"
 #include "lowrank/kernels/small_batch.cuh"
-#include "lowrank/kernels/staged.cuh"
-#include "lowrank/kernels/tensor_core.cuh"
+#include "lowrank/kernels/tensor_walks.cuh"
+#include "lowrank/kernels/tiled.cuh"
 
 namespace lowrank {
 
 // One name for all targets, since the host picks the kernel. sm_75 has neither bfloat16 nor TF32
 // matrix instructions.
 template <class T>
-struct HalfTile
-    : std::conditional_t<ptx::kHasTensorCores, TensorCoreTile<T>, RegisterTile<T, kManyVectors>> {};
+struct SeveralWalks : std::conditional_t<sizeof(T) == 2 && ptx::kHasTensorCores, TensorWalks<T>,
+                                         ShuffleWalks<T, kFewVectors>> {};
 
 template <auto kFunction>
-const Kernel& entry(bool staged) {
-  static const Kernel kernel{ptx::handle_of<kFunction>(), staged};
+const Kernel& entry() {
+  static const Kernel kernel{ptx::handle_of<kFunction>()};
   return kernel;
 }
 
 template <class T>
 const Kernel& instance(const Shape& shape, const Plan& plan) {
-  if (plan.family == Family::kShuffle) return entry<shuffle_kernel<T>>(false);
+  if (plan.family == Family::kShuffle) return entry<tiled_kernel<ShuffleWalks<T, 1>>>();
   if (plan.family == Family::kSmallBatch) {
-    return shape.vectors == 1 ? entry<small_batch_kernel<T, 1>>(true)
-                              : entry<small_batch_kernel<T, kSmallTile>>(true);
+    return shape.vectors == 1 ? entry<small_batch_kernel<T, 1>>()
+                              : entry<small_batch_kernel<T, kSmallTile>>();
   }
-  if constexpr (sizeof(T) == 2) {
-    return entry<staged_kernel<HalfTile<T>>>(true);
-  } else {
-    if constexpr (sizeof(T) == 4) {
-      if (plan.group > kFewVectors) return entry<staged_kernel<RegisterTile<T, kManyVectors>>>(true);
+  if constexpr (sizeof(T) == 4) {
+    if (plan.group > kFewVectors) return entry<tiled_kernel<ShuffleWalks<T, kManyVectors>>>();
+  }
+  if constexpr (sizeof(T) < 8) {
+    if (plan.family != Family::kGeneric) {
+      return shape.indexed ? entry<indexed_kernel<SeveralWalks<T>>>() : entry<tiled_kernel<SeveralWalks<T>>>();
     }
-    return entry<staged_kernel<RegisterTile<T, kFewVectors>>>(true);
   }
+  if constexpr (sizeof(T) == 8) {
+    if (!shape.indexed) return entry<tiled_kernel<SeveralWalks<T>>>();
+  }
+  return entry<generic_kernel<T>>();
 }
 
 }  // namespace lowrank

@@ -23,14 +23,7 @@ const void* handle_of() {
   return reinterpret_cast<const void*>(kFunction);
 }
 
-// Volatile, or the compiler computes every branch's addresses ahead of the loops that enclose them,
-// which delays the first load and spills registers.
-__device__ inline uint32_t thread_number() {
-  uint32_t number;
-  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(number));
-  __builtin_assume(number < 1024);
-  return number;
-}
+__device__ inline uint32_t thread_number() { return threadIdx.x; }
 
 __device__ inline char* shared_memory() {
   extern __shared__ uint4 dynamic_shared[];
@@ -50,27 +43,14 @@ __device__ inline uint4 load_once(const void* global) {
   return word;
 }
 
-// A word that a neighbouring thread reads too.
-__device__ inline uint4 load_cached(const void* global) {
+// A word that another block has just written.
+__device__ inline uint4 load_fresh(const void* global) {
   uint4 word;
-  asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+  asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(word.x), "=r"(word.y), "=r"(word.z), "=r"(word.w)
-               : "l"(global));
-  return word;
-}
-
-// A word that another block has just written, in global memory or in its shared memory.
-__device__ inline uint4 load_fresh(const void* generic) {
-  uint4 word;
-  asm volatile("ld.relaxed.gpu.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(word.x), "=r"(word.y), "=r"(word.z), "=r"(word.w)
-               : "l"(generic)
+               : "l"(global)
                : "memory");
   return word;
-}
-
-__device__ inline void prefetch_element(const void* global) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }
 
 // Whole words. Does nothing before sm_90.
@@ -129,53 +109,6 @@ __device__ inline void grid_wait(GridToken token) {
   cooperative_groups::this_grid().barrier_wait(static_cast<GridToken&&>(token));
 }
 
-// The planner uses clusters only from sm_90.
-__device__ inline void cluster_arrive() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("barrier.cluster.arrive.release;" ::: "memory");
-#endif
-}
-
-// Arrives without publishing this thread's writes.
-__device__ inline void cluster_arrive_relaxed() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
-#endif
-}
-
-__device__ inline void cluster_wait() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("barrier.cluster.wait.acquire;" ::: "memory");
-#endif
-}
-
-// The same place in the shared memory of another block of the cluster.
-__device__ inline const char* in_block(const char* shared, [[maybe_unused]] int rank) {
-#if __CUDA_ARCH__ >= 900
-  return static_cast<const char*>(__cluster_map_shared_rank(shared, rank));
-#else
-  return shared;
-#endif
-}
-
-// Four 8 x 8 matrices of 16-bit elements. Each lane names one line of one of them.
-template <bool kTranspose>
-__device__ inline uint4 load_matrices(const void* shared) {
-  uint4 tile;
-  if constexpr (kTranspose) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(tile.x), "=r"(tile.y), "=r"(tile.z), "=r"(tile.w)
-                 : "r"(shared_address(shared))
-                 : "memory");
-  } else {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(tile.x), "=r"(tile.y), "=r"(tile.z), "=r"(tile.w)
-                 : "r"(shared_address(shared))
-                 : "memory");
-  }
-  return tile;
-}
-
 struct Tf32 {};
 
 // sum (16 x 8) += a (16 x depth) b (depth x 8). The depth is 16 for half types and 8 for Tf32.
@@ -196,14 +129,14 @@ __device__ inline void mma(float (&sum)[4], uint4 a, uint32_t b0, uint32_t b1) {
 #undef LOWRANK_MMA
 }
 
-__device__ inline uint32_t round_to_tf32(float value) {
+__device__ inline float round_to_tf32(float value) {
   uint32_t bits = 0;
 #if __CUDA_ARCH__ >= 900
   asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
 #elif __CUDA_ARCH__ >= 800
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
 #endif
-  return bits;
+  return __uint_as_float(bits);
 }
 
 }  // namespace lowrank::ptx

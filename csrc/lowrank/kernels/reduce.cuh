@@ -8,13 +8,16 @@ namespace lowrank {
 // Sums each of kCount values over the lanes whose numbers differ only in the bits from `bit` up to
 // `end`, and calls emit(i, sum) once for each. At every step a lane hands half of its values to
 // its partner, so the whole costs about kCount shuffles where a tree for each costs 5 kCount.
-template <int kCount, class Value, class Emit>
+template <int kCount, int kStepsLeft = 5, class Value, class Emit>
 LOWRANK_DEVICE void butterfly(Value* values, int bit, int end, Emit emit, int first = 0) {
   if constexpr (kCount == 1) {
-    const bool owner = bit >= end || (lane_id() & (end - bit)) == 0;
-    for (; bit < end; bit *= 2) values[0] += __shfl_xor_sync(kWholeWarp, values[0], bit);
-    if (owner) emit(first, values[0]);
-  } else if (bit >= end) {
+#pragma unroll
+    for (int step = 0; step < kStepsLeft; ++step) {
+      if (bit << step >= end) break;
+      values[0] += __shfl_xor_sync(kWholeWarp, values[0], bit << step);
+    }
+    if (bit >= end || (lane_id() & (end - bit)) == 0) emit(first, values[0]);
+  } else if (LOWRANK_RARELY(bit >= end)) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) emit(first + i, values[i]);
   } else {
@@ -26,40 +29,59 @@ LOWRANK_DEVICE void butterfly(Value* values, int bit, int end, Emit emit, int fi
       const Value given = upper ? values[i] : values[i + kHalf];
       values[i] = kept + __shfl_xor_sync(kWholeWarp, given, bit);
     }
-    butterfly<kHalf>(values, bit * 2, end, emit, first + (upper ? kHalf : 0));
+    butterfly<kHalf, kStepsLeft - 1>(values, bit * 2, end, emit, first + (upper ? kHalf : 0));
   }
 }
 
-// The sums that the warps of a block leave in shared memory, as [part][vector][row].
+// The sums that the warps of a block leave in shared memory, as [part][slot][row]. One more part
+// holds what the epilogue combines with their total.
 template <class Value>
-struct TileSums {
-  Value* data;
-  int pitch;
-  int part_pitch;
-  int parts;
+class TileSums {
+ public:
+  LOWRANK_DEVICE TileSums(const Tiling& tiling, int rows, int slots)
+      : data_(shared_at<Value>(tiling.sums_offset)),
+        pitch_(tiling.sums_pitch),
+        part_pitch_(slots * tiling.sums_pitch),
+        parts_(1 << tiling.parts_log2),
+        rows_(rows),
+        slots_(slots) {}
 
-  LOWRANK_DEVICE TileSums(const Tiling& tiling, int vectors)
-      : data(shared_at<Value>(tiling.work_offset)),
-        pitch(tiling.sums_pitch),
-        part_pitch(vectors * tiling.sums_pitch),
-        parts(tiling.parts) {}
-
-  LOWRANK_DEVICE Value& at(int part, int vector, int row) const {
-    return data[part * part_pitch + vector * pitch + row];
+  // Drops what is outside the tile.
+  LOWRANK_DEVICE void put(int part, int slot, int row, Value sum) const {
+    if (static_cast<unsigned>(row) < static_cast<unsigned>(rows_) && slot < slots_) {
+      *at(part, slot, row) = sum;
+    }
   }
 
-  LOWRANK_DEVICE Value total(int vector, int row) const {
-    const Value* first = &at(0, vector, row);
-    Value sum = *first;
-    // Parts come in powers of two. Whole runs of them are read side by side.
-    if (parts > 1) sum += first[part_pitch];
-    if (parts > 2) sum += first[2 * part_pitch] + first[3 * part_pitch];
-    if (parts > 4) {
-      sum += (first[4 * part_pitch] + first[5 * part_pitch]) +
-             (first[6 * part_pitch] + first[7 * part_pitch]);
+  LOWRANK_DEVICE Value* extra(int slot, int row) const { return at(parts_, slot, row); }
+
+  template <int kRows>
+  LOWRANK_DEVICE Run<Value, kRows> total(int slot, int row) const {
+    using Rows = Run<Value, kRows>;
+    const Value* first = at(0, slot, row);
+    Rows sum = *reinterpret_cast<const Rows*>(first);
+    if (kRows > 1 && parts_ == 1) return sum;
+#pragma unroll
+    for (int part = 1; part < kWarps; ++part) {
+      Rows more{};
+      if (part < parts_) more = *reinterpret_cast<const Rows*>(first + part * part_pitch_);
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) sum.values[i] += more.values[i];
     }
     return sum;
   }
+
+ private:
+  LOWRANK_DEVICE Value* at(int part, int slot, int row) const {
+    return data_ + part * part_pitch_ + slot * pitch_ + row;
+  }
+
+  Value* data_;
+  int pitch_;
+  int part_pitch_;
+  int parts_;
+  int rows_;
+  int slots_;
 };
 
 }  // namespace lowrank

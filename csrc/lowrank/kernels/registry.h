@@ -10,8 +10,7 @@ namespace lowrank {
 
 struct Kernel {
   const void* function;
-  bool staged;                                // It wants shared memory more than L1.
-  mutable std::atomic<uint64_t> prepared{0};  // A bit for each device where its limits are raised.
+  mutable std::atomic<uint64_t> prepared{0};  // A bit for each device where its limit is raised.
 };
 
 const Kernel& float32_kernel(const Shape& shape, const Plan& plan);

@@ -2,8 +2,8 @@
 // memory and finishes them there, so no block waits for another.
 #pragma once
 
-#include "lowrank/kernels/epilogue.cuh"
-#include "lowrank/kernels/staging.cuh"
+#include "lowrank/kernels/terms.cuh"
+#include "lowrank/kernels/handoff.cuh"
 
 namespace lowrank {
 
@@ -16,17 +16,28 @@ struct SharedBatch {
   int col_stride;
 };
 
+// Each matrix keeps its place within a word, so that any alignment arrives by aligned copies.
 template <class T>
 LOWRANK_DEVICE SharedBatch<T> stage_batch(const Matrix& matrix, int64_t rows, int64_t cols,
                                           const Image& image, char* to, int64_t first, int count) {
   constexpr int kSize = sizeof(T);
-  const int64_t line_bytes = matrix.batch_stride[1] * kSize;
-  const char* from = static_cast<const char*>(matrix.data) + first * line_bytes;
-  const auto span = static_cast<int>(Place{}.offset(matrix, rows - 1, cols - 1) + 1);
+  const int64_t stride = matrix.batch_stride[1] * kSize;
+  const char* from = static_cast<const char*>(matrix.data) + first * stride;
+  const int bytes = static_cast<int>(Place{}.offset(matrix, rows - 1, cols - 1) + 1) * kSize;
+  const int pitch = image.pitch + static_cast<int>(stride % kWordBytes);
+  const int lanes = 1 << image.lanes_log2;
   to += lead_of(from);
-  copy_lines<kSmallThreads>(image, to, from, line_bytes, count, span * kSize, Vectors{});
-  return {reinterpret_cast<const T*>(to), pitch_of(image, line_bytes) / kSize,
-          static_cast<int>(matrix.row_stride), static_cast<int>(matrix.col_stride)};
+#pragma unroll 2
+  for (int i = thread_id() >> image.lanes_log2; i < count; i += kSmallThreads >> image.lanes_log2) {
+    const char* source = from + i * stride;
+#pragma unroll 1
+    for (int at = (thread_id() & (lanes - 1)) * kWordBytes - lead_of(source); at < bytes;
+         at += lanes * kWordBytes) {
+      ptx::copy_word(to + i * pitch + at, source + at);
+    }
+  }
+  return {reinterpret_cast<const T*>(to), pitch / kSize, static_cast<int>(matrix.row_stride),
+          static_cast<int>(matrix.col_stride)};
 }
 
 // Calls emit(problem, row, vector, sums) with kVectors neighbouring elements of `factor` x `x`.
@@ -35,8 +46,8 @@ template <int kVectors, class T, class X, class Emit>
 LOWRANK_DEVICE void multiply_batch(const Args& args, Phase phase, int count,
                                    const SharedBatch<T>& factor, const SharedBatch<X>& x,
                                    Emit emit) {
-  const Divisor row_tiles = args.plan.packing.row_tiles[phase];
-  const Divisor vector_tiles = args.plan.packing.vector_tiles;
+  const Divisor row_tiles = args.packing.row_tiles[phase];
+  const Divisor vector_tiles = args.packing.vector_tiles;
   const auto rows = static_cast<int>(args.problem.rows(phase));
   const auto depth = static_cast<int>(args.problem.depth(phase));
   const auto vectors = static_cast<int>(args.problem.vectors);
@@ -81,26 +92,12 @@ LOWRANK_DEVICE void multiply_batch(const Args& args, Phase phase, int count,
   }
 }
 
-// kCount elements that are stored by one instruction.
-template <class T, int kCount>
-struct alignas(sizeof(T) * kCount < kWordBytes ? sizeof(T) * kCount : kWordBytes) Run {
-  T values[kCount];
-
-  template <class Value>
-  LOWRANK_DEVICE void assign(const Value* from) {
-    Run run;
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) run.values[i] = static_cast<T>(from[i]);
-    *this = run;
-  }
-};
-
 template <class T, int kVectors>
 __global__ __launch_bounds__(kSmallThreads) void small_batch_kernel(
     const __grid_constant__ Args args) {
   using Value = Sum<T>;
   const Problem& problem = args.problem;
-  const Packing& packing = args.plan.packing;
+  const Packing& packing = args.packing;
   const int64_t first = int64_t{packing.problems} * blockIdx.x;
   const int count = min(packing.problems, static_cast<int>(problem.batch[1] - first));
   const auto vectors = static_cast<int>(problem.vectors);
@@ -111,7 +108,7 @@ __global__ __launch_bounds__(kSmallThreads) void small_batch_kernel(
   auto* const middle = reinterpret_cast<Value*>(x_at + x_image.bytes);
   const int middle_row = packing.vector_tiles.value * kVectors;
 
-  Handoff(args.launch).begin();
+  Handoff(args).begin();
   const auto b = stage_batch<T>(problem.factor[kDown], problem.k, problem.m, b_image, b_at, first, count);
   const auto x = stage_batch<T>(problem.x, problem.m, vectors, x_image, x_at, first, count);
   ptx::commit_copies();
@@ -128,14 +125,10 @@ __global__ __launch_bounds__(kSmallThreads) void small_batch_kernel(
       for (int j = 0; j < kVectors; ++j) sums[j] *= weight;
     }
     Value* to = middle + i * packing.middle_pitch + row * middle_row + vector;
-    reinterpret_cast<Run<Value, kVectors>*>(to)->assign(sums);
+    *reinterpret_cast<Run<Value, kVectors>*>(to) = Run<Value, kVectors>::of(sums);
     if (problem.kept.data == nullptr) return;
-#pragma unroll
-    for (int j = 0; j < kVectors; ++j) {
-      if (vector + j >= vectors) break;
-      static_cast<Kept<T>*>(problem.kept.data)[place.offset(problem.kept, row, vector + j)] =
-          static_cast<Kept<T>>(sums[j]);
-    }
+    auto* kept = static_cast<Kept<T>*>(problem.kept.data) + place.offset(problem.kept, row, vector);
+    store_run<kVectors>(kept, problem.kept.col_stride, vectors - vector, sums);
   });
 
   ptx::await_copies<0>();
@@ -146,21 +139,14 @@ __global__ __launch_bounds__(kSmallThreads) void small_batch_kernel(
     const Place place{0, first + i};
 #pragma unroll
     for (int j = 0; j < kVectors; ++j) sums[j] *= scale;
-    if (args.has_terms) {
+    if (LOWRANK_RARELY(args.has_extra[kUp])) {
 #pragma unroll
       for (int j = 0; j < kVectors; ++j) {
         if (vector + j < vectors) sums[j] += terms_of<T>(problem, place, row, vector + j);
       }
     }
     T* to = static_cast<T*>(problem.y.data) + place.offset(problem.y, row, vector);
-    if (problem.y.col_stride == 1 && vector + kVectors <= vectors &&
-        lead_of(to) % alignof(Run<T, kVectors>) == 0) {
-      return reinterpret_cast<Run<T, kVectors>*>(to)->assign(sums);
-    }
-#pragma unroll
-    for (int j = 0; j < kVectors; ++j) {
-      if (vector + j < vectors) to[j * problem.y.col_stride] = static_cast<T>(sums[j]);
-    }
+    store_run<kVectors>(to, problem.y.col_stride, vectors - vector, sums);
   });
 }
 

@@ -1,4 +1,4 @@
-// Which part of a phase a block computes.
+// Which part of a phase a block computes, and how its threads share the vectors.
 #pragma once
 
 #include "lowrank/kernels/elements.cuh"
@@ -6,28 +6,37 @@
 namespace lowrank {
 
 struct Task {
-  int row = 0;
-  int rows = 0;  // Not positive when the block has no task.
-  int split = 0;
-  int start = 0;
-  int depth = 0;
+  int row;
+  int row_step;
+  int rows;  // Not positive when the block has no task.
+  int split;
+  int start;
+  int depth;
+  const char* corner;  // The factor's element (row, start).
 };
 
-LOWRANK_DEVICE Task task_of(const Args& args, Phase phase, int rank) {
-  const Tiling& tiling = args.plan.tiling[phase];
-  int number = static_cast<int>(blockIdx.x);
-  if (phase == kUp) {
-    const int row = number * tiling.tile_rows;
-    return {row, min(tiling.tile_rows, static_cast<int>(args.problem.n) - row), 0, 0, rank};
-  }
-  // A cluster's size is a power of two, and each cluster does all of the down phase.
-  if (args.plan.cluster > 0) number &= args.plan.cluster - 1;
-  const int tile = tiling.splits.divide(number);
-  const int split = number - tile * tiling.splits.value;
-  const int row = tile * tiling.tile_rows;
-  const int start = split * tiling.segment;
-  return {row, min(tiling.tile_rows, rank - row), split, start,
-          min(tiling.segment, static_cast<int>(args.problem.m) - start)};
+template <Phase kPhase, bool kPeriodic>
+LOWRANK_DEVICE Task task_of(const Source& source, const Tiling& tiling) {
+  const int period_log2 = kPeriodic ? tiling.period_log2 : 0;
+  const int splits_log2 = kPhase == kDown ? tiling.splits_log2 : 0;
+  const int tile = static_cast<int>(blockIdx.x >> splits_log2);
+  Task task;
+  task.row_step = 1 << period_log2;
+  task.row = ((tile >> period_log2) * tiling.tile_rows << period_log2) + (tile & (task.row_step - 1));
+  task.rows = min(int{tiling.tile_rows}, (source.rows - task.row + task.row_step - 1) >> period_log2);
+  task.split = static_cast<int>(blockIdx.x) & ((1 << splits_log2) - 1);
+  task.start = task.split * tiling.segment;
+  task.depth = kPhase == kDown ? min(tiling.segment, source.depth - task.start) : source.depth;
+  task.corner = source.data + uint64_t{static_cast<uint32_t>(task.row)} * source.row_bytes +
+                uint64_t{static_cast<uint32_t>(task.start)} * source.col_bytes;
+  return task;
+}
+
+template <class T>
+LOWRANK_DEVICE Source source_at(const Args& args, Phase phase, Place place) {
+  Source source = args.phase[phase];
+  source.data += place.offset(args.problem.factor[phase], 0) * int64_t{sizeof(T)};
+  return source;
 }
 
 // The vectors that a task multiplies: a run of them, or those that an index lists.
@@ -39,25 +48,47 @@ struct Vectors {
   LOWRANK_DEVICE int operator[](int i) const { return first + (listed ? listed[i] : i); }
 };
 
-// Asks L2 for this block's share of a factor, so that DRAM has work while blocks wait. L2 is
-// coherent, so this is right even while an earlier kernel is still writing the factor.
-template <class T>
-LOWRANK_DEVICE void prefetch_factor(const Args& args, Phase phase, const Pair::Factor& factor,
-                                    int64_t rows, int64_t cols) {
-  const int share = args.plan.prefetch[phase];
-  if (share == 0 || thread_id() != kThreads - 1) return;
-  const int64_t span = (rows - 1) * factor.row_stride + (cols - 1) * factor.col_stride + 1;
-  const int64_t start = int64_t{share} * blockIdx.x;
-  const int64_t left = span * int64_t{sizeof(T)} / kWordBytes * kWordBytes - start;
-  if (left <= 0 || span > 2 * rows * cols) return;
-  const char* data = static_cast<const char*>(factor.data);
-  ptx::prefetch_range(data - lead_of(data) + start, left < share ? left : share);
+// In every copy to or from a tile, a thread serves one vector, at positions first, first + step...
+struct Spread {
+  int slot;  // Among the task's vectors.
+  int vector;
+  int first;
+  int step;
+  bool active;
+};
+
+// With `vectors_adjacent`, neighbouring threads take neighbouring vectors, not positions.
+template <int kVectors>
+LOWRANK_DEVICE Spread spread_over(const Vectors& vectors, bool vectors_adjacent) {
+  if constexpr (kVectors == 1) return {0, 0, thread_id(), kThreads, true};
+  const int slots_log2 = 32 - __clz(vectors.count - 1);
+  const int step = kThreads >> slots_log2;
+  const int slot = vectors_adjacent ? thread_id() & ((1 << slots_log2) - 1)
+                                    : thread_id() >> (kThreadsLog2 - slots_log2);
+  const int first = vectors_adjacent ? thread_id() >> slots_log2 : thread_id() & (step - 1);
+  return {slot, vectors[min(slot, vectors.count - 1)], first, step, slot < vectors.count};
 }
 
-template <class T>
-LOWRANK_DEVICE Pair::Factor factor_at(const Matrix& matrix, Place place) {
-  return {static_cast<const T*>(matrix.data) + place.offset(matrix, 0), matrix.row_stride,
-          matrix.col_stride};
+// A task's part of the vectors in shared memory, placed to match the words of the factor.
+template <class Weight>
+struct SharedVectors {
+  char* data;
+  int pitch;
+  int count;
+
+  // Slots past the last repeat it. Their sums are dropped.
+  LOWRANK_DEVICE Weight* operator[](int slot) const {
+    return reinterpret_cast<Weight*>(data + (slot == 0 ? 0 : min(slot, count - 1) * pitch));
+  }
+};
+
+// Asks L2 for this block's share of a factor, so that DRAM has work while blocks wait.
+LOWRANK_DEVICE void prefetch_factor(const Args& args, Phase phase, const char* data) {
+  const int start = args.prefetch_share[phase] * static_cast<int>(blockIdx.x);
+  const int bytes = min(args.prefetch_share[phase], args.prefetch[phase] - start);
+  if (bytes > 0 && thread_id() == kThreads - 1) {
+    ptx::prefetch_range(data - lead_of(data) + start, bytes);
+  }
 }
 
 }  // namespace lowrank

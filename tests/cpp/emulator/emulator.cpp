@@ -80,12 +80,11 @@ struct Thread {
   jmp_buf resume{};
   bool started = false;
   bool done = false;
-  uint32_t cluster_token = 0;
   Copies open;
   std::vector<Copies> committed;
 };
 
-// The blocks that are resident together: one, a cluster, or a cooperative grid.
+// The blocks that are resident together: one, or a cooperative grid.
 struct Team {
   Entry entry = nullptr;
   void** parameters = nullptr;
@@ -146,7 +145,7 @@ void run(Team& running) {
 Gate& gate_of(Scope scope) {
   if (scope == Scope::kWarp) return current->block->warps[current->position.thread / 32].gate;
   if (scope == Scope::kBlock) return current->block->gate;
-  if (team->cooperative != (scope == Scope::kGrid)) fail("the launch does not allow this barrier");
+  if (!team->cooperative) fail("the launch does not allow this barrier");
   return team->gate;
 }
 
@@ -154,8 +153,6 @@ Gate& gate_of(Scope scope) {
 
 const Position& position() { return current->position; }
 char* shared_memory() { return current->block->shared.data(); }
-char* shared_memory_of(int cluster_rank) { return team->blocks.at(cluster_rank).shared.data(); }
-uint32_t& cluster_token() { return current->cluster_token; }
 
 uint32_t arrive(Scope scope) {
   Gate& gate = gate_of(scope);
@@ -208,14 +205,12 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* fu
   using namespace emulator;
   const dim3 grid = config->gridDim;
   const unsigned blocks = grid.x * grid.y * grid.z;
-  unsigned together = 1;
   bool cooperative = false;
   for (const cudaLaunchAttribute& attribute : std::span(config->attrs, config->numAttrs)) {
     cooperative |= attribute.id == cudaLaunchAttributeCooperative;
-    if (attribute.id == cudaLaunchAttributeClusterDimension) together = attribute.val.clusterDim.x;
   }
-  if (blocks == 0 || grid.x % together != 0) return cudaErrorInvalidConfiguration;
-  if (cooperative) together = blocks;
+  if (blocks == 0) return cudaErrorInvalidConfiguration;
+  const unsigned together = cooperative ? blocks : 1;
   if (cooperative && blocks > 2 * kSms) return cudaErrorCooperativeLaunchTooLarge;
   for (unsigned first = 0; first < blocks; first += together) {
     Team running{reinterpret_cast<Entry>(const_cast<void*>(function)), parameters};
@@ -237,8 +232,7 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int /*d
       {cudaDevAttrMultiProcessorCount, emulator::kSms},
       {cudaDevAttrMaxSharedMemoryPerMultiprocessor, emulator::kSharedPerSm},
       {cudaDevAttrMaxSharedMemoryPerBlockOptin, emulator::kSharedPerSm - 1024},
-      {cudaDevAttrCooperativeLaunch, 1},
-      {cudaDevAttrComputeCapabilityMajor, 9}};
+      {cudaDevAttrCooperativeLaunch, 1}};
   *value = facts.at(attribute);
   return cudaSuccess;
 }

@@ -20,16 +20,14 @@ struct Position {
 // What each lane of a warp passes to an exchange.
 using Lanes = std::array<std::array<uint64_t, 4>, 32>;
 
-enum class Scope : uint8_t { kWarp, kBlock, kCluster, kGrid };
+enum class Scope : uint8_t { kWarp, kBlock, kGrid };
 
 const Position& position();
 char* shared_memory();
-char* shared_memory_of(int cluster_rank);
 
 // A barrier in two halves. wait() takes what arrive() returned.
 uint32_t arrive(Scope scope);
 void wait(Scope scope, uint32_t token);
-uint32_t& cluster_token();
 
 const Lanes& exchange(const std::array<uint64_t, 4>& mine);
 

@@ -18,7 +18,6 @@
 #undef __grid_constant__
 #define __launch_bounds__(...)
 #define __grid_constant__
-#define __noinline__
 #define blockIdx (emulator::position().block)
 #define gridDim (emulator::position().grid)
 
@@ -35,15 +34,16 @@ inline double __hiloint2double(uint32_t high, uint32_t low) {
 }
 inline uint32_t __double2loint(double value) { return std::bit_cast<uint64_t>(value); }
 inline uint32_t __double2hiint(double value) { return std::bit_cast<uint64_t>(value) >> 32; }
-inline uint32_t __funnelshift_r(uint32_t low, uint32_t high, uint32_t shift) {
-  return (uint64_t{high} << 32 | low) >> shift % 32;
+inline uint32_t __funnelshift_lc(uint32_t low, uint32_t high, uint32_t shift) {
+  return (uint64_t{high} << 32 | low) << min(shift, 32U) >> 32;
 }
 inline int __clz(int value) { return std::countl_zero(static_cast<uint32_t>(value)); }
-inline int __ffs(int value) { return std::countr_zero(static_cast<uint32_t>(value)) + 1; }
 inline int __popc(uint32_t value) { return std::popcount(value); }
 inline void __syncthreads() {
   emulator::wait(emulator::Scope::kBlock, emulator::arrive(emulator::Scope::kBlock));
 }
+
+inline void __syncwarp() { emulator::exchange({}); }
 
 template <class T>
 T __shfl_xor_sync(unsigned, T value, int bit) {
@@ -87,9 +87,7 @@ inline uint4 load_once(const void* pointer) {
   std::memcpy(&word, pointer, sizeof word);
   return word;
 }
-inline uint4 load_cached(const void* pointer) { return load_once(pointer); }
 inline uint4 load_fresh(const void* pointer) { return load_once(pointer); }
-inline void prefetch_element(const void*) {}
 inline void prefetch_range(const void* pointer, uint32_t bytes) {
   load_once(static_cast<const char*>(pointer) + bytes - 16);
 }
@@ -107,31 +105,6 @@ inline GridToken grid_arrive() {
   return emulator::arrive(emulator::Scope::kGrid);
 }
 inline void grid_wait(GridToken token) { emulator::wait(emulator::Scope::kGrid, token); }
-inline void cluster_arrive() {
-  emulator::cluster_token() = emulator::arrive(emulator::Scope::kCluster);
-}
-inline void cluster_arrive_relaxed() { cluster_arrive(); }
-inline void cluster_wait() { emulator::wait(emulator::Scope::kCluster, emulator::cluster_token()); }
-inline const char* in_block(const char* shared, int rank) {
-  return emulator::shared_memory_of(rank) + (shared - shared_memory());
-}
-
-template <bool kTranspose>
-uint4 load_matrices(const void* shared) {
-  emulator::require_aligned(shared);
-  const auto& lanes = emulator::exchange({reinterpret_cast<uintptr_t>(shared)});
-  const uint32_t lane = thread_number() % 32;
-  const auto element = [&](int matrix, uint32_t col) -> uint32_t {
-    const uint32_t row = lane / 4;
-    const auto* line =
-        reinterpret_cast<const uint16_t*>(lanes[matrix * 8 + (kTranspose ? col : row)][0]);
-    return line[kTranspose ? row : col];
-  };
-  const auto pair = [&](int i) {
-    return element(i, lane % 4 * 2) | element(i, lane % 4 * 2 + 1) << 16;
-  };
-  return {pair(0), pair(1), pair(2), pair(3)};
-}
 
 struct Tf32 {};
 
@@ -161,8 +134,8 @@ void mma(float (&sum)[4], uint4 a, uint32_t b0, uint32_t b1) {
   }
 }
 
-inline uint32_t round_to_tf32(float value) {
-  return std::isfinite(value) ? __float_as_uint(value) + 0x1000 : __float_as_uint(value);
+inline float round_to_tf32(float value) {
+  return isfinite(value) ? __uint_as_float((__float_as_uint(value) + 0x1000) & 0xffffe000U) : value;
 }
 
 }  // namespace ptx

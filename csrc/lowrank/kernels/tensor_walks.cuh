@@ -1,0 +1,220 @@
+// Walks on the tensor cores, for half-precision factors. The factor is mma's 16-row operand and
+// the vectors are its 8 columns. The order of rows and of depths within an instruction is free, so
+// the words go in as they were loaded. B X goes in as TF32, which holds both half types exactly
+// and has float32's range.
+#pragma once
+
+#include "lowrank/kernels/walk.cuh"
+
+namespace lowrank {
+
+// In mma's layout a quad of lanes shares a row of the factor and a vector.
+LOWRANK_DEVICE int quad_id() { return lane_id() / 4; }
+LOWRANK_DEVICE int lane_in_quad() { return lane_id() % 4; }
+
+// The sums of 16 rows and up to 16 vectors.
+class SlabSums {
+ public:
+  LOWRANK_DEVICE explicit SlabSums(int vectors) : wide_(vectors > 8) {}
+
+  // weights(half) gives the two registers of vectors 8 half to 8 half + 7.
+  template <class Type, class Weights>
+  LOWRANK_DEVICE void add(uint4 factor, Weights weights) {
+    ptx::mma<Type>(sum_[0], factor, weights(0).x, weights(0).y);
+    if (wide_) ptx::mma<Type>(sum_[1], factor, weights(1).x, weights(1).y);
+  }
+
+  // `upper` and `lower` are the tile's numbers for the two rows that this quad supplied.
+  LOWRANK_DEVICE void put(const TileSums<float>& sums, int part, int upper, int lower) const {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const int slot = i / 4 * 8 + lane_in_quad() * 2 + i % 2;
+      sums.put(part, slot, i % 4 < 2 ? upper : lower, sum_[i / 4][i % 4]);
+    }
+  }
+
+ private:
+  bool wide_;
+  float sum_[2][4] = {};
+};
+
+LOWRANK_DEVICE uint32_t part_of_word(uint4 word, int i) {
+  return i == 0 ? word.x : i == 1 ? word.y : i == 2 ? word.z : word.w;
+}
+
+// Row-major: a step is four words of each of a slab's 16 rows. The warps that share a slab take
+// neighbouring runs of steps. With several slabs a thread, each is done in one round.
+template <class T, Walk kWalk, bool kRagged>
+class TensorRowWalk : public RowTile<T, kRagged> {
+ public:
+  LOWRANK_DEVICE TensorRowWalk(const Source& source, const Task& task, const Tiling& tiling)
+      : RowTile<T, kRagged>(source, task),
+        part_(warp_id() & ((1 << tiling.parts_log2) - 1)),
+        top_((warp_id() >> tiling.parts_log2) * 16),
+        slab_step_((kWarps >> tiling.parts_log2) * 16) {
+    const int span = (this->words + (4 << tiling.parts_log2) - 1) >> (2 + tiling.parts_log2) << 2;
+    first_ = part_ * span;
+    last_ = min(this->words, first_ + span);
+  }
+
+  LOWRANK_DEVICE void load() { load(top_, first_); }
+
+  template <class Weight>
+  LOWRANK_DEVICE void run(const SharedVectors<Weight>& x, const TileSums<float>& sums) {
+#pragma unroll 1
+    for (int top = top_; top < this->rows;) {
+#pragma unroll
+      for (int s = 0; s < kSlabs; ++s, top += slab_step_) {
+        if (s > 0 && top >= this->rows) return;
+        SlabSums slab(x.count);
+        int word = first_;
+#pragma unroll 1
+        while (true) {
+          multiply(held_[s], x, word, slab);
+          word += 4 * kSteps;
+          if (kSlabs > 1 || !LOWRANK_RARELY(word < last_)) break;
+          load(top, word);
+        }
+        if (s == kSlabs - 1 && LOWRANK_RARELY(top + slab_step_ < this->rows)) {
+          load(top + slab_step_, first_);
+        }
+        slab.put(sums, part_, top + quad_id(), top + quad_id() + 8);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kSlabs = walk_shape(kWalk, true).rows;
+  static constexpr int kSteps = walk_shape(kWalk, true).words;
+
+  LOWRANK_DEVICE void load(int top, int word) {
+    int row = top + quad_id();
+    word += lane_in_quad();
+    const char* upper = this->data + row * this->line_bytes + word * kWordBytes;
+#pragma unroll
+    for (int s = 0; s < kSlabs; ++s, row += slab_step_, upper += slab_step_ * this->line_bytes) {
+      const char* lower = upper + 8 * this->line_bytes;
+#pragma unroll
+      for (int j = 0; j < kSteps; ++j) {
+        const bool inside = word + 4 * j < last_;
+        const int at = 4 * j * kWordBytes;
+        held_[s][j][0] = inside && row < this->rows ? ptx::load_once(upper + at) : uint4{};
+        held_[s][j][1] = inside && row + 8 < this->rows ? ptx::load_once(lower + at) : uint4{};
+      }
+    }
+  }
+
+  template <class Weight>
+  LOWRANK_DEVICE void multiply(uint4 (&held)[kSteps][2], const SharedVectors<Weight>& x, int start,
+                               SlabSums& slab) const {
+    constexpr int kWords = sizeof(Weight) / sizeof(T);  // Of a vector, for one of the factor.
+    const uint4* vector[] = {reinterpret_cast<const uint4*>(x[quad_id()]),
+                             reinterpret_cast<const uint4*>(x[quad_id() + 8])};
+#pragma unroll
+    for (int j = 0; j < kSteps; ++j) {
+      if (j > 0 && start + 4 * j >= last_) break;
+      const int word = start + 4 * j + lane_in_quad();
+      this->template trim<2>(word, held[j]);
+      uint4 weights[2][kWords] = {};
+#pragma unroll
+      for (int i = 0; i < kWords; ++i) {
+        if (word < last_) weights[0][i] = vector[0][word * kWords + i];
+        if (word < last_ && x.count > 8) weights[1][i] = vector[1][word * kWords + i];
+      }
+      const auto [upper, lower] = held[j];
+#pragma unroll
+      for (int i = 0; i < 2 * kWords; ++i) {
+        const auto pair = [&](int half) {
+          const uint4 four = weights[half][i / 2];
+          return i % 2 == 0 ? uint2{four.x, four.y} : uint2{four.z, four.w};
+        };
+        if constexpr (kWords == 1) {
+          slab.add<T>({part_of_word(upper, 2 * i), part_of_word(lower, 2 * i),
+                       part_of_word(upper, 2 * i + 1), part_of_word(lower, 2 * i + 1)}, pair);
+        } else {
+          const float2 high = widen_pair<T>(part_of_word(upper, i));
+          const float2 low = widen_pair<T>(part_of_word(lower, i));
+          const float values[] = {high.x, low.x, high.y, low.y};
+          slab.add<ptx::Tf32>(pack(values), pair);
+        }
+      }
+    }
+  }
+
+  int part_;
+  int top_;
+  int slab_step_;
+  int first_;
+  int last_;
+  uint4 held_[kSlabs][kSteps][2];
+};
+
+// Column-major: a warp owns 8 words of each column, and a step is 8 columns. Each register of a
+// word is two rows of a slab of its own.
+template <class T>
+class TensorColumnWalk : public ColumnTile<T> {
+ public:
+  LOWRANK_DEVICE TensorColumnWalk(const Source& source, const Task& task, const Tiling& tiling)
+      : ColumnTile<T>(source, task, (warp_id() >> tiling.parts_log2) * 8 + quad_id(),
+                      part_of(tiling) + (lane_in_quad() << tiling.parts_log2),
+                      4 << tiling.parts_log2),
+        part_(part_of(tiling)),
+        limit_(task.depth) {}
+
+  LOWRANK_DEVICE void load(int done = 0) { this->load_columns(held_, done, limit_); }
+
+  template <class Weight>
+  LOWRANK_DEVICE void run(const SharedVectors<Weight>& x, const TileSums<float>& sums) {
+    const SlabSums zero(x.count);
+    SlabSums slab[] = {zero, zero, zero, zero};
+    const Weight* vector[] = {x[quad_id()], x[quad_id() + 8]};
+    int done = 0;
+#pragma unroll 1
+    while (true) {
+#pragma unroll
+      for (int j = 0; j < kWordsInFlight; j += 2) {
+        if (j % 4 == 0 && done + j * this->step >= limit_) break;
+        const auto weight = [&](int half, int next) {
+          const int at = this->column + done + (j + next) * this->step;
+          const bool wanted = at < limit_ && half * 8 < x.count;
+          return __float_as_uint(wanted ? static_cast<float>(vector[half][at]) : 0);
+        };
+        const uint2 weights[] = {{weight(0, 0), weight(0, 1)}, {weight(1, 0), weight(1, 1)}};
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const float2 near = widen_pair<T>(part_of_word(held_[j], i));
+          const float2 far = widen_pair<T>(part_of_word(held_[j + 1], i));
+          const float values[] = {near.x, near.y, far.x, far.y};
+          slab[i].template add<ptx::Tf32>(pack(values), [&](int half) { return weights[half]; });
+        }
+      }
+      done += kWordsInFlight * this->step;
+      if (!LOWRANK_RARELY(done < limit_)) break;
+      load(done);
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) slab[i].put(sums, part_, this->row + 2 * i, this->row + 2 * i + 1);
+  }
+
+ private:
+  static LOWRANK_DEVICE int part_of(const Tiling& tiling) {
+    return warp_id() & ((1 << tiling.parts_log2) - 1);
+  }
+
+  int part_;
+  int limit_;
+  uint4 held_[kWordsInFlight];
+};
+
+template <class T>
+struct TensorWalks {
+  using Element = T;
+  static constexpr int kVectors = kTensorVectors;
+  static constexpr bool kRoundsToTf32 = true;
+  static constexpr bool kHasManyRows = false;
+  template <Walk kWalk, bool kRagged>
+  using Rows = TensorRowWalk<T, kWalk, kRagged>;
+  using Columns = TensorColumnWalk<T>;
+};
+
+}  // namespace lowrank

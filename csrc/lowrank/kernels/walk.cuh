@@ -1,0 +1,91 @@
+// What all walks share. A walk multiplies a tile of a factor, held in registers, by vectors in
+// shared memory. Each thread issues all of its loads before it uses any, and the warps of a block
+// never wait for each other. A walk has:
+//   shift()   how far into shared memory the vectors must be put
+//   load()    issues the first round of loads
+//   run()     goes on from there, and leaves the tile's sums in shared memory
+// Only aligned words that hold a byte of the factor are ever loaded, so none can fault.
+#pragma once
+
+#include "lowrank/kernels/reduce.cuh"
+#include "lowrank/kernels/task.cuh"
+
+namespace lowrank {
+
+// A row-major tile, from the start of the word in which its rows begin.
+template <class T, bool kRagged>
+struct RowTile {
+  static constexpr bool kByRows = true;
+  static constexpr int kValues = kPerWord<T>;
+
+  const char* data;
+  int64_t line_bytes;
+  int rows;
+  int begin;
+  int end;
+  int words;
+
+  LOWRANK_DEVICE RowTile(const Source& source, const Task& task)
+      : data(task.corner - (kRagged ? lead_of(task.corner) : 0)),
+        line_bytes(source.row_bytes * task.row_step),
+        rows(task.rows),
+        begin(kRagged ? lead_of(task.corner) / int{sizeof(T)} : 0),
+        end(begin + task.depth),
+        words(task.depth > 0 ? static_cast<unsigned>(end + kValues - 1) / kValues : 0) {}
+
+  LOWRANK_DEVICE int shift() const { return begin; }
+
+  // Clears what the words at position `word` hold of other rows.
+  template <int kCount>
+  LOWRANK_DEVICE void trim(int word, uint4* held) const {
+    if (!kRagged || (word > 0 && word < words - 1)) return;
+    const WordMask<T> mask(begin - word * kValues, end - word * kValues);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) held[i] = mask(held[i]);
+  }
+};
+
+// The part of a column-major tile that one thread reads: a word of every `step`-th column. The
+// planner spaces a warp's columns so that they all begin at the same place within a word.
+template <class T>
+struct ColumnTile {
+  static constexpr bool kByRows = false;
+
+  const char* data;  // In the thread's first column.
+  int64_t step_bytes;
+  int row;  // Of the word's first element. It may lie before the tile.
+  int column;
+  int step;
+  int depth;  // 0 if the word is past the tile.
+
+  LOWRANK_DEVICE ColumnTile(const Source& source, const Task& task, int word, int first, int every)
+      : step_bytes(source.col_bytes * every), column(first), step(every) {
+    const char* top = task.corner + first * source.col_bytes;
+    data = top - lead_of(top) + word * kWordBytes;
+    row = word * kPerWord<T> - lead_of(top) / int{sizeof(T)};
+    depth = row < task.rows ? task.depth : 0;
+  }
+
+  LOWRANK_DEVICE int shift() const { return 0; }
+
+  // Loads the next columns. Past the last, the rest of a run of four is zero.
+  LOWRANK_DEVICE void load_columns(uint4 (&held)[kWordsInFlight], int done, int limit) {
+#pragma unroll
+    for (int j = 0; j < kWordsInFlight; ++j, data += step_bytes) {
+      if (j % 4 == 0 && done + j * step >= limit) break;
+      held[j] = column + done + j * step < depth ? ptx::load_once(data) : uint4{};
+    }
+  }
+};
+
+// The elements of a vector that meet one word of a factor of T.
+template <class T, class Weight>
+LOWRANK_DEVICE void read_weights(const Weight* vector, int word, Sum<T>* weights) {
+  const uint4* from = reinterpret_cast<const uint4*>(vector + word * kPerWord<T>);
+#pragma unroll
+  for (int i = 0; i < kPerWord<T> / kPerWord<Weight>; ++i) {
+    unpack<Weight>(from[i], weights + i * kPerWord<Weight>);
+  }
+}
+
+}  // namespace lowrank

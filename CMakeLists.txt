@@ -5,7 +5,6 @@ project(lowrank LANGUAGES CXX)
 option(LOWRANK_CUDA "Build the kernels" OFF)
 option(LOWRANK_DEVELOP "Build the tests and the benchmarks' helpers" OFF)
 set(LOWRANK_TORCH_ROOT "" CACHE PATH "The torch package to build the extension for; none if empty")
-set(LOWRANK_TORCH_VERSION "" CACHE STRING "Its version")
 set(LOWRANK_TORCH_CXX11_ABI 1 CACHE STRING "Its _GLIBCXX_USE_CXX11_ABI")
 set(LOWRANK_MODULE_DIR "${CMAKE_BINARY_DIR}" CACHE PATH "Where the extension goes")
 
@@ -25,6 +24,7 @@ add_library(lowrank_plan STATIC
   csrc/lowrank/describe.cpp
   csrc/lowrank/packing.cpp
   csrc/lowrank/plan.cpp
+  csrc/lowrank/plan_cache.cpp
   csrc/lowrank/schedule.cpp
   csrc/lowrank/shape.cpp
   csrc/lowrank/tiling.cpp)

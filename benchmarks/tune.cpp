@@ -63,14 +63,14 @@ std::istream& operator>>(std::istream& in, Spec& s) {
 
 Choice read_choice(std::istream& in) {
   Choice c;
-  in >> c.group >> c.down_rows >> c.splits >> c.up_rows >> c.prefetch_b_kib >> c.prefetch_a_kib;
+  in >> c.group >> c.down_rows >> c.splits >> c.up_rows >> c.prefetch_b_kib >> c.prefetch_a_kib >> c.ahead_kib;
   return c;
 }
 
 std::string text_of(const Choice& c) {
   std::ostringstream out;
   out << c.group << ' ' << c.down_rows << ' ' << c.splits << ' ' << c.up_rows << ' '
-      << c.prefetch_b_kib << ' ' << c.prefetch_a_kib;
+      << c.prefetch_b_kib << ' ' << c.prefetch_a_kib << ' ' << c.ahead_kib;
   return out.str();
 }
 
@@ -153,8 +153,9 @@ class Bench {
         attempt(choice, role);
       }
     };
-    vary(&Choice::prefetch_b_kib, {0, 2048, 16384}, "prefetch_b");
-    vary(&Choice::prefetch_a_kib, {0, 4096, 8192, 16384, 24576}, "prefetch_a");
+    vary(&Choice::prefetch_b_kib, {0, 1024, 2048, 4096, 16384}, "prefetch_b");
+    vary(&Choice::prefetch_a_kib, {0, 2048, 4096, 8192}, "prefetch_a");
+    vary(&Choice::ahead_kib, {0, 64, 96, 128, 192}, "ahead");
     measure(best, "fused");
   }
 

@@ -73,16 +73,6 @@ Plan grouped_plan(const Shape& shape, Family family, int group, int splits) {
   return plan;
 }
 
-// Threads that would be idle share the splits of a word, where there are more than one can load.
-uint8_t gather_log2(const Shape& shape, const Plan& plan) {
-  const GatherShape held = gather_shape(plan.family == Family::kShuffle);
-  const int64_t words = ceil_div<int64_t>(shape.k * sum_size_of(shape.factor_type), kWordBytes);
-  const int threads_log2 = kThreadsLog2 - ceil_log2(plan.group);
-  const int spare_log2 = threads_log2 + floor_log2(held.words) - ceil_log2(words);
-  const int wanted_log2 = plan.tiling[kDown].splits_log2 - floor_log2(held.layers);
-  return static_cast<uint8_t>(std::clamp(std::min({spare_log2, wanted_log2, threads_log2}), 0, 5));
-}
-
 // Only a factor that lies in one piece is worth fetching by its addresses.
 int prefetch_bytes(const Shape& shape, const Plan& plan, Phase phase, int64_t kib) {
   constexpr int64_t kMostShareBytes = int64_t{256} << 10;
@@ -132,9 +122,17 @@ std::optional<Plan> plan_of(const Shape& shape, const Device& device, const Choi
   const auto up = tile(shape, device, plan, kUp, choice.up_rows, 1);
   if (!down || !up) return std::nullopt;
   plan.tiling = {*down, *up};
-  plan.gather_log2 = gather_log2(shape, plan);
+  // The lanes that share the splits of a word are all of one warp and one vector.
+  const int layers = gather_shape(plan.family == Family::kShuffle).layers;
+  plan.gather_log2 = ceil_log2(ceil_div(choice.splits, layers));
+  if (1 << plan.gather_log2 > std::min(kWarpSize, kThreads >> ceil_log2(plan.group))) return std::nullopt;
   plan.prefetch = {prefetch_bytes(shape, plan, kDown, choice.prefetch_b_kib),
                    prefetch_bytes(shape, plan, kUp, choice.prefetch_a_kib)};
+  const Layout& a = shape.factor[kUp];
+  if (!a.depth_major && a.span == shape.n * shape.k) {
+    const int64_t tile_bytes = shape.k * choice.up_rows * size_of(shape.factor_type);
+    plan.ahead_bytes = static_cast<int>(std::min<int64_t>(tile_bytes, int64_t{choice.ahead_kib} << 10) / kWordBytes * kWordBytes);
+  }
   return plan;
 }
 

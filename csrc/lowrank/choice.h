@@ -16,6 +16,7 @@ struct Choice {
   int up_rows = 0;
   int prefetch_b_kib = 0;
   int prefetch_a_kib = 0;
+  int ahead_kib = 0;
 };
 
 // None if the tiled kernel cannot read the factors.

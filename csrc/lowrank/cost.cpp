@@ -8,7 +8,7 @@ namespace lowrank {
 
 Choice with_fixed_rules(const Shape& shape, Choice choice) {
   (void)shape;
-  choice.prefetch_a_kib = 0;
+  choice.prefetch_b_kib = 2048;
   return choice;
 }
 

@@ -95,9 +95,9 @@ cudaError_t launch(const Problem& problem, const Shape& shape, const Plan& plan,
   if (problem.list.empty()) return launch_phases(shape, plan, args, no_table, target, target.schedule);
   cudaError_t error = cudaSuccess;
   PairTable table;
-  for (; table.first < problem.index.pairs && error == cudaSuccess; table.first += kPairsPerLaunch) {
-    table.count = static_cast<int>(std::min<int64_t>(kPairsPerLaunch, problem.index.pairs - table.first));
-    std::copy_n(problem.list.begin() + table.first, table.count, table.pair.begin());
+  for (; args.first_pair < args.index.pairs && error == cudaSuccess; args.first_pair += kPairsPerLaunch) {
+    args.listed_pairs = std::min(kPairsPerLaunch, args.index.pairs - args.first_pair);
+    std::copy_n(problem.list.begin() + args.first_pair, args.listed_pairs, table.begin());
     error = launch_phases(shape, plan, args, table, target, target.schedule);
   }
   return error;

@@ -14,15 +14,15 @@ inline constexpr int kThreads = 1 << kThreadsLog2;
 // Two blocks fit an SM, so that a chained second kernel loads A while the first reads B.
 inline constexpr int kBlocksPerSm = 2;
 inline constexpr int kWarps = kThreads / kWarpSize;
-// The words of a factor that a thread has in flight: half of its registers.
-inline constexpr int kWordsInFlight = 16;
 // The vectors that a task can multiply at once. A kernel is compiled for one of these, or for 1.
 inline constexpr int kFewVectors = 4;
 inline constexpr int kManyVectors = 8;
 inline constexpr int kTensorVectors = 16;
+// Vectors that are columns are read by words while their rows are no longer than this.
+inline constexpr int kMaxInterleave = 64;
 // A block searches this many entries of an index. What it finds comes first in shared memory.
-inline constexpr int kIndexWindow = 256;
-inline constexpr int kGroupListBytes = kWarps * kTensorVectors;
+inline constexpr int kIndexWindow = kThreads;
+inline constexpr int kGroupListBytes = kIndexWindow + 128;
 // The small-batch kernel: small blocks keep an SM's loads and arithmetic out of step.
 inline constexpr int kSmallThreads = 128;
 inline constexpr int kSmallTile = 4;
@@ -82,17 +82,22 @@ struct WalkShape {
   int words;
 };
 
-constexpr WalkShape walk_shape(Walk walk, bool tensor) {
-  const int capacity = tensor ? kWordsInFlight / 2 : kWordsInFlight;
+// Half of the registers hold the factor, or a quarter where the sums of a register tile or the
+// state of an index need the room.
+constexpr int words_in_flight(Family family, bool indexed) {
+  return family == Family::kRegisterTile || indexed ? 8 : 16;
+}
+
+constexpr WalkShape walk_shape(Walk walk, bool tensor, int words) {
   switch (walk) {
     case Walk::kOneRow:
-      return {1, tensor ? capacity : 4};
+      return {1, tensor ? words / 2 : 4};
     case Walk::kFewRows:
-      return {4, capacity / 4};
+      return tensor ? WalkShape{words / 4, 2} : WalkShape{4, words / 4};
     case Walk::kManyRows:
-      return {capacity, 1};
+      return {words, 1};
     default:
-      return {1, capacity};
+      return {1, words};
   }
 }
 
@@ -153,6 +158,7 @@ struct Plan {
   int rank_pitch = 0;  // Elements from one vector of B X to the next.
   // By phase: the first bytes of its factor, which the down phase asks L2 to fetch early.
   std::array<int, 2> prefetch{};
+  int ahead_bytes = 0;  // The first bytes of its tile that each block of the up phase asks for.
   std::array<Tiling, 2> tiling{};
   int grid_y = 1;      // Groups of vectors, or the pairs of an index.
   int64_t grid_z = 1;  // Problems, or the windows of an index.

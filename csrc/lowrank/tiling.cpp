@@ -42,6 +42,7 @@ void choose_row_walk(const Shape& shape, const Plan& plan, Phase phase, Tiling& 
   const int words = row_words(shape, tiling, phase);
   // On the ordinary cores a team reads at least a cache line of a row, or the whole row.
   const int widest = tensor ? kWarpsLog2 : std::min<int>(kThreadsLog2, ceil_log2(words));
+  const int in_flight = words_in_flight(plan.family, shape.indexed);
   Tiling best = tiling;
   int64_t least = std::numeric_limits<int64_t>::max();
   for (int width = tensor ? 0 : std::min(widest, 3); width <= widest; ++width) {
@@ -51,7 +52,7 @@ void choose_row_walk(const Shape& shape, const Plan& plan, Phase phase, Tiling& 
     if (tiling.parts_log2 > 0 && tiling.tile_rows << tiling.parts_log2 > most_sums) break;
     for (const Walk walk : {Walk::kOneRow, Walk::kFewRows, Walk::kManyRows}) {
       if (walk == Walk::kManyRows && plan.family != Family::kShuffle) break;
-      if (tensor && walk == Walk::kFewRows && words > walk_shape(walk, true).words * kQuad << width) break;
+      if (tensor && walk == Walk::kFewRows && words > walk_shape(walk, true, in_flight).words * kQuad << width) break;
       tiling.walk = walk;
       const WalkWork work = walk_work(shape, plan, phase, tiling);
       // Cycles for a round of loads, for a word's instructions, and for a step of the sums.
@@ -84,7 +85,7 @@ RowLimits row_limits(const Shape& shape, Family family, Phase phase) {
   const bool tensor = family == Family::kTensorCore;
   if (!layout.depth_major) {
     const int most = family == Family::kShuffle ? kMaxSums : tensor ? kMaxSums / 4 : kMaxSums / 2;
-    return {tensor ? 8 : 1, most, period_log2(shape, phase)};
+    return {tensor ? 8 : family == Family::kShuffle ? 1 : 4, most, period_log2(shape, phase)};
   }
   // The warps that share the columns must be a period or more, so only the rest share the rows.
   const int words = (tensor ? 8 : kWarpSize) * kWarps >> period_log2(shape, phase);
@@ -95,13 +96,13 @@ RowLimits row_limits(const Shape& shape, Family family, Phase phase) {
 
 WalkWork walk_work(const Shape& shape, const Plan& plan, Phase phase, const Tiling& tiling) {
   const bool tensor = plan.family == Family::kTensorCore;
-  const WalkShape held = walk_shape(tiling.walk, tensor);
+  const WalkShape held = walk_shape(tiling.walk, tensor, words_in_flight(plan.family, shape.indexed));
   const int vectors = plan.family == Family::kShuffle ? 1 : round_up(plan.group, kFewVectors);
   const int warp_steps = std::min<int>(tiling.lanes_log2, kWarpLog2);
   if (tiling.walk == Walk::kColumns) {
     const int teams = tensor ? kQuad << tiling.parts_log2 : kThreads >> tiling.lanes_log2;
     const int words = ceil_div(tiling.segment, teams);
-    return {ceil_div(words, kWordsInFlight), round_up(words, 4),
+    return {ceil_div(words, held.words), round_up(words, 4),
             tensor ? 16 : kWarpLog2 - warp_steps + per_word(shape) * vectors};
   }
   const int lanes = tensor ? kQuad << tiling.parts_log2 : 1 << tiling.lanes_log2;

@@ -237,6 +237,7 @@ class Kernels : public ::testing::Test {
     std::vector<Choice> all = choices(shape, device_);
     std::ranges::shuffle(all, draw.random);
     for (Choice choice : all) {
+      choice.ahead_kib = draw.size(256);
       choice.prefetch_b_kib = draw.size(4096);
       choice.prefetch_a_kib = draw.size(4096);
       if (const std::optional<Plan> plan = plan_of(shape, device_, choice)) return *plan;

@@ -2,6 +2,7 @@
 // SM has not read yet, so what every call needs comes first, packed and ready to use.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 
@@ -28,8 +29,21 @@ struct End {
   void* data = nullptr;
   int64_t row_stride = 0;
   int64_t vector_stride = 0;
+  uint32_t reciprocal = 0;  // Of row_stride, if interleaved.
   DType type = DType::kFloat32;
+  bool interleaved = false;  // Its rows are short runs of adjacent vectors.
   bool vectors_adjacent = false;  // Its vectors lie closer together than its rows.
+};
+
+// An index, ready to read without a branch.
+struct IndexArgs {
+  const char* data = nullptr;
+  int64_t stride_bytes = 0;
+  uint64_t reciprocal = 0;  // 2^63 / repeat, rounded up.
+  std::array<int64_t, 2> pair_bytes{};  // By phase: from one factor of a stack to the next.
+  int pairs = 0;
+  uint8_t high_offset = 0;  // Of an entry's upper half; 0 if it has 32 bits.
+  uint8_t copies_log2 = 0;
 };
 
 struct Args {
@@ -49,9 +63,15 @@ struct Args {
   std::array<PhaseArgs, 2> phase{};
   End x;
   End y;
-
+  int ahead_bytes = 0;
+  int ahead_stride = 0;
+  int ahead_blocks = 0;
+  IndexArgs index;
   int64_t first_z = 0;  // A grid is cut into slices along z, which holds only 65535.
-  uint8_t copies_log2 = 0;
+  // A launch serves this part of a list.
+  int first_pair = 0;
+  int listed_pairs = 0;
+
   Problem problem;
   Packing packing;
 };
@@ -59,16 +79,14 @@ struct Args {
 // Parameters start 16 bytes into a line, and 48 precede the phases, so each is one whole line.
 static_assert(sizeof(PhaseArgs) == 64);
 
-// The part of a list that one launch serves. A stack has count 0.
-struct PairTable {
-  int64_t first = 0;
-  int count = 0;
-  std::array<Pair, kPairsPerLaunch> pair{};
-};
+using PairTable = std::array<Pair, kPairsPerLaunch>;
 
 inline Args make_args(const Problem& problem, const Shape& shape, const Plan& plan, void* scratch) {
   const auto end_of = [&](const Matrix& matrix) {
-    return End{matrix.data, matrix.row_stride, matrix.col_stride, matrix.type,
+    const bool interleaved = matrix.col_stride == 1 && matrix.row_stride >= std::max<int64_t>(2, problem.vectors) &&
+                             matrix.row_stride <= kMaxInterleave;
+    const uint32_t reciprocal = interleaved ? Divisor(static_cast<int>(matrix.row_stride)).magic : 0;
+    return End{matrix.data, matrix.row_stride, matrix.col_stride, reciprocal, matrix.type, interleaved,
                matrix.col_stride < matrix.row_stride};
   };
   Args args{scratch, problem.scale, plan.rank_pitch, static_cast<int>(problem.vectors)};
@@ -93,9 +111,23 @@ inline Args make_args(const Problem& problem, const Shape& shape, const Plan& pl
     args.prefetch_share[phase] =
         round_up(ceil_div(plan.prefetch[phase], plan.tiling[kDown].tasks()), kLineBytes);
   }
+  if (plan.ahead_bytes > 0) {
+    args.ahead_bytes = plan.ahead_bytes;
+    args.ahead_stride = static_cast<int>(plan.tiling[kUp].tile_rows * args.phase[kUp].row_bytes);
+    args.ahead_blocks = static_cast<int>(problem.n / plan.tiling[kUp].tile_rows);
+  }
   args.x = end_of(problem.x);
   args.y = end_of(problem.y);
-  args.copies_log2 = plan.copies_log2;
+  if (const Index& index = problem.index; index.data != nullptr) {
+    const int size = size_of(problem.factor[kDown].type);
+    args.index = {static_cast<const char*>(index.data),
+                  index.stride * (index.is_64_bit ? 8 : 4),
+                  ceil_div<uint64_t>(uint64_t{1} << 63, index.repeat),
+                  {problem.factor[kDown].batch_stride[1] * size, problem.factor[kUp].batch_stride[1] * size},
+                  static_cast<int>(index.pairs),
+                  static_cast<uint8_t>(index.is_64_bit ? 4 : 0),
+                  plan.copies_log2};
+  }
   args.problem = problem;
   args.packing = plan.packing;
   return args;

@@ -3,6 +3,8 @@
 // fill the first and last words.
 #pragma once
 
+#include <cstring>
+
 #include "lowrank/kernels/handoff.cuh"
 #include "lowrank/kernels/task.cuh"
 
@@ -23,84 +25,125 @@ LOWRANK_DEVICE void start_word_copies(T* to, const T* from, int count, const Spr
   ptx::commit_copies();
 }
 
-// X, in two steps, so that the factor's loads are issued while the first of these are in flight.
-template <class T, int kVectors, bool kRagged>
-class InputFill {
+// The zeros before and after `count` elements at `shift`, for a factor of T.
+template <class T, class Weight>
+LOWRANK_DEVICE void pad_with_zeros(Weight* to, int shift, int count, const Spread& spread) {
+  if (!spread.active || spread.first >= kPerWord<T>) return;
+  if (spread.first < shift) to[spread.first] = Weight{};
+  to[shift + count + spread.first] = Weight{};
+}
+
+// A fill of X has two steps, so that the factor's loads are issued while its own are in flight.
+// This one is for vectors that are whole words of the factor's type, and need no shift.
+template <class T, int kVectors>
+class WordFill {
  public:
-  LOWRANK_DEVICE InputFill(const End& x, int64_t offset, const Task& task, const Vectors& vectors,
-                           int shift, const SharedVectors<T>& shared)
-      : spread_(spread_over<kVectors>(vectors, kRagged && x.vectors_adjacent)),
-        to_(shared[spread_.slot]),
-        type_(x.type),
-        depth_(task.depth),
-        shift_(shift) {
-    offset += spread_.vector * x.vector_stride;
-    if constexpr (kRagged) {
-      const int size = sizeof(T) == 4 ? size_of(x.type) : sizeof(T);
-      end_ = spread_.active ? round_up(shift + max(task.depth, 0), kPerWord<T>) : 0;
-      next_ = static_cast<const char*>(x.data) +
-              (offset + (task.start + spread_.first - shift) * x.row_stride) * size;
-      step_bytes_ = spread_.step * x.row_stride * size;
-      load(spread_.first);
-    } else {
-      start_word_copies(to_, static_cast<const T*>(x.data) + offset + task.start, depth_, spread_);
+  LOWRANK_DEVICE WordFill(const End& x, int64_t offset, const Task& task, const Vectors& vectors,
+                          int /*shift*/, const SharedVectors<T>& shared) {
+    const Spread spread = spread_over<kVectors>(vectors, false);
+    const T* from = static_cast<const T*>(x.data) + offset + spread.vector * x.vector_stride;
+    start_word_copies(shared[spread.slot], from + task.start, task.depth, spread);
+  }
+
+  LOWRANK_DEVICE void finish() const { ptx::await_copies<0>(); }
+};
+
+// Any other X. A run of memory is loaded by aligned words, and each element is stored on its own.
+// The run is one vector, or all of them interleaved, as the columns of an (m, b) matrix are.
+template <class T, int kVectors>
+class ScatterFill {
+ public:
+  LOWRANK_DEVICE ScatterFill(const End& x, int64_t offset, const Task& task, const Vectors& vectors,
+                             int shift, const SharedVectors<T>& shared)
+      : x_(x), spread_(spread_over<kVectors>(vectors, false)), pitch_(shared.pitch), slots_(vectors.count) {
+    const int size = sizeof(T) == 4 ? size_of(x.type) : sizeof(T);
+    const int depth = max(task.depth, 0);
+    pad_with_zeros<T>(shared[spread_.slot], shift, depth, spread_);
+    count_ = spread_.active ? depth : 0;
+    interleaved_ = kVectors > 1 && x.interleaved && !vectors.listed;
+    if (interleaved_) {
+      spread_ = {0, vectors.first, thread_id(), kThreads, true};
+      count_ = (depth - 1) * static_cast<int>(x.row_stride) + vectors.count;
     }
+    to_ = shared[spread_.slot] + shift;
+    from_ = static_cast<const char*>(x.data) +
+            (offset + spread_.vector * x.vector_stride + task.start * x.row_stride) * size;
+    const bool by_words = (interleaved_ || x.row_stride == 1) && depth > 0 && count_ > 0;
+    words_ = by_words ? ceil_div(lead_of(from_) + count_ * size, kWordBytes) : 0;
+    load(spread_.first);
   }
 
   LOWRANK_DEVICE void finish() {
-    if constexpr (kRagged) {
+    with_operand_type<T>(x_.type, [&]<class Element>(Element) {
+      if (LOWRANK_RARELY(!interleaved_ && x_.row_stride != 1)) return copy_strided<Element>();
 #pragma unroll 1
-      for (int at = spread_.first;; load(at)) {
-        store(at);
-        at += kLoads * spread_.step;
-        if (at >= end_) break;
-      }
-    } else {
-      ptx::await_copies<0>();
-    }
-  }
-
- private:
-  static constexpr int kLoads = (kVectors == 1 ? 16 : 32) / (sizeof(T) == 8 ? 2 : 1);
-  static constexpr int kRun = 4;  // Loads that are skipped together, by a branch.
-  using Bits = std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t>;
-  template <class Element>
-  using BitsOf = std::conditional_t<sizeof(Element) == 2, uint16_t, Bits>;
-
-  LOWRANK_DEVICE void load(int at) {
-    const auto load_as = [&]<class Raw>(Raw) {
+      for (int word = spread_.first;; load(word)) {
 #pragma unroll
-      for (int i = 0; i < kLoads; ++i, at += spread_.step, next_ += step_bytes_) {
-        if (i % kRun == 0 && at >= end_) break;
-        const bool inside = at >= shift_ && at - shift_ < depth_;
-        held_[i] = inside ? *reinterpret_cast<const Raw*>(next_) : 0;
-      }
-    };
-    if (sizeof(T) == 4 && type_ != DType::kFloat32) return load_as(uint16_t{});
-    load_as(BitsOf<T>{});
-  }
-
-  LOWRANK_DEVICE void store(int at) {
-    with_operand_type<T>(type_, [&]<class Element>(Element) {
-#pragma unroll
-      for (int i = 0; i < kLoads; ++i, at += spread_.step) {
-        if (i % kRun == 0 && at >= end_) break;
-        Bits bits = held_[i];
-        if constexpr (sizeof(Element) < sizeof(T)) bits = __float_as_uint(widen_pair<Element>(bits).x);
-        if (at < end_) reinterpret_cast<BitsOf<T>*>(to_)[at] = static_cast<BitsOf<T>>(bits);
+        for (int i = 0; i < kLoads; ++i, word += spread_.step) {
+          if (word >= words_) return;
+          scatter<Element>(held_[i], word);
+        }
       }
     });
   }
 
+ private:
+  static constexpr int kLoads = kVectors == 1 ? 4 : 8;
+
+  LOWRANK_DEVICE void load(int word) {
+    const char* first = from_ - lead_of(from_);
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i, word += spread_.step) {
+      if (word < words_) held_[i] = ptx::load_shared_by_many(first + word * kWordBytes);
+    }
+  }
+
+  template <class Element>
+  LOWRANK_DEVICE void scatter(uint4 bits, int word) const {
+    constexpr int kCount = kPerWord<Element>;
+    Element values[kCount];
+    memcpy(static_cast<void*>(values), &bits, sizeof bits);
+    const int first = word * kCount - lead_of(from_) / int{sizeof(Element)};
+    const auto inside = [&](int e) { return static_cast<unsigned>(first + e) < static_cast<unsigned>(count_); };
+    if (kVectors == 1 || !interleaved_) {
+#pragma unroll
+      for (int e = 0; e < kCount; ++e) {
+        if (inside(e)) to_[first + e] = static_cast<T>(values[e]);
+      }
+      return;
+    }
+    const int width = static_cast<int>(x_.row_stride);
+    const int at = static_cast<int>(__umulhi(first + kCount * width, x_.reciprocal)) - kCount;
+    int slot = first - at * width;
+    char* row = reinterpret_cast<char*>(to_ + at);
+#pragma unroll
+    for (int e = 0; e < kCount; ++e) {
+      if (inside(e) && slot < slots_) *reinterpret_cast<T*>(row + slot * pitch_) = static_cast<T>(values[e]);
+      if (++slot == width) {
+        slot = 0;
+        row += sizeof(T);
+      }
+    }
+  }
+
+  template <class Element>
+  LOWRANK_DEVICE void copy_strided() const {
+#pragma unroll 4
+    for (int at = spread_.first; at < count_; at += spread_.step) {
+      to_[at] = static_cast<T>(reinterpret_cast<const Element*>(from_)[at * x_.row_stride]);
+    }
+  }
+
+  const End& x_;
   Spread spread_;
+  int pitch_;
+  int slots_;
+  bool interleaved_;
   T* to_;
-  DType type_;
-  int depth_;
-  int shift_;
-  int end_ = 0;
-  const char* next_ = nullptr;
-  int64_t step_bytes_ = 0;
-  Bits held_[kLoads];
+  const char* from_;
+  int count_;  // Elements in the run.
+  int words_;
+  uint4 held_[kLoads];
 };
 
 // The splits' partial sums of B X in scratch memory. The splits of a word are summed by `sharers`
@@ -135,28 +178,24 @@ class Partials {
 #pragma unroll 1
     do {
       const int first = base + spread.first;
-      Value sum[kWords][kValues] = {};
-      int layer = 0;
-#pragma unroll 1
-      do {
-        uint4 loaded[kWords][kLayers] = {};
+      uint4 loaded[kWords][kLayers] = {};
 #pragma unroll
-        for (int i = 0; i < kWords * kLayers; ++i) {
-          const int item = first + i / kLayers * spread.step;
-          if (item < end && layer + i % kLayers < layers_) {
-            loaded[i / kLayers][i % kLayers] =
-                ptx::load_fresh(data_ + (layer + i % kLayers) * layer_ + item * kValues);
-          }
+      for (int i = 0; i < kWords * kLayers; ++i) {
+        const int item = first + i / kLayers * spread.step;
+        if (item < end && i % kLayers < layers_) {
+          loaded[i / kLayers][i % kLayers] = ptx::load_fresh(data_ + i % kLayers * layer_ + item * kValues);
         }
+      }
+      Value sum[kWords][kValues];
 #pragma unroll
-        for (int i = 0; i < kWords * kLayers; ++i) {
-          Value values[kValues];
-          unpack<Value>(loaded[i / kLayers][i % kLayers], values);
+      for (int i = 0; i < kWords * kLayers; ++i) {
+        Value values[kValues];
+        unpack<Value>(loaded[i / kLayers][i % kLayers], values);
 #pragma unroll
-          for (int e = 0; e < kValues; ++e) sum[i / kLayers][e] += values[e];
+        for (int e = 0; e < kValues; ++e) {
+          sum[i / kLayers][e] = i % kLayers == 0 ? values[e] : sum[i / kLayers][e] + values[e];
         }
-        layer += kLayers;
-      } while (LOWRANK_RARELY(layer < layers_));
+      }
 #pragma unroll 1
       for (int bit = 1; LOWRANK_RARELY(bit >> sharers_log2_ == 0); bit *= 2) {
 #pragma unroll
@@ -187,13 +226,5 @@ class Partials {
   int layer_;
   Value* data_;
 };
-
-// The zeros before and after `count` elements at `shift`, where a factor's word has kPerWord<T>.
-template <class T>
-LOWRANK_DEVICE void pad_with_zeros(Sum<T>* to, int shift, int count, const Spread& spread) {
-  if (!spread.active || spread.first >= kPerWord<T>) return;
-  if (spread.first < shift) to[spread.first] = 0;
-  to[shift + count + spread.first] = 0;
-}
 
 }  // namespace lowrank

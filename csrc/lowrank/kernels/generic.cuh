@@ -30,9 +30,9 @@ __global__ __launch_bounds__(kThreads, kBlocksPerSm) void generic_kernel(
   const IndexedGroup<T> group(args, table);
   // Calls visit(source, task, vector, its B X) for each vector of the group.
   const auto for_each_vector = [&](Phase phase, auto visit) {
-    const Source source = group.source(phase);
+    const Source source = group.source(phase, args.phase[phase]);
     const Task task = task_of<kUp, false>(source, args.phase[phase].tiling);
-    group.for_each_turn([&](const Vectors& vectors) {
+    group.for_each_turn(phase, [&](const PhaseArgs&, const Vectors& vectors) {
       for (int slot = 0; slot < vectors.count; ++slot) {
         visit(source, task, vectors[slot], Partials<Value>(args, vectors[slot]).at(0, 0));
       }

@@ -1,7 +1,8 @@
 // Which factors and which vectors a block works on. A group has:
-//   source(phase)      its factor
-//   for_each_turn(f)   calls f(vectors) for each set of vectors that a task multiplies at once
-//   scale(vector)      what multiplies the product
+//   source(phase, first)     its factor, given the first of the batch or the stack
+//   for_each_turn(phase, f)  calls f(phase's parameters, vectors) for each set of vectors that a
+//                            task multiplies at once
+//   scale(vector)            what multiplies the product
 #pragma once
 
 #include "lowrank/kernels/task.cuh"
@@ -28,16 +29,15 @@ class PlainGroup {
     }
   }
 
-  LOWRANK_DEVICE Source source(Phase phase) const {
-    if (LOWRANK_RARELY(args_.batched)) return source_at<T>(args_, phase, place);
-    return args_.phase[phase];
+  LOWRANK_DEVICE Source source(Phase phase, const Source& first) const {
+    return LOWRANK_RARELY(args_.batched) ? source_at<T>(args_, phase, place) : first;
   }
 
   template <class Visit>
-  LOWRANK_DEVICE void for_each_turn(Visit visit) const {
-    if constexpr (kVectors == 1) return visit(Vectors{});
+  LOWRANK_DEVICE void for_each_turn(Phase phase, Visit visit) const {
+    if constexpr (kVectors == 1) return visit(args_.phase[phase], Vectors{});
     const int first = static_cast<int>(blockIdx.y) * args_.group;
-    visit(Vectors{first, min(int{args_.group}, args_.vectors - first)});
+    visit(args_.phase[phase], Vectors{first, min(int{args_.group}, args_.vectors - first)});
   }
 
   LOWRANK_DEVICE Sum<T> scale(int /*vector*/) const {
@@ -49,10 +49,10 @@ class PlainGroup {
   const Args& args_;
 };
 
-// Each warp finds the block's vectors in the index for itself, so that nothing is sorted and the
-// host never reads the index. blockIdx.z names a window of the index, and blockIdx.y a slot in it.
-// With fewer pairs than vectors a slot is a pair, and the last is for the vectors without one.
-// Otherwise a slot is a vector, and it serves that vector's pair unless an earlier one has the same.
+// Each block finds its own vectors in the index, so that nothing is sorted and the host never reads
+// the index. blockIdx.z names a window of the index, and blockIdx.y a slot in it. With fewer pairs
+// than vectors a slot is a pair, and the last is for the vectors without one. Otherwise a slot is
+// a vector, and it serves that vector's pair unless an earlier one has the same.
 template <class T>
 class IndexedGroup {
  public:
@@ -61,112 +61,103 @@ class IndexedGroup {
   static constexpr int64_t x_offset = 0;
   static constexpr int64_t y_offset = 0;
 
-  LOWRANK_DEVICE IndexedGroup(const Args& args, const PairTable& table)
-      : args_(args), first_(static_cast<int>(args.first_z + blockIdx.z) * kIndexWindow) {
-    const int slot = static_cast<int>(blockIdx.y >> args.copies_log2);
-    const int slots = static_cast<int>(gridDim.y >> args.copies_log2);
+  LOWRANK_DEVICE IndexedGroup(const Args& args, const PairTable& table) : args_(args), table_(table) {
+    const int slot = static_cast<int>(blockIdx.y >> args.index.copies_log2);
+    const int slots = static_cast<int>(gridDim.y >> args.index.copies_log2);
     const bool by_vector = slots == min(args.vectors, kIndexWindow);
-    const int size = min(kIndexWindow, args.vectors - first_);
-    const int pairs = static_cast<int>(args.problem.index.pairs);
-    const auto valid = [&](int64_t value) {
-      return static_cast<uint64_t>(value) < static_cast<uint64_t>(pairs) ? static_cast<int>(value) : kNoPair;
-    };
-    // A lane reads a run of entries, as few as cover the window.
-    run_ = ceil_div(size, kWarpSize);
-    int64_t entries[kLongestRun];
-    const int64_t leader = by_vector ? entry(first_ + min(slot, size - 1)) : 0;
-#pragma unroll
-    for (int i = 0; i < kLongestRun; ++i) {
-      if (i >= run_) break;
-      entries[i] = entry(first_ + min(lane_id() * run_ + i, size - 1));
-    }
-    const int first_pair = static_cast<int>(table.first);
-    pair_ = by_vector ? valid(leader) : slot == slots - 1 ? kNoPair : first_pair + slot;
-    bool repeats = false;
-#pragma unroll
-    for (int i = 0; i < kLongestRun; ++i) {
-      if (i >= run_) break;
-      const int vector = lane_id() * run_ + i;
-      const bool match = vector < size && valid(entries[i]) == pair_;
-      const unsigned matches = __ballot_sync(kWholeWarp, match);
-      matches_ |= unsigned{match} << i;
-      position_ += __popc(matches & ((1U << lane_id()) - 1));
-      count_ += __popc(matches);
-      repeats |= match && vector < slot;
-    }
-    bool serves = !by_vector || (slot < size && __ballot_sync(kWholeWarp, repeats) == 0);
-    if (pair_ == kNoPair) {
-      serves &= first_pair == 0;
-    } else if (table.count > 0) {
-      serves &= pair_ >= first_pair && pair_ < first_pair + table.count;
-      if (serves) listed_ = &table.pair[pair_ - first_pair];
-    }
-    if (!serves) count_ = 0;
+    const int last = min(kIndexWindow, args.vectors - first()) - 1;
+    const int mine = entry(first() + min(thread_id(), last));
+    const int leader = entry(first() + min(slot, last));
+    pair_ = by_vector ? max(leader, kNoPair) : slot == slots - 1 ? kNoPair : args.first_pair + slot;
+
+    const bool match = thread_id() <= last && max(mine, kNoPair) == pair_;
+    const unsigned matches = __ballot_sync(kWholeWarp, match);
+    uint8_t* found = shared_at<uint8_t>(kIndexWindow);
+    if (lane_id() == 0) found[warp_id()] = static_cast<uint8_t>(__popc(matches));
+    __syncthreads();
+    const uint64_t counts = *shared_at<uint64_t>(kIndexWindow);
+    const int before = sum_of_bytes(counts & ((uint64_t{1} << 8 * warp_id()) - 1));
+    if (match) list()[before + __popc(matches & ((1U << lane_id()) - 1))] = static_cast<uint8_t>(thread_id());
+    __syncthreads();
+
+    const bool listed = static_cast<unsigned>(pair_ - args.first_pair) < static_cast<unsigned>(args.listed_pairs);
+    const bool serves = pair_ == kNoPair ? args.first_pair == 0 : listed || args.listed_pairs == 0;
+    count_ = serves && (!by_vector || list()[0] == slot) ? sum_of_bytes(counts) : 0;
   }
 
-  LOWRANK_DEVICE Source source(Phase phase) const {
-    Source source = source_at<T>(args_, phase, {0, max(pair_, 0)});
+  LOWRANK_DEVICE Source source(Phase phase, Source source) const {
     int& rank = phase == kDown ? source.rows : source.depth;
-    if (listed_) {
-      const Pair::Factor& factor = listed_->factor[phase];
-      source.data = static_cast<const char*>(factor.data);
-      source.row_bytes = factor.row_stride * int64_t{sizeof(T)};
-      source.col_bytes = factor.col_stride * int64_t{sizeof(T)};
-      rank = static_cast<int>(listed_->rank);
+    if (pair_ == kNoPair) {
+      rank = 0;
+    } else if (LOWRANK_RARELY(args_.listed_pairs > 0)) {
+      const Pair& pair = table_[pair_ - args_.first_pair];
+      source.data = static_cast<const char*>(pair.factor[phase].data);
+      source.row_bytes = pair.factor[phase].row_stride * int64_t{sizeof(T)};
+      source.col_bytes = pair.factor[phase].col_stride * int64_t{sizeof(T)};
+      rank = static_cast<int>(pair.rank);
+    } else {
+      source.data += pair_ * args_.index.pair_bytes[phase];
     }
-    if (pair_ == kNoPair) rank = 0;
     return source;
   }
 
   template <class Visit>
-  LOWRANK_DEVICE void for_each_turn(Visit visit) const {
+  LOWRANK_DEVICE void for_each_turn(Phase phase, Visit visit) const {
     const int size = args_.group;
-    const int copies = 1 << args_.copies_log2;
-    uint8_t* list = shared_at<uint8_t>(warp_id() * kTensorVectors);
+    const int copies = 1 << args_.index.copies_log2;
+    int start = (static_cast<int>(blockIdx.y) & (copies - 1)) * size;
+    if (start >= count_) return;
 #pragma unroll 1
-    for (int start = (static_cast<int>(blockIdx.y) & (copies - 1)) * size; start < count_;
-         start += copies * size) {
-      int position = position_ - start;
-#pragma unroll
-      for (int i = 0; i < kLongestRun; ++i) {
-        const bool match = (matches_ >> i & 1) != 0;
-        if (match && position >= 0 && position < size) {
-          list[position] = static_cast<uint8_t>(lane_id() * run_ + i);
-        }
-        position += match;
-      }
-      __syncwarp();
-      visit(Vectors{first_, min(size, count_ - start), list});
+    while (true) {
+      // The offset is 0. If the compiler knew, it would compute every address of every walk ahead
+      // of the loop, and spill them.
+      const PhaseArgs& phase_args = args_.phase[phase + (start >> 30)];
+      visit(phase_args, Vectors{first(), min(size, count_ - start), list() + start});
+      start += copies * size;
+      if (!LOWRANK_RARELY(start < count_)) break;
       __syncthreads();
     }
   }
 
   // An index out of range cannot raise without stalling the stream, so its result is NaN.
   LOWRANK_DEVICE Sum<T> scale(int vector) const {
-    if (pair_ == kNoPair) return entry(vector) == -1 ? 0 : static_cast<Sum<T>>(NAN);
-    if (listed_ && listed_->rank == 0) return 0;
-    return scale_of<T>(args_.problem, pair_) * static_cast<Sum<T>>(listed_ ? listed_->scale : 1);
+    if (LOWRANK_RARELY(pair_ == kNoPair)) return entry(vector) == kNoPair ? 0 : static_cast<Sum<T>>(NAN);
+    auto scale = static_cast<Sum<T>>(args_.scale);
+    if (LOWRANK_RARELY(args_.has_extra[kUp])) scale = scale_of<T>(args_.problem, pair_);
+    if (!LOWRANK_RARELY(args_.listed_pairs > 0)) return scale;
+    const Pair& pair = table_[pair_ - args_.first_pair];
+    return pair.rank == 0 ? 0 : scale * static_cast<Sum<T>>(pair.scale);
   }
 
  private:
   static constexpr int kNoPair = -1;
-  static constexpr int kLongestRun = kIndexWindow / kWarpSize;
+  static constexpr int kOutOfRange = -2;
 
-  LOWRANK_DEVICE int64_t entry(int vector) const {
-    const Index& index = args_.problem.index;
-    if (LOWRANK_RARELY(index.repeat > 1)) vector /= static_cast<int>(index.repeat);
-    if (index.is_64_bit) return static_cast<const int64_t*>(index.data)[vector * index.stride];
-    return static_cast<const int32_t*>(index.data)[vector * index.stride];
+  static LOWRANK_DEVICE uint8_t* list() { return shared_at<uint8_t>(0); }
+
+  // Each byte is at most 32.
+  static LOWRANK_DEVICE int sum_of_bytes(uint64_t bytes) {
+    constexpr uint32_t kOnes = 0x01010101U;
+    return static_cast<int>((static_cast<uint32_t>(bytes) * kOnes >> 24) +
+                            (static_cast<uint32_t>(bytes >> 32) * kOnes >> 24));
+  }
+
+  LOWRANK_DEVICE int first() const { return static_cast<int>(args_.first_z + blockIdx.z) * kIndexWindow; }
+
+  LOWRANK_DEVICE int entry(int vector) const {
+    const IndexArgs& index = args_.index;
+    const uint64_t number = __umul64hi(static_cast<uint32_t>(2 * vector), index.reciprocal);
+    const char* address = index.data + static_cast<uint32_t>(number) * index.stride_bytes;
+    const int low = *reinterpret_cast<const int*>(address);
+    const int high = *reinterpret_cast<const int*>(address + index.high_offset);
+    const bool fits = index.high_offset == 0 || high == low >> 31;
+    return fits && low >= kNoPair && low < index.pairs ? low : kOutOfRange;
   }
 
   const Args& args_;
-  int first_;
-  int run_;
+  const PairTable& table_;
   int pair_;
-  int count_ = 0;
-  int position_ = 0;      // Of this lane's first match, among all.
-  unsigned matches_ = 0;  // A bit for each entry of this lane's run.
-  const Pair* listed_ = nullptr;
+  int count_;
 };
 
 }  // namespace lowrank

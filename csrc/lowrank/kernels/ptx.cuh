@@ -37,7 +37,16 @@ __device__ inline uint32_t shared_address(const void* pointer) {
 // A word that is read once, and so is kept out of L1.
 __device__ inline uint4 load_once(const void* global) {
   uint4 word;
-  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+  asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(word.x), "=r"(word.y), "=r"(word.z), "=r"(word.w)
+               : "l"(global));
+  return word;
+}
+
+// A word that many blocks read at the same time.
+__device__ inline uint4 load_shared_by_many(const void* global) {
+  uint4 word;
+  asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(word.x), "=r"(word.y), "=r"(word.z), "=r"(word.w)
                : "l"(global));
   return word;
@@ -61,10 +70,11 @@ __device__ inline void prefetch_range([[maybe_unused]] const void* global,
 #endif
 }
 
-// Starts the copy of one word. Before sm_80 it is done on return.
+// Starts the copy of one word. Before sm_80 it is done on return. `.cg` would be up to three times
+// slower where the two addresses differ modulo 128.
 __device__ inline void copy_word(void* shared, const void* global) {
 #if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)),
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)),
                "l"(global)
                : "memory");
 #else

@@ -6,6 +6,10 @@
 
 namespace lowrank {
 
+template <int kVectors>
+inline constexpr int kShuffleWords =
+    words_in_flight(kVectors == 1 ? Family::kShuffle : Family::kRegisterTile, false);
+
 // Row-major: a team of lanes shares kRows rows.
 template <class T, int kVectors, Walk kWalk, bool kRagged>
 class ShuffleRowWalk : public RowTile<T, kRagged> {
@@ -58,8 +62,8 @@ class ShuffleRowWalk : public RowTile<T, kRagged> {
   }
 
  private:
-  static constexpr int kRows = walk_shape(kWalk, false).rows;
-  static constexpr int kCols = walk_shape(kWalk, false).words;
+  static constexpr int kRows = walk_shape(kWalk, false, kShuffleWords<kVectors>).rows;
+  static constexpr int kCols = walk_shape(kWalk, false, kShuffleWords<kVectors>).words;
   static constexpr int kValues = kPerWord<T>;
 
   // Rows past the tile's end hold whatever the registers held. Their sums are dropped.
@@ -112,7 +116,7 @@ class ShuffleColumnWalk : public ColumnTile<T> {
 #pragma unroll 1
     while (true) {
 #pragma unroll
-      for (int j = 0; j < kWordsInFlight; ++j) {
+      for (int j = 0; j < kCols; ++j) {
         if (j % 4 == 0 && done + j * this->step >= limit_) break;
         const int at = this->column + done + j * this->step;
         Sum<T> values[kValues];
@@ -124,7 +128,7 @@ class ShuffleColumnWalk : public ColumnTile<T> {
           for (int e = 0; e < kValues; ++e) sum[e * kVectors + v] += values[e] * weight;
         }
       }
-      done += kWordsInFlight * this->step;
+      done += kCols * this->step;
       if (!LOWRANK_RARELY(done < limit_)) break;
       load(done);
     }
@@ -134,6 +138,7 @@ class ShuffleColumnWalk : public ColumnTile<T> {
   }
 
  private:
+  static constexpr int kCols = walk_shape(Walk::kColumns, false, kShuffleWords<kVectors>).words;
   static constexpr int kValues = kPerWord<T>;
 
   static LOWRANK_DEVICE int part_of(const Tiling& tiling) {
@@ -143,7 +148,7 @@ class ShuffleColumnWalk : public ColumnTile<T> {
   int lanes_;
   int part_;
   int limit_;
-  uint4 held_[kWordsInFlight];
+  uint4 held_[kCols];
 };
 
 template <class T, int kCount>

@@ -91,4 +91,12 @@ LOWRANK_DEVICE void prefetch_factor(const Args& args, Phase phase, const char* d
   }
 }
 
+// The same for the part of its own tile of A that a block has no registers for yet.
+LOWRANK_DEVICE void prefetch_ahead(const Args& args, const char* data) {
+  if (thread_id() == kThreads - 1 && blockIdx.x < static_cast<unsigned>(args.ahead_blocks)) {
+    const char* share = data + int64_t{args.ahead_stride} * blockIdx.x;
+    ptx::prefetch_range(share - lead_of(share), args.ahead_bytes);
+  }
+}
+
 }  // namespace lowrank

@@ -12,30 +12,35 @@ namespace lowrank {
 LOWRANK_DEVICE int quad_id() { return lane_id() / 4; }
 LOWRANK_DEVICE int lane_in_quad() { return lane_id() % 4; }
 
-// The sums of 16 rows and up to 16 vectors.
+// The sums of 16 rows, for kOctets times 8 vectors.
+template <int kOctets>
 class SlabSums {
  public:
-  LOWRANK_DEVICE explicit SlabSums(int vectors) : wide_(vectors > 8) {}
-
-  // weights(half) gives the two registers of vectors 8 half to 8 half + 7.
+  // weights(octet) gives the two registers of those vectors.
   template <class Type, class Weights>
   LOWRANK_DEVICE void add(uint4 factor, Weights weights) {
-    ptx::mma<Type>(sum_[0], factor, weights(0).x, weights(0).y);
-    if (wide_) ptx::mma<Type>(sum_[1], factor, weights(1).x, weights(1).y);
+#pragma unroll
+    for (int octet = 0; octet < kOctets; ++octet) {
+      ptx::mma<Type>(sum_[octet], factor, weights(octet).x, weights(octet).y);
+    }
+  }
+
+  LOWRANK_DEVICE void operator+=(const SlabSums& other) {
+#pragma unroll
+    for (int i = 0; i < 4 * kOctets; ++i) sum_[i / 4][i % 4] += other.sum_[i / 4][i % 4];
   }
 
   // `upper` and `lower` are the tile's numbers for the two rows that this quad supplied.
   LOWRANK_DEVICE void put(const TileSums<float>& sums, int part, int upper, int lower) const {
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
+    for (int i = 0; i < 4 * kOctets; ++i) {
       const int slot = i / 4 * 8 + lane_in_quad() * 2 + i % 2;
       sums.put(part, slot, i % 4 < 2 ? upper : lower, sum_[i / 4][i % 4]);
     }
   }
 
  private:
-  bool wide_;
-  float sum_[2][4] = {};
+  float sum_[kOctets][4] = {};
 };
 
 LOWRANK_DEVICE uint32_t part_of_word(uint4 word, int i) {
@@ -44,7 +49,7 @@ LOWRANK_DEVICE uint32_t part_of_word(uint4 word, int i) {
 
 // Row-major: a step is four words of each of a slab's 16 rows. The warps that share a slab take
 // neighbouring runs of steps. With several slabs a thread, each is done in one round.
-template <class T, Walk kWalk, bool kRagged>
+template <class T, int kOctets, int kHeld, Walk kWalk, bool kRagged>
 class TensorRowWalk : public RowTile<T, kRagged> {
  public:
   LOWRANK_DEVICE TensorRowWalk(const Source& source, const Task& task, const Tiling& tiling)
@@ -66,7 +71,7 @@ class TensorRowWalk : public RowTile<T, kRagged> {
 #pragma unroll
       for (int s = 0; s < kSlabs; ++s, top += slab_step_) {
         if (s > 0 && top >= this->rows) return;
-        SlabSums slab(x.count);
+        SlabSums<kOctets> slab[kChains];
         int word = first_;
 #pragma unroll 1
         while (true) {
@@ -78,14 +83,16 @@ class TensorRowWalk : public RowTile<T, kRagged> {
         if (s == kSlabs - 1 && LOWRANK_RARELY(top + slab_step_ < this->rows)) {
           load(top + slab_step_, first_);
         }
-        slab.put(sums, part_, top + quad_id(), top + quad_id() + 8);
+        if constexpr (kChains > 1) slab[0] += slab[1];
+        slab[0].put(sums, part_, top + quad_id(), top + quad_id() + 8);
       }
     }
   }
 
  private:
-  static constexpr int kSlabs = walk_shape(kWalk, true).rows;
-  static constexpr int kSteps = walk_shape(kWalk, true).words;
+  static constexpr int kChains = 2 / kOctets;  // An mma waits for the last one into its sums.
+  static constexpr int kSlabs = walk_shape(kWalk, true, kHeld).rows;
+  static constexpr int kSteps = walk_shape(kWalk, true, kHeld).words;
 
   LOWRANK_DEVICE void load(int top, int word) {
     int row = top + quad_id();
@@ -106,36 +113,36 @@ class TensorRowWalk : public RowTile<T, kRagged> {
 
   template <class Weight>
   LOWRANK_DEVICE void multiply(uint4 (&held)[kSteps][2], const SharedVectors<Weight>& x, int start,
-                               SlabSums& slab) const {
+                               SlabSums<kOctets>* slab) const {
     constexpr int kWords = sizeof(Weight) / sizeof(T);  // Of a vector, for one of the factor.
     const uint4* vector[] = {reinterpret_cast<const uint4*>(x[quad_id()]),
                              reinterpret_cast<const uint4*>(x[quad_id() + 8])};
 #pragma unroll
     for (int j = 0; j < kSteps; ++j) {
-      if (j > 0 && start + 4 * j >= last_) break;
+      if (j > 0 && (j % 2 == 0 || kSlabs > 1) && start + 4 * j >= last_) break;
       const int word = start + 4 * j + lane_in_quad();
       this->template trim<2>(word, held[j]);
       uint4 weights[2][kWords] = {};
 #pragma unroll
       for (int i = 0; i < kWords; ++i) {
         if (word < last_) weights[0][i] = vector[0][word * kWords + i];
-        if (word < last_ && x.count > 8) weights[1][i] = vector[1][word * kWords + i];
+        if (word < last_ && kOctets > 1) weights[1][i] = vector[1][word * kWords + i];
       }
       const auto [upper, lower] = held[j];
 #pragma unroll
       for (int i = 0; i < 2 * kWords; ++i) {
-        const auto pair = [&](int half) {
-          const uint4 four = weights[half][i / 2];
+        const auto pair = [&](int octet) {
+          const uint4 four = weights[octet][i / 2];
           return i % 2 == 0 ? uint2{four.x, four.y} : uint2{four.z, four.w};
         };
         if constexpr (kWords == 1) {
-          slab.add<T>({part_of_word(upper, 2 * i), part_of_word(lower, 2 * i),
+          slab[i % kChains].template add<T>({part_of_word(upper, 2 * i), part_of_word(lower, 2 * i),
                        part_of_word(upper, 2 * i + 1), part_of_word(lower, 2 * i + 1)}, pair);
         } else {
           const float2 high = widen_pair<T>(part_of_word(upper, i));
           const float2 low = widen_pair<T>(part_of_word(lower, i));
           const float values[] = {high.x, low.x, high.y, low.y};
-          slab.add<ptx::Tf32>(pack(values), pair);
+          slab[i % kChains].template add<ptx::Tf32>(pack(values), pair);
         }
       }
     }
@@ -151,7 +158,7 @@ class TensorRowWalk : public RowTile<T, kRagged> {
 
 // Column-major: a warp owns 8 words of each column, and a step is 8 columns. Each register of a
 // word is two rows of a slab of its own.
-template <class T>
+template <class T, int kOctets, int kHeld>
 class TensorColumnWalk : public ColumnTile<T> {
  public:
   LOWRANK_DEVICE TensorColumnWalk(const Source& source, const Task& task, const Tiling& tiling)
@@ -165,19 +172,18 @@ class TensorColumnWalk : public ColumnTile<T> {
 
   template <class Weight>
   LOWRANK_DEVICE void run(const SharedVectors<Weight>& x, const TileSums<float>& sums) {
-    const SlabSums zero(x.count);
-    SlabSums slab[] = {zero, zero, zero, zero};
+    SlabSums<kOctets> slab[4];
     const Weight* vector[] = {x[quad_id()], x[quad_id() + 8]};
     int done = 0;
 #pragma unroll 1
     while (true) {
 #pragma unroll
-      for (int j = 0; j < kWordsInFlight; j += 2) {
+      for (int j = 0; j < kHeld; j += 2) {
         if (j % 4 == 0 && done + j * this->step >= limit_) break;
-        const auto weight = [&](int half, int next) {
+        const auto weight = [&](int octet, int next) {
           const int at = this->column + done + (j + next) * this->step;
-          const bool wanted = at < limit_ && half * 8 < x.count;
-          return __float_as_uint(wanted ? static_cast<float>(vector[half][at]) : 0);
+          const bool wanted = at < limit_ && octet < kOctets;
+          return __float_as_uint(wanted ? static_cast<float>(vector[octet][at]) : 0);
         };
         const uint2 weights[] = {{weight(0, 0), weight(0, 1)}, {weight(1, 0), weight(1, 1)}};
 #pragma unroll
@@ -185,10 +191,10 @@ class TensorColumnWalk : public ColumnTile<T> {
           const float2 near = widen_pair<T>(part_of_word(held_[j], i));
           const float2 far = widen_pair<T>(part_of_word(held_[j + 1], i));
           const float values[] = {near.x, near.y, far.x, far.y};
-          slab[i].template add<ptx::Tf32>(pack(values), [&](int half) { return weights[half]; });
+          slab[i].template add<ptx::Tf32>(pack(values), [&](int octet) { return weights[octet]; });
         }
       }
-      done += kWordsInFlight * this->step;
+      done += kHeld * this->step;
       if (!LOWRANK_RARELY(done < limit_)) break;
       load(done);
     }
@@ -203,18 +209,19 @@ class TensorColumnWalk : public ColumnTile<T> {
 
   int part_;
   int limit_;
-  uint4 held_[kWordsInFlight];
+  uint4 held_[kHeld];
 };
 
-template <class T>
+template <class T, int kOctets, bool kIndexed>
 struct TensorWalks {
+  static constexpr int kHeld = words_in_flight(Family::kTensorCore, kIndexed);
   using Element = T;
-  static constexpr int kVectors = kTensorVectors;
+  static constexpr int kVectors = 8 * kOctets;
   static constexpr bool kRoundsToTf32 = true;
   static constexpr bool kHasManyRows = false;
   template <Walk kWalk, bool kRagged>
-  using Rows = TensorRowWalk<T, kWalk, kRagged>;
-  using Columns = TensorColumnWalk<T>;
+  using Rows = TensorRowWalk<T, kOctets, kHeld, kWalk, kRagged>;
+  using Columns = TensorColumnWalk<T, kOctets, kHeld>;
 };
 
 }  // namespace lowrank

@@ -39,19 +39,20 @@ LOWRANK_DEVICE void stage_extra(const TileSums<Value>& sums, const Spread& sprea
 }
 
 template <class Walks, class Walker, bool kRagged, class Group>
-LOWRANK_DEVICE void down_task(const Args& args, const Group& group, const Vectors& vectors) {
+LOWRANK_DEVICE void down_task(const Args& args, const PhaseArgs& phase, const Group& group, const Vectors& vectors) {
   using T = typename Walks::Element;
   using Value = Sum<T>;
   constexpr int kRows = kStoreRows<Walks>;
-  const Tiling& tiling = args.phase[kDown].tiling;
-  const Source source = group.source(kDown);
+  const Tiling& tiling = phase.tiling;
+  const Source source = group.source(kDown, phase);
   const Task task = task_of<kDown, kRagged && Walker::kByRows>(source, tiling);
   if (task.rows <= 0) return;
   const SharedVectors<T> x{shared_at<char>(kGroupListBytes), tiling.vector_pitch, vectors.count};
   Walker walker(source, task, tiling);
-  InputFill<T, Walks::kVectors, kRagged> fill(args.x, group.x_offset, task, vectors, walker.shift(), x);
+  using Fill = std::conditional_t<kRagged, ScatterFill<T, Walks::kVectors>, WordFill<T, Walks::kVectors>>;
+  Fill fill(args.x, group.x_offset, task, vectors, walker.shift(), x);
   walker.load();
-  if (args.prefetch[kUp] > 0) prefetch_factor(args, kUp, group.source(kUp).data);
+  if (args.prefetch[kUp] > 0) prefetch_factor(args, kUp, group.source(kUp, args.phase[kUp]).data);
 
   const TileSums<Value> sums(tiling, task.rows, vectors.count);
   const Spread spread = spread_over<Walks::kVectors>(vectors, false);
@@ -66,16 +67,24 @@ LOWRANK_DEVICE void down_task(const Args& args, const Group& group, const Vector
   walker.run(x, sums);
   __syncthreads();
   for_each_run<kRows>(spread, task.rows, [&](int row) {
-    const Run<Value, kRows> total = sums.template total<kRows>(spread.slot, row);
+    Run<Value, kRows> total = sums.template total<kRows>(spread.slot, row);
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      Value value = total.values[i];
+      Value& value = total.values[i];
       if (args.has_extra[kDown]) value *= sums.extra(spread.slot, row)[i];
       // Without splits, the up phase copies B X as it is.
       if constexpr (Walks::kRoundsToTf32) {
         if (tiling.splits_log2 == 0) value = ptx::round_to_tf32(value);
       }
-      if (row + i < task.rows) *partials.at(task.split, task.row + (row + i) * task.row_step) = value;
+    }
+    // Neighbouring rows are whole words of the scratch memory, whose padding may hold anything.
+    if (kRows == kPerWord<Value> && task.row_step == 1) {
+      *reinterpret_cast<Run<Value, kRows>*>(partials.at(task.split, task.row + row)) = total;
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      if (row + i < task.rows) *partials.at(task.split, task.row + (row + i) * task.row_step) = total.values[i];
     }
   });
 }
@@ -115,17 +124,18 @@ LOWRANK_DEVICE void keep(const Problem& problem, Place place, const Sum<T>* from
 }
 
 template <class Walks, class Walker, bool kRagged, class Group>
-LOWRANK_DEVICE void up_task(const Args& args, const Group& group, const Vectors& vectors,
+LOWRANK_DEVICE void up_task(const Args& args, const PhaseArgs& phase, const Group& group, const Vectors& vectors,
                             Handoff& handoff) {
   using T = typename Walks::Element;
   using Value = Sum<T>;
   constexpr int kRows = kStoreRows<Walks>;
-  const Tiling& tiling = args.phase[kUp].tiling;
-  const Source source = group.source(kUp);
+  const Tiling& tiling = phase.tiling;
+  const Source source = group.source(kUp, phase);
   const Task task = task_of<kUp, kRagged>(source, tiling);
   if (task.rows <= 0) return;
   Walker walker(source, task, tiling);
   walker.load();
+  if (args.ahead_bytes > 0) prefetch_ahead(args, source.data);
 
   const SharedVectors<Value> x{shared_at<char>(kGroupListBytes), tiling.vector_pitch, vectors.count};
   const TileSums<Value> sums(tiling, task.rows, vectors.count);
@@ -163,11 +173,11 @@ template <class Walks, Phase kPhase, class Group>
 LOWRANK_DEVICE void run_phase(const Args& args, const Group& group, Handoff& handoff) {
   const Tiling& tiling = args.phase[kPhase].tiling;
   const auto run = [&]<class Walker, bool kRagged>() {
-    group.for_each_turn([&](const Vectors& vectors) {
+    group.for_each_turn(kPhase, [&](const PhaseArgs& phase, const Vectors& vectors) {
       if constexpr (kPhase == kDown) {
-        down_task<Walks, Walker, kRagged>(args, group, vectors);
+        down_task<Walks, Walker, kRagged>(args, phase, group, vectors);
       } else {
-        up_task<Walks, Walker, kRagged>(args, group, vectors, handoff);
+        up_task<Walks, Walker, kRagged>(args, phase, group, vectors, handoff);
       }
     });
   };

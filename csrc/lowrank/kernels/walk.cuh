@@ -69,9 +69,10 @@ struct ColumnTile {
   LOWRANK_DEVICE int shift() const { return 0; }
 
   // Loads the next columns. Past the last, the rest of a run of four is zero.
-  LOWRANK_DEVICE void load_columns(uint4 (&held)[kWordsInFlight], int done, int limit) {
+  template <int kCols>
+  LOWRANK_DEVICE void load_columns(uint4 (&held)[kCols], int done, int limit) {
 #pragma unroll
-    for (int j = 0; j < kWordsInFlight; ++j, data += step_bytes) {
+    for (int j = 0; j < kCols; ++j, data += step_bytes) {
       if (j % 4 == 0 && done + j * step >= limit) break;
       held[j] = column + done + j * step < depth ? ptx::load_once(data) : uint4{};
     }

@@ -37,13 +37,13 @@ inline uint32_t __double2hiint(double value) { return std::bit_cast<uint64_t>(va
 inline uint32_t __funnelshift_lc(uint32_t low, uint32_t high, uint32_t shift) {
   return (uint64_t{high} << 32 | low) << min(shift, 32U) >> 32;
 }
+inline uint64_t __umul64hi(uint64_t a, uint64_t b) { return static_cast<__uint128_t>(a) * b >> 64; }
+inline uint32_t __umulhi(uint32_t a, uint32_t b) { return uint64_t{a} * b >> 32; }
 inline int __clz(int value) { return std::countl_zero(static_cast<uint32_t>(value)); }
 inline int __popc(uint32_t value) { return std::popcount(value); }
 inline void __syncthreads() {
   emulator::wait(emulator::Scope::kBlock, emulator::arrive(emulator::Scope::kBlock));
 }
-
-inline void __syncwarp() { emulator::exchange({}); }
 
 template <class T>
 T __shfl_xor_sync(unsigned, T value, int bit) {
@@ -87,6 +87,7 @@ inline uint4 load_once(const void* pointer) {
   std::memcpy(&word, pointer, sizeof word);
   return word;
 }
+inline uint4 load_shared_by_many(const void* pointer) { return load_once(pointer); }
 inline uint4 load_fresh(const void* pointer) { return load_once(pointer); }
 inline void prefetch_range(const void* pointer, uint32_t bytes) {
   load_once(static_cast<const char*>(pointer) + bytes - 16);

@@ -1,0 +1,20 @@
+// Every error about a caller's tensors. They work on symbolic sizes too.
+#pragma once
+
+#include "torch/call.h"
+
+namespace lowrank::op {
+
+// Devices, shapes and dtypes. Any call may have float32 factors with half-precision vectors.
+void check(const Call& call);
+
+// matmul, like torch.matmul, takes no mix of dtypes.
+void check_one_dtype(const Call& call);
+
+// `has_memory` is false for tensors whose addresses mean nothing, as in tracing.
+void check_out(const Call& call, const Tensor& out, bool has_memory);
+
+// Reads the index, so it is for the CPU.
+void check_index_range(const Call& call);
+
+}  // namespace lowrank::op

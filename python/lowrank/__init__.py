@@ -1,0 +1,30 @@
+"""``A @ (B @ v)`` as one fused product.
+
+``A`` is (n, k), the up projection, and ``B`` is (k, m), the down projection. LoRA papers and PEFT
+use the letters the other way round: ``A`` here is ``lora_B.weight``.
+"""
+
+from . import nn, peft
+from ._functional import (
+    explain,
+    get_schedule,
+    linear,
+    matmul,
+    multiply_low_rank_matrix,
+    set_schedule,
+)
+from ._matrix import LowRankMatrix
+from ._version import VERSION as __version__
+
+__all__ = [
+    "LowRankMatrix",
+    "__version__",
+    "explain",
+    "get_schedule",
+    "linear",
+    "matmul",
+    "multiply_low_rank_matrix",
+    "nn",
+    "peft",
+    "set_schedule",
+]

@@ -1,0 +1,197 @@
+"""The products. Each picks a way into the C++ op, and the checks of values are all there."""
+
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any, Literal, TypeAlias, cast
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import has_torch_function_variadic
+
+from ._extension import extension
+
+Schedule: TypeAlias = Literal["auto", "fused", "chained"]
+Factors: TypeAlias = Tensor | Sequence[Tensor | None]
+Scale: TypeAlias = float | Tensor | Sequence[float | Tensor]
+
+# The built-in types come first, since they are much quicker to test for.
+_NUMBERS = (float, int, Real)
+_LISTS = (list, tuple, torch.nn.ParameterList)
+
+
+def _ops() -> Any:
+    """The way in for tracers and ``__torch_function__``. It costs a few microseconds more."""
+    if not is_dynamo_compiling():
+        extension.note_distributed()
+    return torch.ops.lowrank
+
+
+def _require_tensors(required: dict[str, Any], optional: dict[str, Any]) -> None:
+    given = required | {name: value for name, value in optional.items() if value is not None}
+    for name, value in given.items():
+        if not isinstance(value, Tensor | torch.fx.Proxy):
+            message = f"lowrank: expected {name} to be a Tensor, but got {type(value).__name__}"
+            raise TypeError(message) from None
+
+
+def matmul(
+    A: Tensor,
+    B: Tensor,
+    v: Tensor,
+    *,
+    middle: Tensor | None = None,
+    diagonal: Tensor | complex | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Returns ``(A @ diag(middle) @ B + diag(diagonal)) @ v``, computed from right to left.
+
+    Args:
+        A: (..., n, k), the up projection.
+        B: (..., k, m), the down projection.
+        v: (m,) or (..., m, b). Batch dimensions broadcast as in ``torch.matmul``.
+        middle: (..., k).
+        diagonal: (..., n) or a scalar. It needs n = m.
+        out: receives the result. It must not share memory with an input.
+    """
+    shift: Any = None
+    terms: Any = diagonal
+    if diagonal is not None and not isinstance(diagonal, Tensor):
+        if isinstance(diagonal, _NUMBERS):
+            shift, terms = diagonal, None
+        elif isinstance(diagonal, complex):
+            terms = torch.tensor(diagonal, dtype=torch.complex128)
+    traced = is_dynamo_compiling() or has_torch_function_variadic(A, B, v, middle, terms, out)
+    ops = _ops() if traced else extension
+    try:
+        if out is None:
+            return ops.matmul(A, B, v, middle, terms, shift)
+        ops.matmul_out(A, B, v, middle, terms, shift, out)
+    except TypeError:
+        _require_tensors({"A": A, "B": B, "v": v}, {"middle": middle, "diagonal": terms, "out": out})
+        raise
+    return out
+
+
+def multiply_low_rank_matrix(A: Tensor, B: Tensor, v: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """Returns ``A @ (B @ v)``. This is :func:`matmul` under its first name."""
+    return matmul(A, B, v, out=out)
+
+
+def linear(
+    x: Tensor,
+    A: Factors,
+    B: Factors,
+    bias: Tensor | None = None,
+    *,
+    scale: Scale = 1.0,
+    add: Tensor | None = None,
+    index: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Returns ``add + scale * F.linear(x, A @ B) + bias``, without building ``A @ B``.
+
+    Args:
+        x: (..., m). It may be in half precision with float32 factors, and the result is then too.
+        A: (n, k), the up projection: PEFT's ``lora_B.weight``. With ``index``, a stack (L, n, k)
+            or a list of L matrices, whose ranks may differ and where a pair may be None.
+        B: (k, m), the down projection: PEFT's ``lora_A.weight``. With ``index``, like ``A``.
+        bias: (n,).
+        scale: a number or a 0-d tensor. With ``index`` it may have one entry for each pair.
+        add: has the result's shape and dtype.
+        index: int32 or int64, of shape ``x.shape[:-1]`` or a leading part of it. Row i uses the
+            pair ``index[i]``, and none for -1. Any other value outside [0, L) raises IndexError
+            on the CPU, and makes the row NaN on CUDA.
+        out: receives the result. It may be ``add``, but must share no memory with another input.
+    """
+    if isinstance(A, _LISTS) or isinstance(B, _LISTS) or isinstance(scale, _LISTS):
+        return _linear_list(x, A, B, bias, scale, add, index, out)
+    number, scales = (scale, None) if isinstance(scale, _NUMBERS) else (1.0, scale)
+    arguments: Any = (x, A, B, bias, number, scales, add, index)
+    traced = is_dynamo_compiling() or has_torch_function_variadic(*arguments, out)
+    ops = _ops() if traced else extension
+    try:
+        if out is None:
+            return ops.linear(*arguments)
+        ops.linear_out(*arguments, out)
+    except TypeError:
+        optional = {"bias": bias, "scale": scales, "add": add, "index": index, "out": out}
+        _require_tensors({"x": x, "A": A, "B": B}, optional)
+        raise
+    return out
+
+
+def _split_scale(scale: Any, pairs: int, x: Tensor) -> tuple[Sequence[float], Any]:
+    """Returns the numbers and the tensor whose product is the scale."""
+    if isinstance(scale, _NUMBERS):
+        return [float(scale)], None
+    if not isinstance(scale, _LISTS):
+        return [1.0], scale
+    if len(scale) != pairs:
+        raise ValueError(f"lowrank: expected a scale for each of {pairs} pairs, but got {len(scale)}")
+    if all(isinstance(entry, _NUMBERS) for entry in scale):
+        return [float(entry) for entry in scale], None
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    entries = [
+        entry.to(x.device, dtype) if isinstance(entry, Tensor) else x.new_full((), entry, dtype=dtype)
+        for entry in scale
+    ]
+    return [1.0], torch.stack(entries)
+
+
+def _linear_list(
+    x: Tensor, A: Any, B: Any, bias: Tensor | None, scale: Scale, add: Tensor | None, index: Tensor | None, out: Tensor | None,
+) -> Tensor:
+    if index is None:
+        raise ValueError("lowrank: a list for A, B or scale needs index, but index is None")
+    if len(A) != len(B) or len(A) == 0:
+        raise ValueError(f"lowrank: expected A and B of one length, at least 1, but got {len(A)} and {len(B)}")
+    slots, ups, downs = [], [], []
+    for slot, (up, down) in enumerate(zip(A, B, strict=True)):
+        if (up is None) != (down is None):
+            raise ValueError(f"lowrank: expected both or neither of A[{slot}] and B[{slot}] to be None")
+        if up is not None:
+            slots.append(slot)
+            ups.append(up)
+            downs.append(down)
+    numbers, scales = _split_scale(scale, len(A), x)
+    arguments = (x, ups, downs, slots, len(A), bias, numbers, scales, add, index)
+    traced = is_dynamo_compiling() or has_torch_function_variadic(x, *ups, *downs, bias, scales, add, index, out)
+    ops = _ops() if traced else extension
+    try:
+        if out is None:
+            return ops.linear_list(*arguments)
+        ops.linear_list_out(*arguments, out)
+    except TypeError:
+        factors = {f"A[{i}]": A[i] for i in slots} | {f"B[{i}]": B[i] for i in slots}
+        optional = {"bias": bias, "scale": scales, "add": add, "out": out}
+        _require_tensors({"x": x, "index": index} | factors, optional)
+        raise
+    return out
+
+
+def explain(A: Tensor, B: Tensor, v: Tensor) -> str:
+    """Returns the plan for ``matmul(A, B, v)``, as ``key: value`` lines.
+
+    The first names the kernel, which is ``aten`` where PyTorch does the work. The plan for
+    ``linear(x, A, B)`` is ``explain(A, B, x.T)``.
+    """
+    _require_tensors({"A": A, "B": B, "v": v}, {})
+    return extension.explain(A, B, v, v.device)
+
+
+def set_schedule(schedule: Schedule) -> None:
+    """Chooses, for the whole process, how the two phases are launched. The bits do not change.
+
+    ``"fused"`` is one cooperative launch and ``"chained"`` is two overlapped launches. ``"auto"``
+    is chained under graph capture and in a distributed job, and otherwise fused. The default is
+    ``$LOWRANK_SCHEDULE``, or ``"auto"``.
+    """
+    if not isinstance(schedule, str):
+        raise TypeError(f"lowrank: expected schedule to be a str, but got {type(schedule).__name__}")
+    extension.set_schedule(schedule)
+
+
+def get_schedule() -> Schedule:
+    """Returns what :func:`set_schedule` chose."""
+    return cast(Schedule, extension.get_schedule())

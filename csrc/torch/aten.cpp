@@ -19,7 +19,10 @@ Tensor as(const Tensor& tensor, at::ScalarType type) {
 
 Tensor times(const Call& call, const Tensor& factor, const Tensor& vectors) {
   if (call.rows) return at::linear(vectors, factor);
-  return vectors.dim() == 1 && factor.layout() == at::kStrided ? factor.mv(vectors) : factor.matmul(vectors);
+  if (vectors.dim() > 1) return factor.matmul(vectors);
+  // DTensor's placement for mv depends on the hash seed in torch 2.11, so ranks disagree and hang.
+  if (at::isTensorSubclassLike(factor)) return factor.matmul(vectors.unsqueeze(-1)).squeeze(-1);
+  return factor.mv(vectors);
 }
 
 // Multiplies each row of column vectors.
@@ -60,7 +63,7 @@ Result indexed_product(const Call& call) {
   if (!may_look) {
     y = y.masked_fill(index.lt(-1).logical_or(index.ge(call.pairs())), std::numeric_limits<double>::quiet_NaN());
   }
-  return {call.bias.defined() ? y.add(call.bias) : y, t};
+  return {y, t};
 }
 
 }  // namespace
@@ -110,7 +113,7 @@ Tensor aten_down(const Call& call) {
 Result aten_product(const Call& call, const Tensor& out) {
   if (call.index.defined()) {
     const auto [y, t] = indexed_product(call);
-    return finish(call, y, t, out);
+    return finish(call, call.bias.defined() ? y.add(call.bias) : y, t, out);
   }
   const Tensor t = project(call, kept_type(call));
   return finish(call, expand(call, scaled(call, t)), t, out);

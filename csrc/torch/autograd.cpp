@@ -5,6 +5,8 @@
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 
+#include <numeric>
+
 #include "torch/aten.h"
 #include "torch/entry.h"
 
@@ -30,7 +32,10 @@ variable_list differentiable_inputs(const Call& call) {
 Tensor as_rows(const Call& call, const Tensor& vectors, bool merge) {
   if (vectors.dim() == 1) return vectors.unsqueeze(0);
   const Tensor rows = call.rows ? vectors : vectors.transpose(-1, -2);
-  return merge ? rows.flatten(0, -2) : rows;
+  if (!merge || rows.dim() == 2) return rows;
+  // Not flatten(), which autograd's batched gradients have no rule for.
+  const c10::SymIntArrayRef leading = rows.sym_sizes().slice(0, rows.dim() - 1);
+  return rows.reshape_symint({std::accumulate(leading.begin(), leading.end(), c10::SymInt(1), std::multiplies()), rows.sym_size(-1)});
 }
 
 // The sum over the rows of `vectors` (..., n) times `ranks` (..., k): (n, k), or (k, n) if `flip`.

@@ -107,6 +107,9 @@ Result route(const Call& call) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   if (!needs_composite(call)) return call_product(call);
   check(call);
+  // In inference mode, tracking a view of a DTensor from outside it fails. Nothing here writes to one.
+  const c10::impl::ExcludeDispatchKeyGuard no_views(
+      c10::InferenceMode::is_enabled() ? c10::DispatchKeySet(DispatchKey::ADInplaceOrView) : c10::DispatchKeySet());
   return aten_product(call);
 }
 

@@ -64,6 +64,10 @@ class LowRankLinearOperator(LinearOperator):
         return self._matrix().solve(rhs)
 
     def solve(self, right_tensor: Tensor, left_tensor: Tensor | None = None) -> Tensor:
+        # linear_operator's own solve gives a symmetric operator the symmetric gradient that its
+        # users expect, and calls _solve() for all but small ones.
+        if len(self._args) == 4 and torch.equal(self._args[0], self._args[1].mT):
+            return super().solve(right_tensor, left_tensor)
         solution = self._matrix().solve(right_tensor)
         return solution if left_tensor is None else left_tensor @ solution
 

@@ -133,7 +133,7 @@ class FusedLinear(Linear):
 def _add_to(result: Tensor, x: Tensor, A: Any, B: Any, bias: Tensor | None, scale: Any, index: Tensor | None) -> Tensor:
     """Never in place: a hook on the base layer may hold its output."""
     kind = x.device.type
-    autocast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    autocast = kind != "meta" and torch.is_autocast_enabled(kind)
     if result.dtype == (torch.get_autocast_dtype(kind) if autocast else x.dtype):
         return linear(x, A, B, bias, scale=scale, add=result, index=index)
     return (result + linear(x, A, B, bias, scale=scale, index=index)).to(result.dtype)

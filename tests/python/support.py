@@ -1,0 +1,119 @@
+"""References, inputs and processes that the tests share."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+
+from lowrank._extension import BUILD
+
+ROOT = Path(__file__).resolve().parents[2]
+HAS_KERNELS = torch.cuda.is_available() and bool(BUILD["architectures"])
+NO_KERNELS = "needs a GPU and a build with kernels"
+needs_gpu = pytest.mark.skipif(not HAS_KERNELS, reason=NO_KERNELS)
+
+HALVES = [torch.bfloat16, torch.float16]
+DTYPES = [torch.float32, *HALVES, torch.float64]
+each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
+
+
+def randn(*shapes, device="cpu", dtype=torch.float32, grad=False):
+    return [torch.randn(shape, device=device, dtype=dtype, requires_grad=grad) for shape in shapes]
+
+
+def signs(*shapes, device):
+    """Entries from {-1, 0, 1}, whose float32 sums are exact in any order."""
+    return [torch.randint(-1, 2, shape, device=device).float() for shape in shapes]
+
+
+def ones(device, dtype=torch.float32, grad=False):
+    """A, B and v whose product is 16 everywhere."""
+    return [torch.ones(s, device=device, dtype=dtype, requires_grad=grad) for s in [(4, 2), (2, 8), (8,)]]
+
+
+def embedded(values, offset=0, padding=0, step=1, column_major=False):
+    """The same values with other strides, and NaN all around them."""
+    if column_major and values.dim() > 1:
+        return embedded(values.mT, offset, padding, step).mT
+    length = values.shape[-1] * step
+    shape = (*values.shape[:-1], length + padding)
+    flat = values.new_full((offset + torch.Size(shape).numel() + 8,), torch.nan)
+    return flat[offset:-8].view(shape)[..., :length:step].copy_(values)
+
+
+def wide(value):
+    if isinstance(value, list):
+        return [wide(entry) for entry in value]
+    return value.double() if isinstance(value, torch.Tensor) and value.is_floating_point() else value
+
+
+def plain_matmul(A, B, v, middle=None, diagonal=None):
+    columns = v.unsqueeze(-1) if v.dim() == 1 else v
+    t = B @ columns
+    y = A @ (t if middle is None else middle.unsqueeze(-1) * t)
+    if diagonal is not None:
+        y = y + (diagonal.unsqueeze(-1) if isinstance(diagonal, torch.Tensor) else diagonal) * columns
+    return y.squeeze(-1) if v.dim() == 1 else y
+
+
+def plain_linear(x, A, B, bias=None, scale=1.0, add=None, index=None):
+    if index is None:
+        y = scale * (x @ B.T @ A.T)
+    else:
+        width = next(up for up in A if up is not None).shape[0]
+        y = x.new_zeros(*x.shape[:-1], width)
+        for pair, (up, down) in enumerate(zip(A, B, strict=True)):
+            mine = index == pair
+            own = scale[pair] if isinstance(scale, list) or getattr(scale, "ndim", 0) else scale
+            if up is not None:
+                y[mine] = own * (x[mine] @ down.T @ up.T)
+    return y + (0 if bias is None else bias) + (0 if add is None else add)
+
+
+def assert_within_bound(result, plain, *args, **kwargs):
+    """Each element is within c eps of the float64 result, relative to the product of magnitudes."""
+
+    def magnitude(value):
+        if isinstance(value, list):
+            return [magnitude(entry) for entry in value]
+        floating = isinstance(value, float) or getattr(value, "is_floating_point", bool)()
+        return abs(value) if floating else value
+
+    args, kwargs = wide(list(args)), {name: wide(value) for name, value in kwargs.items()}
+    exact = plain(*args, **kwargs)
+    size = plain(*magnitude(args), **{name: magnitude(value) for name, value in kwargs.items()})
+    assert result.shape == exact.shape
+    limits = torch.finfo(result.dtype)
+    bound = (3 if result.dtype in HALVES else 8) * limits.eps * size + limits.tiny
+    excess = (result.double() - exact).abs() / bound
+    assert bool((excess <= 1).all()), f"{excess.max().item():.3g} times the bound"
+
+
+def assert_near(result, expected, tolerance):
+    """For gradients, where the error is relative to the largest element."""
+    assert result.shape == expected.shape
+    limit = tolerance * max(expected.abs().max().item(), 1e-30) if expected.numel() else 0
+    torch.testing.assert_close(result.to(expected.dtype), expected, rtol=0, atol=limit)
+
+
+def kernel_of(plan):
+    return plan.splitlines()[0].removeprefix("kernel: ")
+
+
+def run_python(*arguments, timeout=300, check=True, **environment):
+    """Runs a child with a time limit, for whatever could hang or needs a fresh process."""
+    result = subprocess.run(
+        [sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=timeout, env=os.environ | environment,
+    )
+    assert not check or result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+    return result
+
+
+def run_script(source, folder, **options):
+    script = folder / "script.py"
+    script.write_text(textwrap.dedent(source))
+    return run_python(script, **options)

@@ -1,0 +1,92 @@
+"""LowRankMatrix, and what it becomes for SciPy."""
+
+import numpy as np
+import pytest
+import scipy.sparse.linalg
+import torch
+from support import assert_near, randn
+from torch.testing import assert_close
+
+from lowrank import LowRankMatrix
+
+
+def regular(device, batch=(), dtype=torch.float64):
+    A, B, middle, diagonal = randn((*batch, 9, 3), (3, 9), (3,), (*batch, 9), device=device, dtype=dtype)
+    diagonal = diagonal.abs().to(dtype) + 20
+    dense = A @ middle.diag() @ B + diagonal.diag_embed()
+    return LowRankMatrix(A, B, middle=middle, diagonal=diagonal), dense
+
+
+@pytest.mark.parametrize("batch", [(), (9,)])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=str)
+def test_behaves_like_its_dense_matrix(device, batch, dtype):
+    M, dense = regular(device, batch, dtype)
+    assert (M.shape, M.dtype, M.device) == (dense.shape, dense.dtype, dense.device)
+    assert_close(M.to_dense(), dense)
+    assert_close(M.mT.to_dense(), dense.mT)
+    assert_close(M.diagonal(), dense.diagonal(dim1=-2, dim2=-1))
+    assert_close(M.logdet(), dense.logdet())
+    assert isinstance(M.inverse(), LowRankMatrix)
+    assert_close(M.inverse().to_dense(), dense.inverse())
+    for v in randn((9,), (9, 9), (2, 1, 9, 9), device=device, dtype=dtype):
+        assert_close(M @ v, dense @ v)
+        assert_close(v @ M, v @ dense)
+        assert_close(M.solve(v), dense.inverse() @ v)
+
+
+def test_rectangular_from_dense_and_to(device):
+    A, B = randn((7, 2), (2, 5), device=device)
+    M = LowRankMatrix.from_dense(A @ B, 2)
+    assert_near(M.to_dense(), A @ B, 1e-5)
+    assert_near(M.diagonal(), (A @ B).diagonal(), 1e-5)
+    moved = M.to("cpu", torch.float64)
+    assert (moved.shape, moved.dtype, moved.device.type) == ((7, 5), torch.float64, "cpu")
+    with pytest.raises(RuntimeError, match=r"x of shape \(..., 7\) in x @ M, but it has shape \(5,\)"):
+        B[0] @ M
+
+
+def test_gradients_reach_the_tensors(device):
+    def function(U, d, v):
+        M = LowRankMatrix(U, U.T, diagonal=d.exp())
+        return M.solve(v) + M.inverse() @ v + v @ M + M.logdet()
+
+    assert torch.autograd.gradcheck(function, randn((5, 2), (5,), (5,), device=device, dtype=torch.float64, grad=True))
+
+
+def test_float32_solve_at_small_noise(device):
+    U, v = randn((2000, 15), (2000,), device=device)
+    M = LowRankMatrix(U, U.T, diagonal=1e-4)
+    exact = torch.linalg.solve(M.to(torch.float64).to_dense(), v.double())
+    assert_near(M.solve(v), exact, 1e-6)
+    assert_near(M.inverse() @ v, exact, 1e-4)
+
+
+def test_errors(device):
+    U = torch.ones(4, 1, device=device)
+    for M, error, message in [
+        (LowRankMatrix(U, U.T), ValueError, "needs a matrix with a diagonal"),
+        (LowRankMatrix(U, U.T, diagonal=-4.0), torch.linalg.LinAlgError, "matrix is singular"),
+        (LowRankMatrix(U, U.T, diagonal=0.0), torch.linalg.LinAlgError, "diagonal without zeros"),
+    ]:
+        for method, arguments in ((M.solve, [U]), (M.inverse, []), (M.logdet, [])):
+            with pytest.raises(error, match=message):
+                method(*arguments)
+    with pytest.raises(RuntimeError, match="expected v of length 4"):
+        LowRankMatrix(U, U.T, diagonal=1.0).solve(U[:3])
+    with pytest.raises(RuntimeError, match="must both be the rank"):
+        LowRankMatrix(U, U)
+    assert LowRankMatrix(U, U.T, diagonal=-1.0).logdet().isnan()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_scipy_cg_and_svds(device, dtype):
+    U, V = randn((60, 4), (4, 40), device=device, dtype=dtype, grad=True)
+    M = LowRankMatrix(U, U.T, diagonal=2.0)
+    b = np.linspace(-1, 1, 60)[::-1]
+    x, failed = scipy.sparse.linalg.cg(M.to_scipy(), b, M=M.inverse().to_scipy(), rtol=1e-5)
+    assert not failed
+    np.testing.assert_allclose(M.to_dense().numpy(force=True) @ x, b, atol=1e-3)
+    operator = LowRankMatrix(U, V).to_scipy()
+    assert operator.dtype == U.numpy(force=True).dtype
+    values = scipy.sparse.linalg.svds(operator, k=3, return_singular_vectors=False, random_state=0)
+    np.testing.assert_allclose(sorted(values, reverse=True), torch.linalg.svdvals(U @ V)[:3].tolist(), rtol=1e-3)

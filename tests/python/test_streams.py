@@ -1,0 +1,207 @@
+"""Streams, threads, graphs and schedules. All of it needs a GPU."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from support import each_dtype, needs_gpu, ones, plain_linear, randn, run_script, signs
+
+import lowrank
+
+pytestmark = needs_gpu
+
+
+def exact_problem(n, k, m, *vectors):
+    A, B, v = signs((n, k), (k, m), (m, *vectors), device="cuda")
+    return (A, B, v), (A.double() @ (B.double() @ v.double())).float()
+
+
+def captured(function):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = function()
+    return graph, result
+
+
+@each_dtype
+@pytest.mark.parametrize("vectors", [(), (4,)])
+def test_same_bits_under_either_schedule_eager_or_captured(dtype, vectors):
+    operands = randn((3000, 41), (41, 5000), (5000, *vectors), device="cuda", dtype=dtype)
+    first = lowrank.matmul(*operands)
+    for schedule in ("fused", "chained", "auto"):
+        lowrank.set_schedule(schedule)
+        assert lowrank.get_schedule() == schedule
+        graph, replayed = captured(lambda: lowrank.matmul(*operands))
+        graph.replay()
+        assert torch.equal(replayed, first) and torch.equal(lowrank.matmul(*operands), first)
+
+
+def test_auto_is_fused_eagerly_and_chained_under_capture():
+    operands, _ = exact_problem(5000, 1000, 4000)
+    assert "schedule: fused" in lowrank.explain(*operands)
+    _, (plan, _) = captured(lambda: (lowrank.explain(*operands), lowrank.matmul(*operands)))
+    assert "schedule: chained" in plan
+
+
+def test_extra_memory_is_of_the_order_of_k():
+    operands, expected = exact_problem(50000, 100, 40000)
+    out = torch.empty_like(expected)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    lowrank.matmul(*operands, out=out)
+    assert torch.cuda.max_memory_allocated() - before <= 128 * 104 * 4
+    assert torch.equal(out, expected)
+
+
+@pytest.mark.parametrize("threads", [False, True])
+def test_two_streams_share_no_state(schedule, threads):
+    calls = 10_000
+    problems = [exact_problem(512, 32, 2048) for _ in range(2)]
+    streams = [torch.cuda.Stream() for _ in problems]
+    results = [torch.empty(calls, 512, device="cuda") for _ in problems]
+    torch.cuda.synchronize()
+
+    def work(which, rows):
+        with torch.cuda.stream(streams[which]):
+            for row in rows:
+                lowrank.matmul(*problems[which][0], out=results[which][row])
+
+    if threads:
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(work, range(2), [range(calls)] * 2))
+    else:
+        for start in range(0, calls, 10):
+            work(0, range(start, start + 10))
+            work(1, range(start, start + 10))
+    torch.cuda.synchronize()
+    for result, (_, expected) in zip(results, problems, strict=True):
+        assert bool((result == expected).all())
+
+
+def test_a_side_stream_and_a_new_thread(schedule):
+    A, B, v = ones("cuda")
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(50_000_000)
+        assert lowrank.matmul(A, B, v.fill_(2)).tolist() == [32] * 4
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(lowrank.matmul, A, B, v).result().tolist() == [32] * 4
+
+
+def test_no_call_synchronizes():
+    A, B, x = randn((2, 64, 8), (2, 8, 64), (600, 64), device="cuda", dtype=torch.float16, grad=True)
+    index = torch.zeros(600, dtype=torch.int64, device="cuda")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        y = lowrank.linear(x, list(A), list(B), index=index, scale=[1.0, 2.0]) + lowrank.linear(x, A[0], B[0])
+        (y + lowrank.matmul(A[0], B[0], x[0])).sum().backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert bool(x.grad.isfinite().all())
+
+
+@pytest.mark.parametrize("capture", [False, True])
+@pytest.mark.parametrize("vectors", [(), (3,)])
+def test_each_call_sees_what_the_kernel_before_it_wrote(schedule, capture, vectors):
+    size = 16 if vectors else 256
+    identity = torch.eye(size, device="cuda")
+    shift = identity.roll(1, 0)
+    start = torch.rand(size, *vectors, device="cuda")
+    A, B = torch.zeros_like(shift), torch.zeros_like(shift)
+
+    def chain():
+        v = start
+        for step in range(1000):
+            if step % 10 == 0:  # Another's kernels write both factors, with the signs changed.
+                torch.mul(shift, (-1) ** (step // 10), out=A)
+                torch.mul(shift, (-1) ** (step // 10), out=B)
+            v = lowrank.matmul(A, B, v)
+        # Ours write both factors.
+        twice, thrice = lowrank.matmul(shift, shift, identity), lowrank.matmul(shift, shift, shift)
+        return lowrank.matmul(twice, thrice, v)
+
+    chain()
+    graph, v = captured(chain) if capture else (None, chain())
+    if capture:
+        graph.replay()
+    assert torch.equal(v, start.roll(2005, 0))
+
+
+def test_graphs_replay_with_new_inputs_and_indices(schedule):
+    A, B, x = signs((3, 300, 16), (3, 16, 200), (20, 200), device="cuda")
+    index = torch.full((20,), -1, device="cuda")
+    graphs = [captured(lambda: lowrank.linear(x, list(A), list(B), index=index)), captured(lambda: lowrank.matmul(A[0], B[0], x[0]))]
+    for _ in range(5):
+        index.random_(-1, 3)
+        for tensor in (A, B, x):
+            tensor.random_(-1, 2)
+        for graph, _ in graphs:
+            graph.replay()
+            assert torch.equal(lowrank.linear(x, A[1], B[1]), plain_linear(x, A[1], B[1]))
+        assert torch.equal(graphs[0][1], plain_linear(x, A, B, index=index))
+        assert torch.equal(graphs[1][1], plain_linear(x[0], A[0], B[0]))
+
+
+def test_repeatable_beside_a_busy_stream():
+    A, B, v, x, noise = randn((2, 2000, 32), (2, 32, 3000), (3000,), (9, 3000), (2048, 2048), device="cuda", grad=True)
+    index = torch.arange(9, device="cuda") % 2
+    busy = torch.cuda.Stream()
+    busy.wait_stream(torch.cuda.current_stream())
+
+    def bits():
+        y = lowrank.linear(x, A, B, index=index) + lowrank.matmul(A[0], B[0], v)
+        return torch.cat([part.flatten() for part in (y, *torch.autograd.grad(y, (A, B, v, x), y))])
+
+    first = bits()
+    different = torch.zeros((), dtype=torch.bool, device="cuda")
+    for _ in range(1000):
+        with torch.cuda.stream(busy), torch.no_grad():
+            noise @ noise
+        different |= (bits() != first).any()
+    assert not different.item()
+
+
+def test_capture_as_the_first_call_then_a_green_context(tmp_path):
+    script = """
+        import torch, lowrank
+        A, B, v = (torch.ones(s, device="cuda") for s in [(5000, 1000), (1000, 4000), (4000,)])
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            y = lowrank.matmul(A, B, v)
+        graph.replay()
+        print(y.unique().item(), lowrank.matmul(A, B, v).unique().item())
+        torch.cuda.synchronize()
+        green = torch.cuda.green_contexts.GreenContext.create(num_sms=16, device_id=0)
+        green.set_context()
+        for schedule in ("fused", "auto", "chained"):
+            lowrank.set_schedule(schedule)
+            print(lowrank.matmul(A, B, v).unique().item())
+        green.pop_context()
+    """
+    assert run_script(script, tmp_path, timeout=90).stdout.split() == ["4000000.0"] * 5
+
+
+def test_soak_of_a_million_calls():
+    shapes = [(64, 8, 64), (4096, 16, 4096), (333, 41, 777), (1000, 100, 900, 3), (50, 7, 33, 9)]
+    problems = [exact_problem(*shape) for shape in shapes]
+    streams = [torch.cuda.Stream() for _ in range(2)]
+    run = 100
+    rows = [[torch.empty(run, *y.shape, device="cuda") for _, y in problems] for _ in streams]
+    outs = [[block.unbind() for block in blocks] for blocks in rows]
+    mismatches = [torch.zeros((), dtype=torch.int64, device="cuda") for _ in streams]
+    torch.cuda.synchronize()
+    memory = []
+    for turn in range(1_000_000 // run):
+        which, shape = turn % 2, turn % len(problems)
+        operands, expected = problems[shape]
+        lowrank.set_schedule(("fused", "chained", "auto")[turn % 3])
+        with torch.cuda.stream(streams[which]):
+            for out in outs[which][shape]:
+                lowrank.matmul(*operands, out=out)
+            mismatches[which] += (rows[which][shape] != expected).sum()
+            rows[which][shape].fill_(torch.nan)
+        if turn % 1000 == 999:
+            memory.append((torch.cuda.memory_allocated(), torch.cuda.memory_reserved()))
+    torch.cuda.synchronize()
+    assert [count.item() for count in mismatches] == [0, 0]
+    assert len(set(memory)) == 1

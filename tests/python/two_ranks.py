@@ -1,0 +1,52 @@
+"""What test_processes.py runs on two gloo ranks."""
+
+import sys
+
+import torch
+import torch.distributed as dist
+from support import HAS_KERNELS, ones, plain_linear, plain_matmul, randn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+import lowrank
+
+WHOLE = Replicate()
+# The placements of A and B.
+SHARDINGS = {"row": (Shard(0), WHOLE), "column": (WHOLE, Shard(1)), "rank": (Shard(1), Shard(0))}
+
+
+def products(matmul, linear, A, B, v, x, bias, add, middle):
+    return [matmul(A, B, v), matmul(A, B, x.T, middle=middle, diagonal=bias), linear(x, A, B, bias, scale=0.5, add=add)]
+
+
+def check_sharding(mesh, placements):
+    torch.manual_seed(0)
+    local = randn((8, 4), (4, 8), (8,), (3, 8), (8,), (3, 8), (4,), dtype=torch.float64, grad=True)
+    spread = [
+        distribute_tensor(tensor.detach(), mesh, [placement]).requires_grad_()
+        for tensor, placement in zip(local, [*placements, *[WHOLE] * 5], strict=True)
+    ]
+    results = [y.full_tensor() for y in products(lowrank.matmul, lowrank.linear, *spread)]
+    expected = products(plain_matmul, plain_linear, *local)
+    torch.testing.assert_close(results, expected)
+    for outputs in (results, expected):
+        sum(y.sin().sum() for y in outputs).backward()
+    torch.testing.assert_close([leaf.grad.full_tensor() for leaf in spread], [leaf.grad for leaf in local])
+    with torch.inference_mode():
+        torch.testing.assert_close(lowrank.matmul(*spread[:3]).full_tensor(), expected[0])
+
+
+def run(rank, store):
+    assert not HAS_KERNELS or "schedule: fused" in lowrank.explain(*ones("cuda"))
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
+    assert not HAS_KERNELS or "schedule: chained" in lowrank.explain(*ones("cuda"))
+    mesh = init_device_mesh("cpu", (2,))
+    for placements in SHARDINGS.values():
+        check_sharding(mesh, placements)
+    dist.barrier()
+    dist.destroy_process_group()
+    print("rank done", flush=True)
+
+
+if __name__ == "__main__":
+    torch.multiprocessing.spawn(run, (sys.argv[1],), nprocs=2)

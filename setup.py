@@ -35,7 +35,9 @@ NO_TORCH = """lowrank is built for the torch that you use, and this build cannot
 def find_torch() -> dict[str, Any]:
     """pip isolates a build through the environment, so -E finds the user's own packages."""
     for flags in ([], ["-E"]):
-        probe = subprocess.run([sys.executable, *flags, "-c", PROBE], capture_output=True, text=True)
+        probe = subprocess.run(
+            [sys.executable, *flags, "-c", PROBE], capture_output=True, text=True
+        )
         if probe.returncode == 0:
             return json.loads(probe.stdout.splitlines()[-1])
     raise SystemExit(NO_TORCH)
@@ -71,7 +73,13 @@ class CMakeBuild(build_ext):
     def run(self) -> None:
         torch = find_torch()
         nvcc = find_nvcc()
-        missing = "torch has no CUDA support" if not torch["cuda"] else "" if nvcc else "no nvcc was found"
+        missing = (
+            "torch has no CUDA support"
+            if not torch["cuda"]
+            else ""
+            if nvcc
+            else "no nvcc was found"
+        )
         package = Path(self.get_ext_fullpath("lowrank._C")).resolve().parent
         # The Makefile names a folder of its own, and builds the tests there too.
         develop = os.environ.get("LOWRANK_BUILD_DIR")
@@ -90,7 +98,10 @@ class CMakeBuild(build_ext):
         else:
             listed = os.environ.get("TORCH_CUDA_ARCH_LIST") or " ".join(torch["gpus"])
             architectures = cmake_architectures(listed or DEFAULT_ARCHITECTURES)
-            options |= {"CMAKE_CUDA_COMPILER": nvcc, "CMAKE_CUDA_ARCHITECTURES": ";".join(architectures)}
+            options |= {
+                "CMAKE_CUDA_COMPILER": nvcc,
+                "CMAKE_CUDA_ARCHITECTURES": ";".join(architectures),
+            }
         self.cmake(folder, options)
         facts = {"torch": torch["version"], "architectures": architectures, "missing": missing}
         (package / "_build.json").write_text(json.dumps(facts) + "\n")

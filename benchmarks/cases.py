@@ -4,11 +4,10 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import lowrank
 import timing
 import torch
 from torch import Tensor
-
-import lowrank
 
 SHORT = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16", torch.float64: "f64"}
 # By kind: the bar is factor x floor + allowance.
@@ -37,7 +36,9 @@ class Case:
     def __str__(self) -> str:
         counts = {"vectors": self.vectors > 1, "adapters": self.adapters, "batch": self.batch}
         notes = [f"{name}={getattr(self, name)}" for name, shown in counts.items() if shown]
-        return " ".join([f"{self.n}, {self.m}, {self.k} {SHORT[self.dtype]}", *notes, self.form]).strip()
+        return " ".join(
+            [f"{self.n}, {self.m}, {self.k} {SHORT[self.dtype]}", *notes, self.form]
+        ).strip()
 
     @property
     def factor_dtype(self) -> torch.dtype:
@@ -60,7 +61,12 @@ class Case:
         if self.batch:
             return "small" if self.size >= 100e6 else "other"
         if self.adapters:
-            covered = half and self.k % 8 == 0 and self.k <= 64 and self.vectors <= min(256, 16 * self.adapters)
+            covered = (
+                half
+                and self.k % 8 == 0
+                and self.k <= 64
+                and self.vectors <= min(256, 16 * self.adapters)
+            )
             return "indexed" if covered else "other"
         if self.dtype == torch.float64 or self.vectors > 16:
             return "other"
@@ -68,7 +74,9 @@ class Case:
             return "float32"
         if self.vectors == 1:
             lines = (self.n if "A" in self.form else self.k, self.k if "B" in self.form else self.m)
-            return "unaligned" if any(line * self.dtype.itemsize % 16 for line in lines) else "aligned"
+            return (
+                "unaligned" if any(line * self.dtype.itemsize % 16 for line in lines) else "aligned"
+            )
         return "several" if half or self.vectors <= 4 else "float32" if self.k <= 64 else "other"
 
     def bar(self, floor: float, eager: float) -> float:
@@ -129,7 +137,9 @@ class Case:
         wide = [part.double() if part.is_floating_point() else part for part in inputs]
         exact, size = (self.eager()(*parts) for parts in (wide, [part.abs() for part in wide]))
         limits = torch.finfo(self.dtype)
-        if not bool(((self.ours()(*inputs) - exact).abs() <= 8 * limits.eps * size + limits.tiny).all()):
+        if not bool(
+            ((self.ours()(*inputs) - exact).abs() <= 8 * limits.eps * size + limits.tiny).all()
+        ):
             raise AssertionError(f"lowrank is wrong for {self}")
 
 
@@ -140,8 +150,17 @@ def measure(case: Case, thorough: bool, compiled: bool = False) -> dict[str, Any
     ours, eager = case.ours(), case.eager()
     A, B, x = sets[0][:3]
     plan = "kernel: indexed" if case.adapters else lowrank.explain(A, B, x.T if case.in_rows else x)
-    row: dict[str, Any] = {"case": str(case), "kind": case.kind, "kernel": plan.split()[1], "bytes": case.size}
-    row |= {"cold": timing.graph_us(ours, sets), "eager": timing.graph_us(eager, sets), "floor": timing.floor_us(case.size)}
+    row: dict[str, Any] = {
+        "case": str(case),
+        "kind": case.kind,
+        "kernel": plan.split()[1],
+        "bytes": case.size,
+    }
+    row |= {
+        "cold": timing.graph_us(ours, sets),
+        "eager": timing.graph_us(eager, sets),
+        "floor": timing.floor_us(case.size),
+    }
     row["bar"] = case.bar(row["floor"], row["eager"])
     row["met"] = row["cold"] <= row["bar"]
     if compiled:
@@ -149,14 +168,19 @@ def measure(case: Case, thorough: bool, compiled: bool = False) -> dict[str, Any
         tuned = torch.compile(eager, dynamic=False, options={"coordinate_descent_tuning": True})
         row["compiled"] = timing.graph_us(tuned, sets)
         if case.kind != "small":
-            row["backend"] = timing.graph_us(torch.compile(eager, dynamic=False, backend="lowrank"), sets)
+            row["backend"] = timing.graph_us(
+                torch.compile(eager, dynamic=False, backend="lowrank"), sets
+            )
     if thorough:
         row["warm"] = timing.graph_us(ours, sets[:1])
         lowrank.set_schedule("fused")
         row["fused"] = timing.graph_us(ours, sets)
         lowrank.set_schedule("auto")
     if thorough and case.size <= 40e6:
-        row |= {"timer": timing.timer_us(ours, sets[0]), "eager_timer": timing.timer_us(eager, sets[0])}
+        row |= {
+            "timer": timing.timer_us(ours, sets[0]),
+            "eager_timer": timing.timer_us(eager, sets[0]),
+        }
         if case.kind in FLOOR_BARS:
             row["timer_met"] = row["timer"] <= max(row["eager_timer"] / 2.5, row["cold"] + 1)
     return row

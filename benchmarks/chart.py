@@ -20,7 +20,9 @@ def main() -> None:
     parser.add_argument("picture", type=Path)
     options = parser.parse_args()
     results = json.loads(options.json.read_text())
-    rows = [row for row in results["shapes"] if "compiled" in row and row["kernel"] == "warp-shuffle"]
+    rows = [
+        row for row in results["shapes"] if "compiled" in row and row["kernel"] == "warp-shuffle"
+    ]
     if not rows:
         parser.error(f"{options.json} has no compiled times: run suite.py without --no-compile")
     figure = Figure(figsize=(11, 3.6), layout="constrained")
@@ -33,7 +35,9 @@ def main() -> None:
     labels = ["{} x {}\nk = {} {}".format(*row["case"].replace(",", "").split()) for row in rows]
     axes.set_xticks(range(len(rows)), labels, fontsize=7.5)
     axes.set_ylabel("microseconds (lower is better)")
-    axes.set_title(f"A @ (B @ v), one vector, cold device time ({results['hardware']})", fontsize=10)
+    axes.set_title(
+        f"A @ (B @ v), one vector, cold device time ({results['hardware']})", fontsize=10
+    )
     axes.spines[["top", "right"]].set_visible(False)
     axes.margins(x=0.01)
     axes.legend(frameon=False, ncols=2, loc="upper left", fontsize=9)

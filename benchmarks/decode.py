@@ -6,13 +6,12 @@ import time
 from pathlib import Path
 from typing import Any
 
+import lowrank
 import report
 import timing
 import torch
 from peft import LoraConfig, get_peft_model
 from transformers import LlamaConfig, LlamaForCausalLM
-
-import lowrank
 
 
 @torch.inference_mode()
@@ -29,7 +28,10 @@ def step_ms(model: Any, batch: int, capture: bool = True, **options: Any) -> rep
         # With a ready mask, transformers has no need to read the device.
         mask = torch.zeros(batch, 1, 1, 1, device="cuda", dtype=torch.bfloat16)
         model(ids, attention_mask=mask, use_cache=False, **options)
-        row["graph"] = timing.replay_us(lambda: model(ids, attention_mask=mask, use_cache=False, **options)) / 1e3
+        row["graph"] = (
+            timing.replay_us(lambda: model(ids, attention_mask=mask, use_cache=False, **options))
+            / 1e3
+        )
     return row
 
 
@@ -38,13 +40,22 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="where to save the results")
     options = parser.parse_args()
     print(report.hardware())
-    shape = LlamaConfig(hidden_size=2048, intermediate_size=8192, num_hidden_layers=16, num_attention_heads=32, num_key_value_heads=8, vocab_size=32000)
+    shape = LlamaConfig(
+        hidden_size=2048,
+        intermediate_size=8192,
+        num_hidden_layers=16,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+        vocab_size=32000,
+    )
     with torch.device("cuda"):
         model = LlamaForCausalLM(shape).bfloat16().eval()
     steps = {"base, batch 1": step_ms(model, 1), "base, batch 8": step_ms(model, 8)}
 
     def lora() -> LoraConfig:
-        return LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM")
+        return LoraConfig(
+            r=16, target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM"
+        )
 
     model = get_peft_model(model, lora(), adapter_name="a0").eval()
     steps["PEFT, one adapter"] = step_ms(model, 1)
@@ -63,7 +74,10 @@ def main() -> None:
     base = eager["base, batch 1"]
     steps["lowrank, one adapter"]["bar"] = base + (eager["PEFT, one adapter"] - base) / 3
     steps["lowrank, eight adapters"]["bar"] = 1.5 * eager["base, batch 8"]
-    rows = [{"step": name} | row | ({"met": row["eager"] <= row["bar"]} if "bar" in row else {}) for name, row in steps.items()]
+    rows = [
+        {"step": name} | row | ({"met": row["eager"] <= row["bar"]} if "bar" in row else {})
+        for name, row in steps.items()
+    ]
     print(report.table(rows))
     report.save(options.json, {"steps": rows})
 

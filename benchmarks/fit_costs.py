@@ -1,7 +1,7 @@
 """Fits the planner's cost model, csrc/lowrank/cost.cpp, to timings from lowrank_tune.
 
 python benchmarks/fit_costs.py problems | build/dev/bin/lowrank_tune > timings
-build/dev/bin/lowrank_tune terms < timings | python benchmarks/fit_costs.py fit
+build/dev/bin/lowrank_tune terms < timings | python benchmarks/fit_costs.py fit > cost_weights.inc
 """
 
 import argparse
@@ -28,7 +28,11 @@ def print_problems(count: int, seed: int) -> None:
         least = draw.choice([8, 1000, 2000])
         most = draw.choice([30000, 30000, 12000, 200000])
         n, m = size(least, most, whole), size(least, most, whole)
-        k = size(draw.choice([1, 8, 16]), max(16, min(2048, 2**25 // (n + m))), whole and draw.random() < 0.8)
+        k = size(
+            draw.choice([1, 8, 16]),
+            max(16, min(2048, 2**25 // (n + m))),
+            whole and draw.random() < 0.8,
+        )
         factor_type = vector_type = draw.choice([0, 0, 1, 1, 1])
         vectors = draw.choice([1, 1, size(2, 16, False), size(2, 16, False), size(4, 64, False)])
         layout = draw.choice([0, 0, 0, 1, 2, 3]) | draw.choice([0, 4])
@@ -72,19 +76,26 @@ def fit_family(problems: list[list[tuple[float, list[float]]]]) -> tuple[np.ndar
 
 
 def print_fit() -> None:
-    timings: dict[int, dict[str, list[tuple[float, list[float]]]]] = defaultdict(lambda: defaultdict(list))
+    timings: dict[int, dict[str, list[tuple[float, list[float]]]]] = defaultdict(
+        lambda: defaultdict(list)
+    )
     for line in sys.stdin:
         problem, _, time, _, role, family, terms = (part.strip() for part in line.split("|"))
         if role in ("planned", "tiles"):
             timings[int(family)][problem].append((float(time), [float(t) for t in terms.split()]))
+    print("// Written by benchmarks/fit_costs.py: microseconds for each of cost_terms().")
     for number, name in FAMILIES.items():
         weights, losses = fit_family(list(timings[number].values()))
-        print(f"// {len(losses)} problems: the choice is {np.mean(losses):.1%} slower than the best on average.")
+        print(
+            f"// {len(losses)} problems: the choice is {np.mean(losses):.1%} slower than the best on average."
+        )
         print(f"constexpr CostTerms {name}{{{', '.join(f'{w:.4g}' for w in weights)}}};")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("step", choices=["problems", "fit"])
     parser.add_argument("--count", type=int, default=400)
     parser.add_argument("--seed", type=int, default=0)

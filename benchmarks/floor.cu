@@ -42,11 +42,13 @@ __global__ void tick(unsigned* counter) { ++*counter; }
 
 }  // namespace
 
-cudaError_t lowrank_read_only(const void* data, int64_t bytes, unsigned* sink, cudaStream_t stream) {
+cudaError_t lowrank_read_only(const void* data, int64_t bytes, unsigned* sink,
+                              cudaStream_t stream) {
   const int64_t words = (bytes + 15) / 16;
   const auto* first = static_cast<const uint4*>(data);
   const int64_t blocks = std::min(kMostBlocks, (words + kThreads - 1) / kThreads);
-  read_only<<<blocks, kThreads, 0, stream>>>(first, words / 2, first + words / 2, words - words / 2, sink);
+  read_only<<<blocks, kThreads, 0, stream>>>(first, words / 2, first + words / 2, words - words / 2,
+                                             sink);
   return cudaGetLastError();
 }
 

@@ -25,7 +25,11 @@ def _cell(value: Any) -> str:
 def table(rows: Sequence[Row], columns: Sequence[str] | None = None) -> str:
     """In Markdown."""
     names = columns or list(dict.fromkeys(name for row in rows for name in row))
-    lines = [names, ["---"] * len(names), *([_cell(row.get(name, "")) for name in names] for row in rows)]
+    lines = [
+        names,
+        ["---"] * len(names),
+        *([_cell(row.get(name, "")) for name in names] for row in rows),
+    ]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 

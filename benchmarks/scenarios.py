@@ -3,13 +3,12 @@
 import functools
 from collections.abc import Callable
 
+import lowrank
 import timing
 import torch
 from cases import Case
 from report import Row
 from torch import Tensor
-
-import lowrank
 
 
 def training() -> list[Row]:
@@ -27,7 +26,9 @@ def training() -> list[Row]:
     ):
         leaves = [part.clone().requires_grad_() for part in case.sets()[0]]
         weights = torch.randn_like(case.eager()(*leaves))
-        eager, ours = (timing.timer_us(step, (f, weights, *leaves)) for f in (case.eager(), case.ours()))
+        eager, ours = (
+            timing.timer_us(step, (f, weights, *leaves)) for f in (case.eager(), case.ours())
+        )
         rows.append({"case": str(case), "eager": eager, "lowrank": ours, "met": ours <= eager})
     return rows
 
@@ -51,7 +52,9 @@ def streams() -> list[Row]:
         row: Row = {"case": str(case)}
         for count in (1, 2, 4):
             lanes = [torch.cuda.Stream() for _ in range(count)]
-            row[f"{count} streams"] = timing.replay_us(functools.partial(work, inputs, lanes)) / len(inputs)
+            row[f"{count} streams"] = timing.replay_us(
+                functools.partial(work, inputs, lanes)
+            ) / len(inputs)
         rows.append(row)
     return rows
 
@@ -68,10 +71,22 @@ def prefill() -> list[Row]:
 
     rows = []
     for k, dtype in ((16, torch.bfloat16), (64, torch.bfloat16), (16, torch.float32)):
-        A, B = (torch.randn(8, *shape, device="cuda", dtype=dtype) / 64 for shape in ((4096, k), (k, 4096)))
+        A, B = (
+            torch.randn(8, *shape, device="cuda", dtype=dtype) / 64
+            for shape in ((4096, k), (k, 4096))
+        )
         x, y = torch.randn(2, 8, 512, 4096, device="cuda", dtype=torch.bfloat16)
-        times = [timing.timer_us(f, (A, B, x, y, torch.arange(8, device="cuda"))) for f in (loop, ours)]
-        rows.append({"case": f"4096, 4096, {k}, {dtype} factors", "loop": times[0], "lowrank": times[1], "met": times[1] <= times[0]})
+        times = [
+            timing.timer_us(f, (A, B, x, y, torch.arange(8, device="cuda"))) for f in (loop, ours)
+        ]
+        rows.append(
+            {
+                "case": f"4096, 4096, {k}, {dtype} factors",
+                "loop": times[0],
+                "lowrank": times[1],
+                "met": times[1] <= times[0],
+            }
+        )
     return rows
 
 
@@ -79,7 +94,9 @@ def preconditioner() -> list[Row]:
     """One use of inv(D + U U^T) at n = 100000, k = 32, by Timer. The bar is 2.5 x."""
     U, v = torch.randn(100_000, 32, device="cuda"), torch.randn(100_000, device="cuda")
     inverse = lowrank.LowRankMatrix(U, U.T, diagonal=torch.rand_like(v) + 1).inverse()
-    eager = timing.timer_us(lambda A, B, d: d * v + A @ (B @ v), (inverse.A, inverse.B, inverse.added_diagonal))
+    eager = timing.timer_us(
+        lambda A, B, d: d * v + A @ (B @ v), (inverse.A, inverse.B, inverse.added_diagonal)
+    )
     ours = timing.timer_us(inverse.__matmul__, (v,))
     return [{"eager": eager, "lowrank": ours, "speed-up": eager / ours, "met": eager >= 2.5 * ours}]
 

@@ -43,19 +43,44 @@ CASES = [
     Case(4096, 4096, 16, bf16, 4096),
     Case(4096, 4096, 16, torch.float16, 4096),
 ]
-COLUMNS = ["case", "kernel", "eager", "compiled", "backend", "cold", "floor", "bar", "met", "fused", "warm", "eager_timer", "timer", "timer_met"]
+COLUMNS = [
+    "case",
+    "kernel",
+    "eager",
+    "compiled",
+    "backend",
+    "cold",
+    "floor",
+    "bar",
+    "met",
+    "fused",
+    "warm",
+    "eager_timer",
+    "timer",
+    "timer_met",
+]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", type=Path, help="where to save the results")
-    parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which takes most of the time")
+    parser.add_argument(
+        "--no-compile",
+        action="store_true",
+        help="leave out torch.compile, which takes most of the time",
+    )
     options = parser.parse_args()
     print(report.hardware())
     rows = []
     for case in tqdm(CASES, desc="shapes"):
         # The other forms have no compiled rival in the bars.
-        compiled = not (options.no_compile or case.form or case.adapters or case.vectors > 16 or case.kind == "other")
+        compiled = not (
+            options.no_compile
+            or case.form
+            or case.adapters
+            or case.vectors > 16
+            or case.kind == "other"
+        )
         rows.append(measure(case, thorough=True, compiled=compiled))
     print(report.table(rows, COLUMNS), end="\n\n")
     others = {}

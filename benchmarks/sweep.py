@@ -43,7 +43,9 @@ def growth() -> list[report.Row]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="default: a fresh one")
+    parser.add_argument(
+        "--seed", type=int, default=random.randrange(10**6), help="default: a fresh one"
+    )
     parser.add_argument("--count", type=int, default=200)
     parser.add_argument("--json", type=Path, help="where to save the results")
     options = parser.parse_args()
@@ -53,14 +55,25 @@ def main() -> None:
     summary = []
     for kind in [*sorted({row["kind"] for row in rows}), "all"]:
         own = [row for row in rows if kind in (row["kind"], "all")]
-        summary.append({
-            "kind": kind, "problems": len(own), "within the bar": sum(row["met"] for row in own),
-            "faster than eager": sum(row["cold"] < row["eager"] for row in own),
-        })
+        summary.append(
+            {
+                "kind": kind,
+                "problems": len(own),
+                "within the bar": sum(row["met"] for row in own),
+                "faster than eager": sum(row["cold"] < row["eager"] for row in own),
+            }
+        )
     worst = sorted(rows, key=lambda row: row["bar"] / row["cold"])[:5]
     grown = growth()
-    print(report.table(summary), report.table(worst, COLUMNS), report.table(grown, [*COLUMNS, "extra bytes"]), sep="\n\n")
-    report.save(options.json, {"seed": options.seed, "summary": summary, "growth": grown, "problems": rows})
+    print(
+        report.table(summary),
+        report.table(worst, COLUMNS),
+        report.table(grown, [*COLUMNS, "extra bytes"]),
+        sep="\n\n",
+    )
+    report.save(
+        options.json, {"seed": options.seed, "summary": summary, "growth": grown, "problems": rows}
+    )
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 // Times the planner's choices on the GPU, for benchmarks/fit_costs.py.
 //
-//   lowrank_tune < problems   prints "problem | choice | cold us | floor us | role" for many choices
-//   lowrank_tune terms < that output   prints the cost model's terms for each line; needs no GPU
+//   lowrank_tune < problems   prints "problem | choice | cold us | floor us | role" for many
+//   choices lowrank_tune terms < that output   prints the cost model's terms for each line; needs
+//   no GPU
 //
 // A problem is "n k m vectors factor_type vector_type layout pairs". Types count as DType does. The
 // layout's bits make B, A and X column-major.
@@ -14,6 +15,7 @@
 #include <stdexcept>
 
 #include "floor.h"
+#include "lowrank/choice.h"
 #include "lowrank/cost.h"
 #include "lowrank/launch.h"
 
@@ -42,8 +44,11 @@ struct Spec {
   // Lays the operands out from `base`, and moves it past them.
   Problem place(char*& base, const void* index) const {
     const auto matrix = [&](int64_t rows, int64_t cols, int type, bool column_major, int count) {
-      const Matrix result{base, column_major ? 1 : cols, column_major ? rows : 1,
-                          {0, count > 0 ? rows * cols : 0}, static_cast<DType>(type)};
+      const Matrix result{base,
+                          column_major ? 1 : cols,
+                          column_major ? rows : 1,
+                          {0, count > 0 ? rows * cols : 0},
+                          static_cast<DType>(type)};
       base += round_up<int64_t>(rows * cols * std::max(1, count) * size_of(result.type), 512);
       return result;
     };
@@ -58,19 +63,19 @@ struct Spec {
 };
 
 std::istream& operator>>(std::istream& in, Spec& s) {
-  return in >> s.n >> s.k >> s.m >> s.vectors >> s.factor_type >> s.vector_type >> s.layout >> s.pairs;
+  return in >> s.n >> s.k >> s.m >> s.vectors >> s.factor_type >> s.vector_type >> s.layout >>
+         s.pairs;
 }
 
 Choice read_choice(std::istream& in) {
   Choice c;
-  in >> c.group >> c.down_rows >> c.splits >> c.up_rows >> c.prefetch_b_kib >> c.prefetch_a_kib >> c.ahead_kib;
+  in >> c.group >> c.down_rows >> c.splits >> c.up_rows;
   return c;
 }
 
 std::string text_of(const Choice& c) {
   std::ostringstream out;
-  out << c.group << ' ' << c.down_rows << ' ' << c.splits << ' ' << c.up_rows << ' '
-      << c.prefetch_b_kib << ' ' << c.prefetch_a_kib << ' ' << c.ahead_kib;
+  out << c.group << ' ' << c.down_rows << ' ' << c.splits << ' ' << c.up_rows;
   return out.str();
 }
 
@@ -85,7 +90,8 @@ class Bench {
     target_.scratch = allocate<char>(kFlushBytes);
     // Bits that are modest numbers in every type.
     std::vector<uint16_t> noise(size_t{8} << 20);
-    std::ranges::generate(noise, [random = std::mt19937()]() mutable { return random() & 0x83ff | 0x3c00; });
+    std::ranges::generate(
+        noise, [random = std::mt19937()]() mutable { return random() & 0x83ff | 0x3c00; });
     const auto bytes = static_cast<int64_t>(noise.size() * 2);
     check(cudaMemcpy(pool_, noise.data(), bytes, cudaMemcpyHostToDevice));
     for (int64_t at = bytes; at < kPoolBytes; at += bytes) {
@@ -104,8 +110,10 @@ class Bench {
     set_bytes_ = end - pool_;
     calls_ = static_cast<int>(std::clamp<int64_t>((int64_t{400} << 20) / set_bytes_, 4, 24));
     const double ticks = replay([](char*) {});
-    const double floor =
-        replay([&](char* set) { check(lowrank_read_only(set, set_bytes_, sink_, target_.stream)); }) - ticks;
+    const double floor = replay([&](char* set) {
+                           check(lowrank_read_only(set, set_bytes_, sink_, target_.stream));
+                         }) -
+                         ticks;
 
     std::map<std::string, double> seen;
     const auto measure = [&](const Choice& choice, const std::string& role) {
@@ -114,8 +122,10 @@ class Bench {
       const auto [entry, fresh] = seen.try_emplace(text_of(choice) + (role == "fused" ? role : ""));
       if (!fresh) return entry->second;
       target_.schedule = role == "fused" ? Schedule::kFused : Schedule::kChained;
-      entry->second =
-          replay([&](char* set) { check(launch(spec.place(set, index_), shape, *plan, target_)); }) - ticks;
+      entry->second = replay([&](char* set) {
+                        check(launch(spec.place(set, index_), shape, *plan, target_));
+                      }) -
+                      ticks;
       std::cout << line << " | " << text_of(choice) << " | " << entry->second << " | " << floor
                 << " | " << role << '\n';
       return entry->second;
@@ -126,13 +136,13 @@ class Bench {
  private:
   using Measure = std::function<double(const Choice&, const std::string&)>;
 
-  // From the planner's own choice: each down phase, each up phase, then the fixed rules.
+  // From the planner's own choice: each down phase, then each up phase.
   void search(const Shape& shape, const Measure& measure) const {
     Choice best = best_choice(shape, target_.device).value_or(Choice{});
     double least = measure(best, "planned");
     measure(best, "fused");
-    const auto attempt = [&](const Choice& choice, const char* role) {
-      const double time = measure(choice, role);
+    const auto attempt = [&](const Choice& choice) {
+      const double time = measure(choice, "tiles");
       if (time < least) best = choice;
       least = std::min(least, time);
     };
@@ -140,22 +150,13 @@ class Bench {
     for (const Choice start = best; const Choice& choice : all) {
       Choice mixed = choice;
       mixed.up_rows = start.up_rows;
-      attempt(mixed, "tiles");
+      attempt(mixed);
     }
     for (const Choice start = best; const Choice& choice : all) {
       Choice mixed = start;
       mixed.up_rows = choice.up_rows;
-      attempt(mixed, "tiles");
+      attempt(mixed);
     }
-    const auto vary = [&](int Choice::* rule, std::initializer_list<int> values, const char* role) {
-      for (Choice choice = best; const int value : values) {
-        choice.*rule = value;
-        attempt(choice, role);
-      }
-    };
-    vary(&Choice::prefetch_b_kib, {0, 1024, 2048, 4096, 16384}, "prefetch_b");
-    vary(&Choice::prefetch_a_kib, {0, 2048, 4096, 8192}, "prefetch_a");
-    vary(&Choice::ahead_kib, {0, 64, 96, 128, 192}, "ahead");
     measure(best, "fused");
   }
 

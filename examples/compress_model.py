@@ -6,9 +6,8 @@ import tempfile
 from pathlib import Path
 
 import torch
-from torch import nn
-
 from lowrank.nn import LowRankLinear
+from torch import nn
 
 
 def compress(model: nn.Module, rank: int, keep_values: bool = True) -> nn.Module:
@@ -19,7 +18,14 @@ def compress(model: nn.Module, rank: int, keep_values: bool = True) -> nn.Module
         if keep_values:
             smaller = LowRankLinear.from_linear(layer, rank)
         else:
-            smaller = LowRankLinear(layer.in_features, layer.out_features, rank, layer.bias is not None, layer.weight.device, layer.weight.dtype)
+            smaller = LowRankLinear(
+                layer.in_features,
+                layer.out_features,
+                rank,
+                layer.bias is not None,
+                layer.weight.device,
+                layer.weight.dtype,
+            )
         model.set_submodule(name, smaller)
     return model
 
@@ -34,7 +40,9 @@ def main() -> None:
     torch.set_grad_enabled(False)
 
     def build() -> nn.Module:
-        return nn.Sequential(nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width)).to(device)
+        return nn.Sequential(
+            nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width)
+        ).to(device)
 
     # Random weights do not compress, so these get singular values that fall off.
     dense = build()
@@ -44,7 +52,9 @@ def main() -> None:
 
     small = compress(copy.deepcopy(dense), options.rank)
     x = torch.randn(8, width, device=device)
-    counts = [sum(parameter.numel() for parameter in model.parameters()) for model in (dense, small)]
+    counts = [
+        sum(parameter.numel() for parameter in model.parameters()) for model in (dense, small)
+    ]
     print(f"parameters: {counts[0]} -> {counts[1]}")
     print(f"relative error: {(small(x) - dense(x)).norm() / dense(x).norm():.4f}")
 

@@ -3,11 +3,10 @@
 import argparse
 import time
 
+import lowrank
 import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, LlamaConfig
-
-import lowrank
 
 
 def main() -> None:
@@ -21,12 +20,24 @@ def main() -> None:
     if options.model:
         base = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
     else:
-        shape = LlamaConfig(hidden_size=options.width, intermediate_size=2 * options.width, num_hidden_layers=4, num_attention_heads=4, vocab_size=1000)
+        shape = LlamaConfig(
+            hidden_size=options.width,
+            intermediate_size=2 * options.width,
+            num_hidden_layers=4,
+            num_attention_heads=4,
+            vocab_size=1000,
+        )
         base = AutoModelForCausalLM.from_config(shape)
 
     # Random adapters stand in for trained ones, which model.load_adapter(path, name) would bring.
     def adapter(rank: int) -> LoraConfig:
-        return LoraConfig(r=rank, lora_alpha=1, target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM")
+        return LoraConfig(
+            r=rank,
+            lora_alpha=1,
+            target_modules="all-linear",
+            init_lora_weights=False,
+            task_type="CAUSAL_LM",
+        )
 
     model = get_peft_model(base, adapter(8), adapter_name="small")
     model.add_adapter("large", adapter(32))
@@ -37,7 +48,13 @@ def main() -> None:
     def generate(label: str) -> list[list[int]]:
         for _ in range(2):  # The first run warms up.
             start = time.perf_counter()
-            tokens = model.generate(input_ids=prompts, adapter_names=names, max_new_tokens=options.tokens, do_sample=False, pad_token_id=0).tolist()
+            tokens = model.generate(
+                input_ids=prompts,
+                adapter_names=names,
+                max_new_tokens=options.tokens,
+                do_sample=False,
+                pad_token_id=0,
+            ).tolist()
         print(f"{label}: {(time.perf_counter() - start) * 1e3:.0f} ms on {device}")
         return tokens
 

@@ -4,10 +4,9 @@ preconditioner inv(noise I + L L^T), where L is a pivoted Cholesky factor of K."
 import argparse
 from collections.abc import Callable
 
+import lowrank
 import torch
 from torch import Tensor
-
-import lowrank
 
 
 def pivoted_cholesky(K: Tensor, rank: int) -> Tensor:
@@ -22,7 +21,9 @@ def pivoted_cholesky(K: Tensor, rank: int) -> Tensor:
     return L
 
 
-def conjugate_gradients(matrix: Tensor, y: Tensor, precondition: Callable[[Tensor], Tensor]) -> tuple[Tensor, int]:
+def conjugate_gradients(
+    matrix: Tensor, y: Tensor, precondition: Callable[[Tensor], Tensor]
+) -> tuple[Tensor, int]:
     x, residual = torch.zeros_like(y), y.clone()
     direction = precondition(residual).clone()
     size = residual @ direction

@@ -5,9 +5,8 @@ import statistics
 import time
 from collections.abc import Callable
 
-import torch
-
 import lowrank
+import torch
 
 
 def milliseconds(work: Callable[[], None]) -> float:
@@ -36,9 +35,13 @@ def main() -> None:
         for i, (*inputs, output) in enumerate(chunks):
             with torch.cuda.stream(lanes[i % len(lanes)]):
                 operands = [tensor.cuda(non_blocking=True) for tensor in inputs]
-                output.copy_(lowrank.matmul(*operands) if compute else operands[2], non_blocking=True)
+                output.copy_(
+                    lowrank.matmul(*operands) if compute else operands[2], non_blocking=True
+                )
 
-    print(f"{options.problems} products of 8 x 8 x 8 with 8 vectors on {torch.cuda.get_device_name()}")
+    print(
+        f"{options.problems} products of 8 x 8 x 8 with 8 vectors on {torch.cuda.get_device_name()}"
+    )
     print(f"copies alone {milliseconds(lambda: run(streams, compute=False)):8.2f} ms")
     print(f"serial       {milliseconds(lambda: run(streams[:1])):8.2f} ms")
     y.fill_(torch.nan)

@@ -24,8 +24,9 @@ std::vector<int> group_sizes(const Shape& shape, Family family) {
   if (family == Family::kTensorCore) most = kTensorVectors;
   if (shape.factor_type == DType::kFloat32 && !shape.indexed) most = kManyVectors;
   const auto even = [&](int64_t limit) {
-    return static_cast<int>(shape.indexed ? std::min(shape.vectors, limit)
-                                          : ceil_div(shape.vectors, ceil_div(shape.vectors, limit)));
+    return static_cast<int>(shape.indexed
+                                ? std::min(shape.vectors, limit)
+                                : ceil_div(shape.vectors, ceil_div(shape.vectors, limit)));
   };
   if (most == kFewVectors || shape.vectors <= most / 2) return {even(most)};
   return {even(most), even(most / 2)};
@@ -39,8 +40,8 @@ std::vector<int> tile_heights(const Shape& shape, const Device& device, Family f
   const int64_t rows = ceil_div<int64_t>(shape.rows(phase), 1 << limits.period_log2);
   std::vector<int> heights;
   const auto add = [&](int64_t wanted) {
-    const auto height = static_cast<int>(
-        std::clamp<int64_t>(round_up<int64_t>(wanted, limits.multiple), limits.multiple, limits.most));
+    const auto height = static_cast<int>(std::clamp<int64_t>(
+        round_up<int64_t>(wanted, limits.multiple), limits.multiple, limits.most));
     if (std::ranges::find(heights, height) == heights.end()) heights.push_back(height);
   };
   for (int eighths = 32; eighths > 0; eighths /= 2) {
@@ -73,20 +74,29 @@ Plan grouped_plan(const Shape& shape, Family family, int group, int splits) {
   return plan;
 }
 
-// Only a factor that lies in one piece is worth fetching by its addresses.
-int prefetch_bytes(const Shape& shape, const Plan& plan, Phase phase, int64_t kib) {
+// The first 2 MB of B gain 0.15 to 0.5 us, and more delay the loads that are waited for. Any
+// prefetch of A loses, since the up phase's own loads are in flight by then. Only a B in one piece
+// is fetched by its addresses, and a stack only if every pair may be in use.
+int prefetch_bytes(const Shape& shape, const Plan& plan) {
+  constexpr int64_t kMostBytes = int64_t{2} << 20;
   constexpr int64_t kMostShareBytes = int64_t{256} << 10;
-  const int64_t span_bytes = shape.factor[phase].span * size_of(shape.factor_type);
-  if (span_bytes > 2 * shape.factor_bytes(phase)) return 0;
-  const int64_t bytes = std::min({span_bytes, kib << 10, kMostShareBytes * plan.tiling[kDown].tasks()});
-  return static_cast<int>(bytes / kWordBytes * kWordBytes);
+  constexpr int64_t kMostBlocks = 4096;
+  const int64_t span_bytes = shape.factor[kDown].span * size_of(shape.factor_type);
+  const int64_t blocks = int64_t{plan.tiling[kDown].tasks()} * plan.grid_y;
+  if (span_bytes > 2 * shape.factor_bytes(kDown) * std::max<int64_t>(1, shape.pairs) ||
+      shape.pairs > shape.vectors || plan.grid_z > 1 || blocks > kMostBlocks) {
+    return 0;
+  }
+  return static_cast<int>(std::min({span_bytes, kMostBytes, kMostShareBytes * blocks}) /
+                          kWordBytes * kWordBytes);
 }
 
 }  // namespace
 
 int64_t busy_groups(const Shape& shape, int group) {
   const int64_t turns = ceil_div<int64_t>(shape.vectors, group);
-  return shape.indexed ? std::max(turns, std::min(shape.pairs, shape.vectors)) : turns * shape.batch;
+  return shape.indexed ? std::max(turns, std::min(shape.pairs, shape.vectors))
+                       : turns * shape.batch;
 }
 
 std::vector<Choice> choices(const Shape& shape, const Device& device) {
@@ -105,7 +115,7 @@ std::vector<Choice> choices(const Shape& shape, const Device& device) {
     for (int splits = 1; splits <= kMaxSplits; splits *= 2) {
       for (const int down_rows : tile_heights(shape, device, family, kDown, splits * groups)) {
         for (const int up_rows : up_heights) {
-          all.push_back(with_fixed_rules(shape, {group, down_rows, splits, up_rows}));
+          all.push_back({group, down_rows, splits, up_rows});
         }
       }
       const bool fills_device = splits * groups >= int64_t{device.sms} * kBlocksPerSm;
@@ -125,14 +135,9 @@ std::optional<Plan> plan_of(const Shape& shape, const Device& device, const Choi
   // The lanes that share the splits of a word are all of one warp and one vector.
   const int layers = gather_shape(plan.family == Family::kShuffle).layers;
   plan.gather_log2 = ceil_log2(ceil_div(choice.splits, layers));
-  if (1 << plan.gather_log2 > std::min(kWarpSize, kThreads >> ceil_log2(plan.group))) return std::nullopt;
-  plan.prefetch = {prefetch_bytes(shape, plan, kDown, choice.prefetch_b_kib),
-                   prefetch_bytes(shape, plan, kUp, choice.prefetch_a_kib)};
-  const Layout& a = shape.factor[kUp];
-  if (!a.depth_major && a.span == shape.n * shape.k) {
-    const int64_t tile_bytes = shape.k * choice.up_rows * size_of(shape.factor_type);
-    plan.ahead_bytes = static_cast<int>(std::min<int64_t>(tile_bytes, int64_t{choice.ahead_kib} << 10) / kWordBytes * kWordBytes);
-  }
+  if (1 << plan.gather_log2 > std::min(kWarpSize, kThreads >> ceil_log2(plan.group)))
+    return std::nullopt;
+  plan.prefetch_bytes = prefetch_bytes(shape, plan);
   return plan;
 }
 
@@ -156,7 +161,8 @@ Plan generic_plan(const Shape& shape) {
   for (const Phase phase : {kDown, kUp}) {
     Tiling& tiling = plan.tiling[phase];
     tiling.tile_rows = static_cast<int16_t>(phase == kDown ? kWarps : 8 * kWarps);
-    tiling.row_tiles = std::max(1, ceil_div<int>(static_cast<int>(shape.rows(phase)), tiling.tile_rows));
+    tiling.row_tiles =
+        std::max(1, ceil_div<int>(static_cast<int>(shape.rows(phase)), tiling.tile_rows));
     tiling.segment = static_cast<int>(shape.depth(phase));
     tiling.shared_bytes = kGroupListBytes;
   }

@@ -14,9 +14,6 @@ struct Choice {
   int down_rows = 0;
   int splits = 1;
   int up_rows = 0;
-  int prefetch_b_kib = 0;
-  int prefetch_a_kib = 0;
-  int ahead_kib = 0;
 };
 
 // None if the tiled kernel cannot read the factors.

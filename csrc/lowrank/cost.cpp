@@ -1,29 +1,124 @@
 #include "lowrank/cost.h"
 
 #include <algorithm>
+#include <cmath>
+#include <numeric>
 
+#include "lowrank/choice.h"
+#include "lowrank/schedule.h"
 #include "lowrank/tiling.h"
 
 namespace lowrank {
+namespace {
 
-Choice with_fixed_rules(const Shape& shape, Choice choice) {
-  (void)shape;
-  choice.prefetch_b_kib = 2048;
-  return choice;
+#include "lowrank/cost_weights.inc"
+
+constexpr double kMegabyte = 1e6;
+
+double real(int64_t value) { return static_cast<double>(value); }
+
+// One phase of a plan, in the quantities that its terms are made of.
+struct Load {
+  double blocks;
+  double waves;
+  double per_sm;  // Blocks, on the busiest SM.
+  double tile_bytes;
+  double vector_bytes;  // That a block reads.
+};
+
+Load load_of(const Shape& shape, const Device& device, const Plan& plan, Phase phase) {
+  const Tiling& tiling = plan.tiling[phase];
+  const int shared = std::max(plan.tiling[kDown].shared_bytes, plan.tiling[kUp].shared_bytes);
+  const double groups = real(busy_groups(shape, plan.group));
+  const double blocks = groups * tiling.tasks();
+  const double vectors = real(shape.vectors * shape.batch) / groups;
+  const int weight_size = phase == kDown
+                              ? size_of(shape.vector_type)
+                              : sum_size_of(shape.factor_type) << plan.tiling[kDown].splits_log2;
+  const double rows = real(std::min<int64_t>(tiling.tile_rows, shape.rows(phase)));
+  return {blocks, std::ceil(blocks / (device.sms * resident_blocks(device, shared))),
+          std::ceil(blocks / device.sms), rows * tiling.segment * size_of(shape.factor_type),
+          vectors * tiling.segment * weight_size};
+}
+
+std::array<double, kPhaseTerms> phase_terms(const Shape& shape, const Device& device,
+                                            const Plan& plan, Phase phase) {
+  const Tiling& tiling = plan.tiling[phase];
+  const auto [blocks, waves, per_sm, tile_bytes, vector_bytes] =
+      load_of(shape, device, plan, phase);
+  const WalkWork work = walk_work(shape, plan, phase, tiling);
+  const double octets = plan.group > kManyVectors              ? 2
+                        : plan.family == Family::kRegisterTile ? ceil_div(plan.group, kFewVectors)
+                                                               : 1;
+  const double words = real(work.words) * octets;
+  const double vector_words = std::ceil(vector_bytes / (kThreads * kWordBytes));
+  const bool scattered =
+      phase == kDown ? tiling.ragged : tiling.ragged || plan.tiling[kDown].splits_log2 > 0;
+  const int store_rows =
+      plan.family == Family::kShuffle ? kThreads : 4 * kThreads >> ceil_log2(plan.group);
+  const double stores = ceil_div<int>(tiling.tile_rows, store_rows);
+  const double line_bytes = (shape.factor[phase].depth_major ? tiling.tile_rows : tiling.segment) *
+                            size_of(shape.factor_type);
+  const double stride_bytes = real(shape.factor[phase].line_stride * size_of(shape.factor_type));
+  const bool whole_lines = line_bytes >= stride_bytes && tiling.period_log2 == 0;
+  const double megabytes = blocks * tile_bytes / kMegabyte;
+  return {
+      blocks / device.sms,
+      real(tiling.tasks()) * plan.grid_y * real(plan.grid_z) / device.sms,  // With the idle ones.
+      waves - 1,
+      per_sm - 1,
+      per_sm * tile_bytes * device.sms / kMegabyte,
+      // One SM draws about three times its share of the bandwidth at most.
+      std::max(0.0, per_sm * tile_bytes * device.sms / kMegabyte / 3 - megabytes),
+      whole_lines ? 0 : megabytes * 32 / std::max(32.0, line_bytes),
+      waves * real(work.rounds - 1),
+      waves * words,
+      per_sm * words,
+      waves * real(work.steps),
+      per_sm * real(work.steps),
+      per_sm * vector_bytes * device.sms / kMegabyte,
+      blocks * vector_bytes / kMegabyte,
+      scattered ? waves * vector_words : 0,
+      scattered ? per_sm * vector_words : 0,
+      waves * stores,
+      waves * stores * tiling.parts_log2,
+  };
+}
+
+}  // namespace
+
+CostTerms cost_terms(const Shape& shape, const Device& device, const Plan& plan) {
+  const Load down = load_of(shape, device, plan, kDown);
+  const Load up = load_of(shape, device, plan, kUp);
+  const int shared = std::max(plan.tiling[kDown].shared_bytes, plan.tiling[kUp].shared_bytes);
+  const double slots = device.sms * resident_blocks(device, shared);
+  const double held = std::min<double>(
+      up.tile_bytes, words_in_flight(plan.family, shape.indexed) * kThreads * kWordBytes);
+  const double a_bytes = up.blocks * up.tile_bytes;
+  const double distinct = real(shape.indexed ? std::min(shape.pairs, shape.vectors) : shape.batch);
+  const double factor_bytes = distinct * real(shape.factor_bytes(kDown) + shape.factor_bytes(kUp));
+  CostTerms terms{
+      1,
+      factor_bytes / kMegabyte,
+      (down.blocks * down.tile_bytes + a_bytes) / kMegabyte,  // With what L2 serves again.
+      // What of A is not on its way while B X is awaited.
+      std::min(4.0, (a_bytes - std::min(up.blocks, slots) * held) / kMegabyte),
+      // Blocks of the up phase that find no room until the down phase ends.
+      std::clamp((down.blocks + up.blocks - slots) / up.blocks, 0.0, 1.0),
+      real(plan.gather_log2),
+      shape.indexed ? 1.0 : 0.0,
+  };
+  std::ranges::copy(phase_terms(shape, device, plan, kDown), terms.end() - 2 * kPhaseTerms);
+  std::ranges::copy(phase_terms(shape, device, plan, kUp), terms.end() - kPhaseTerms);
+  return terms;
 }
 
 double kernel_microseconds(const Shape& shape, const Device& device, const Plan& plan) {
-  const auto groups = static_cast<double>(busy_groups(shape, plan.group));
-  double total = 0;
-  for (const Phase phase : {kDown, kUp}) {
-    const Tiling& tiling = plan.tiling[phase];
-    const double blocks = groups * tiling.tasks();
-    const double bytes = double(tiling.segment) * (tiling.tile_rows * size_of(shape.factor_type) + plan.group * (phase == kDown ? size_of(shape.vector_type) : 4 << plan.tiling[kDown].splits_log2));
-    total += std::max(ceil_div<int64_t>(blocks, device.sms) * bytes / 50e3, blocks * bytes / 3e6) + blocks * 0.001;
-    const WalkWork w = walk_work(shape, plan, phase, tiling);
-    total += (0.3 * w.rounds + 0.02 * w.words) * ceil_div<int64_t>(blocks, 2 * device.sms);
-  }
-  return total;
+  const CostTerms& weights = plan.family == Family::kShuffle      ? kShuffleCosts
+                             : plan.family == Family::kTensorCore ? kTensorCoreCosts
+                                                                  : kRegisterTileCosts;
+  const CostTerms terms = cost_terms(shape, device, plan);
+  return std::inner_product(terms.begin(), terms.end(), weights.begin(), 0.0);
 }
 
 }  // namespace lowrank

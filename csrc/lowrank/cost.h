@@ -1,14 +1,18 @@
-// What a plan is expected to cost.
+// What a plan is expected to cost: a weighted sum of counts, fitted to timings on an H100 by
+// benchmarks/fit_costs.py. Run that again after changing a kernel or a count.
 #pragma once
 
-#include "lowrank/choice.h"
+#include <array>
+
+#include "lowrank/plan.h"
 
 namespace lowrank {
 
+inline constexpr size_t kPhaseTerms = 18;
+using CostTerms = std::array<double, 2 * kPhaseTerms + 7>;
+
+// For the tiled kernel.
+CostTerms cost_terms(const Shape& shape, const Device& device, const Plan& plan);
 double kernel_microseconds(const Shape& shape, const Device& device, const Plan& plan);
-
-Choice with_fixed_rules(const Shape& shape, Choice choice);
-
-inline std::array<double, 1> cost_terms(const Shape&, const Device&, const Plan&) { return {}; }
 
 }  // namespace lowrank

@@ -19,7 +19,8 @@ const char* name_of(const Launches& launches) {
 }  // namespace
 
 const char* name_of(Family family) {
-  constexpr std::array kNames{"aten", "warp-shuffle", "register-tile", "tensor-core", "small-batch", "generic"};
+  constexpr std::array kNames{"aten",        "warp-shuffle", "register-tile",
+                              "tensor-core", "small-batch",  "generic"};
   return kNames.at(static_cast<size_t>(family));
 }
 
@@ -38,8 +39,8 @@ std::string describe(const Shape& shape, const Plan& plan, const Launches& launc
     for (const Phase phase : {kDown, kUp}) {
       const Tiling& tiling = plan.tiling[phase];
       text << (phase == kDown ? "\nB v: " : "\nA (B v): ") << tiling.row_tiles << " x "
-           << (1 << tiling.splits_log2) << " tiles of " << tiling.tile_rows << " x " << tiling.segment
-           << ", " << name_of(shape.factor[phase]);
+           << (1 << tiling.splits_log2) << " tiles of " << tiling.tile_rows << " x "
+           << tiling.segment << ", " << name_of(shape.factor[phase]);
     }
   }
   for (int i = 0; i < launches.count; ++i) {

@@ -44,8 +44,9 @@ cudaError_t launch_grid(const Kernel& kernel, const Plan& plan, const Launch& la
   for (args.first_z = 0; args.first_z < plan.grid_z && error == cudaSuccess;
        args.first_z += kMaxGridZ) {
     const dim3 grid(launch.grid_x, plan.grid_y, std::min(kMaxGridZ, plan.grid_z - args.first_z));
-    const cudaLaunchConfig_t config{grid, dim3(launch.threads), static_cast<size_t>(launch.shared_bytes),
-                                    target.stream, attributes.data(), count};
+    const cudaLaunchConfig_t config{
+        grid,          dim3(launch.threads), static_cast<size_t>(launch.shared_bytes),
+        target.stream, attributes.data(),    count};
     error = cudaLaunchKernelExC(&config, kernel.function, parameters.data());
   }
   if (error != cudaSuccess) cudaGetLastError();  // The caller has it now.
@@ -80,7 +81,8 @@ cudaError_t query_device(Device& device) {
   get(cudaDevAttrMaxSharedMemoryPerBlockOptin, device.shared_per_block);
   get(cudaDevAttrCooperativeLaunch, cooperative);
   cudaFuncAttributes attributes{};
-  if (error == cudaSuccess) error = cudaFuncGetAttributes(&attributes, guard_kernel_entry().function);
+  if (error == cudaSuccess)
+    error = cudaFuncGetAttributes(&attributes, guard_kernel_entry().function);
   if (error != cudaSuccess) cudaGetLastError();
   device.cooperative = cooperative != 0;
   device.target = attributes.ptxVersion;
@@ -92,10 +94,12 @@ cudaError_t launch(const Problem& problem, const Shape& shape, const Plan& plan,
   Args args = make_args(problem, shape, plan, target.scratch);
   // Filling a table takes as long as all else here, so a problem without a list shares one.
   static PairTable no_table;
-  if (problem.list.empty()) return launch_phases(shape, plan, args, no_table, target, target.schedule);
+  if (problem.list.empty())
+    return launch_phases(shape, plan, args, no_table, target, target.schedule);
   cudaError_t error = cudaSuccess;
   PairTable table;
-  for (; args.first_pair < args.index.pairs && error == cudaSuccess; args.first_pair += kPairsPerLaunch) {
+  for (; args.first_pair < args.index.pairs && error == cudaSuccess;
+       args.first_pair += kPairsPerLaunch) {
     args.listed_pairs = std::min(kPairsPerLaunch, args.index.pairs - args.first_pair);
     std::copy_n(problem.list.begin() + args.first_pair, args.listed_pairs, table.begin());
     error = launch_phases(shape, plan, args, table, target, target.schedule);

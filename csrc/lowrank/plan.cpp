@@ -31,12 +31,13 @@ Plan make_plan(const Shape& shape, const Device& device) {
     plan.packing = *packing;
     return plan;
   }
-  if (!shape.indexed && shape.vectors > 64) return library("it is faster for this many vectors");
+  if (!shape.indexed && shape.vectors > 256) return library("it is faster for this many vectors");
   const std::optional<Choice> choice = best_choice(shape, device);
   if (const auto plan = choice ? plan_of(shape, device, *choice) : std::nullopt) return *plan;
   if (shape.indexed) return generic_plan(shape);
   const bool strided = !shape.factor[kDown].contiguous || !shape.factor[kUp].contiguous;
-  return library(strided ? "a factor is neither row- nor column-major" : "the vectors do not fit in shared memory");
+  return library(strided ? "a factor is neither row- nor column-major"
+                         : "the vectors do not fit in shared memory");
 }
 
 }  // namespace lowrank

@@ -154,11 +154,9 @@ struct Plan {
   Family family = Family::kLibrary;
   uint8_t gather_log2 = 0;  // Lanes that share the summing of one word of B X over its splits.
   uint8_t copies_log2 = 0;  // Blocks that share the vectors of one pair.
-  int group = 1;       // The most vectors that a task multiplies at once.
-  int rank_pitch = 0;  // Elements from one vector of B X to the next.
-  // By phase: the first bytes of its factor, which the down phase asks L2 to fetch early.
-  std::array<int, 2> prefetch{};
-  int ahead_bytes = 0;  // The first bytes of its tile that each block of the up phase asks for.
+  int group = 1;            // The most vectors that a task multiplies at once.
+  int rank_pitch = 0;       // Elements from one vector of B X to the next.
+  int prefetch_bytes = 0;   // Of B, which the down phase asks L2 for before all else.
   std::array<Tiling, 2> tiling{};
   int grid_y = 1;      // Groups of vectors, or the pairs of an index.
   int64_t grid_z = 1;  // Problems, or the windows of an index.

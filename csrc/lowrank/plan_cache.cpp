@@ -13,7 +13,8 @@ struct Hash {
     constexpr uint64_t kGoldenRatio = 0x9e3779b97f4a7c15U;
     const Shape& shape = key.first;
     uint64_t hash = 0;
-    for (const int64_t part : {shape.n, shape.k, shape.m, shape.vectors, shape.batch, shape.pairs, shape.x.span}) {
+    for (const int64_t part :
+         {shape.n, shape.k, shape.m, shape.vectors, shape.batch, shape.pairs, shape.x.span}) {
       hash = (hash + static_cast<uint64_t>(part)) * kGoldenRatio;
     }
     return hash;

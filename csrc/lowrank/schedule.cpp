@@ -17,7 +17,9 @@ Launches launches_of(const Shape& shape, const Plan& plan, const Device& device,
   const bool starts_early = dependent && schedule == Schedule::kFused;
   if (plan.family == Family::kSmallBatch) {
     const auto blocks = static_cast<int>(ceil_div<int64_t>(shape.batch, plan.packing.problems));
-    return {{Launch{blocks, kSmallThreads, plan.packing.shared_bytes, kDown, kUp, false, starts_early}}, 1};
+    return {
+        {Launch{blocks, kSmallThreads, plan.packing.shared_bytes, kDown, kUp, false, starts_early}},
+        1};
   }
   const Tiling& down = plan.tiling[kDown];
   const Tiling& up = plan.tiling[kUp];

@@ -14,7 +14,8 @@ Layout layout_of(const Matrix& matrix, int64_t outer, int64_t depth, bool depth_
   layout.depth_major = depth_major;
   layout.line_stride = depth_major ? matrix.col_stride : matrix.row_stride;
   layout.span = (outer - 1) * matrix.row_stride + (depth - 1) * matrix.col_stride + 1;
-  layout.contiguous = depth_major ? matrix.row_stride == 1 || outer == 1 : matrix.col_stride == 1 || depth == 1;
+  layout.contiguous =
+      depth_major ? matrix.row_stride == 1 || outer == 1 : matrix.col_stride == 1 || depth == 1;
   layout.problems_aligned = reinterpret_cast<uintptr_t>(matrix.data) % kWordBytes == 0 &&
                             std::ranges::all_of(matrix.batch_stride, on_word);
   layout.aligned = layout.problems_aligned && on_word(layout.line_stride);
@@ -30,7 +31,10 @@ bool is_depth_major(const Matrix& matrix, int64_t outer, int64_t depth) {
 Layout layout_of_list(const Problem& problem, Phase phase) {
   const auto matrix_of = [&](const Pair& pair) {
     const Pair::Factor& factor = pair.factor[phase];
-    return Matrix{const_cast<void*>(factor.data), factor.row_stride, factor.col_stride, {},
+    return Matrix{const_cast<void*>(factor.data),
+                  factor.row_stride,
+                  factor.col_stride,
+                  {},
                   problem.factor[phase].type};
   };
   const int64_t rows = problem.rows(phase);
@@ -44,7 +48,8 @@ Layout layout_of_list(const Problem& problem, Phase phase) {
                                  phase == kDown ? depth : pair.rank, layout.depth_major);
     const int64_t bytes = pair.rank * size_of(problem.factor[phase].type);
     layout.contiguous &= own.contiguous;
-    layout.aligned &= own.aligned && (phase == kDown || layout.depth_major || bytes % kWordBytes == 0);
+    layout.aligned &=
+        own.aligned && (phase == kDown || layout.depth_major || bytes % kWordBytes == 0);
     layout.line_stride |= own.line_stride;
   }
   return layout;
@@ -72,6 +77,9 @@ Shape shape_of(const Problem& problem) {
     shape.factor[phase] = problem.list.empty()
                               ? layout_of(factor, rows, depth, is_depth_major(factor, rows, depth))
                               : layout_of_list(problem, phase);
+  }
+  if (shape.indexed && problem.list.empty()) {
+    shape.factor[kDown].span += (shape.pairs - 1) * problem.factor[kDown].batch_stride[1];
   }
   Matrix vectors = problem.x;
   std::swap(vectors.row_stride, vectors.col_stride);

@@ -14,7 +14,7 @@ inline constexpr int kWordBytes = 16;
 // An operand is a set of lines, each running along its most nearly contiguous dimension.
 struct Layout {
   int64_t line_stride = 0;   // In elements. For a list, the bits of all its strides.
-  int64_t span = 0;          // Elements from the first to the last of one matrix.
+  int64_t span = 0;          // Elements from the first to the last of one matrix, or of B's stack.
   bool depth_major = false;  // A line holds one depth (column-major), not one row or vector.
   bool contiguous = true;    // The elements of a line are adjacent.
   bool aligned = true;       // Every line starts on a word.
@@ -35,7 +35,7 @@ struct Shape {
   DType factor_type = DType::kFloat32;
   DType vector_type = DType::kFloat32;
   bool indexed = false;
-  bool flat_batch = true;       // One stride leads from each problem to the next.
+  bool flat_batch = true;  // One stride leads from each problem to the next.
 
   bool operator==(const Shape&) const = default;
 

@@ -18,7 +18,8 @@ int per_word(const Shape& shape) { return kWordBytes / size_of(shape.factor_type
 
 // After how many lines a line begins at the same place within a word.
 uint8_t period_log2(const Shape& shape, Phase phase) {
-  const auto bytes = static_cast<uint64_t>(shape.factor[phase].line_stride * size_of(shape.factor_type));
+  const auto bytes =
+      static_cast<uint64_t>(shape.factor[phase].line_stride * size_of(shape.factor_type));
   return static_cast<uint8_t>(floor_log2(kWordBytes) - std::countr_zero(bytes | kWordBytes));
 }
 
@@ -52,7 +53,9 @@ void choose_row_walk(const Shape& shape, const Plan& plan, Phase phase, Tiling& 
     if (tiling.parts_log2 > 0 && tiling.tile_rows << tiling.parts_log2 > most_sums) break;
     for (const Walk walk : {Walk::kOneRow, Walk::kFewRows, Walk::kManyRows}) {
       if (walk == Walk::kManyRows && plan.family != Family::kShuffle) break;
-      if (tensor && walk == Walk::kFewRows && words > walk_shape(walk, true, in_flight).words * kQuad << width) break;
+      if (tensor && walk == Walk::kFewRows &&
+          words > walk_shape(walk, true, in_flight).words * kQuad << width)
+        break;
       tiling.walk = walk;
       const WalkWork work = walk_work(shape, plan, phase, tiling);
       // Cycles for a round of loads, for a word's instructions, and for a step of the sums.
@@ -72,7 +75,8 @@ void choose_column_walk(const Shape& shape, const Plan& plan, Phase phase, Tilin
   const int warp_words_log2 = plan.family == Family::kTensorCore ? 3 : kWarpLog2;
   tiling.walk = Walk::kColumns;
   tiling.lanes_log2 = ceil_log2(words);
-  tiling.parts_log2 = static_cast<uint8_t>(kWarpsLog2 - std::max(0, tiling.lanes_log2 - warp_words_log2));
+  tiling.parts_log2 =
+      static_cast<uint8_t>(kWarpsLog2 - std::max(0, tiling.lanes_log2 - warp_words_log2));
 }
 
 // The least pitch of at least `bytes` that is an odd multiple of `stagger`.
@@ -96,7 +100,8 @@ RowLimits row_limits(const Shape& shape, Family family, Phase phase) {
 
 WalkWork walk_work(const Shape& shape, const Plan& plan, Phase phase, const Tiling& tiling) {
   const bool tensor = plan.family == Family::kTensorCore;
-  const WalkShape held = walk_shape(tiling.walk, tensor, words_in_flight(plan.family, shape.indexed));
+  const WalkShape held =
+      walk_shape(tiling.walk, tensor, words_in_flight(plan.family, shape.indexed));
   const int vectors = plan.family == Family::kShuffle ? 1 : round_up(plan.group, kFewVectors);
   const int warp_steps = std::min<int>(tiling.lanes_log2, kWarpLog2);
   if (tiling.walk == Walk::kColumns) {
@@ -122,7 +127,9 @@ std::optional<Tiling> tile(const Shape& shape, const Device& device, const Plan&
   const int weight_size = phase == kDown ? size : sum_size;
   const int64_t even = ceil_div<int64_t>(shape.depth(phase), splits);
   const int line = kLineBytes / size;
-  const int64_t segment = splits == 1 ? even : round_up<int64_t>(even, even >= int64_t{4} * line ? line : per_word(shape));
+  const int64_t segment =
+      splits == 1 ? even
+                  : round_up<int64_t>(even, even >= int64_t{4} * line ? line : per_word(shape));
   if (segment * weight_size * plan.group > device.shared_per_block) return std::nullopt;
 
   Tiling tiling;
@@ -142,13 +149,15 @@ std::optional<Tiling> tile(const Shape& shape, const Device& device, const Plan&
 
   // A shift and the zeros after the end take up to a word of the factor each. The staggers keep the
   // vectors that a warp reads or writes together in different banks.
-  const bool by_quads = plan.family == Family::kTensorCore && phase == kDown && tiling.walk != Walk::kColumns;
-  const int vector_bytes = (tiling.segment + (tiling.ragged ? 2 * per_word(shape) : 0)) * weight_size;
+  const bool by_quads =
+      plan.family == Family::kTensorCore && phase == kDown && tiling.walk != Walk::kColumns;
+  const int vector_bytes =
+      (tiling.segment + (tiling.ragged ? 2 * per_word(shape) : 0)) * weight_size;
   tiling.vector_pitch = staggered(vector_bytes, by_quads ? kQuad * kWordBytes : kWordBytes);
   tiling.sums_pitch = static_cast<int16_t>(staggered(tile_rows, 4));
   tiling.sums_offset = kGroupListBytes + plan.group * tiling.vector_pitch;
-  tiling.shared_bytes =
-      tiling.sums_offset + ((1 << tiling.parts_log2) + 1) * plan.group * tiling.sums_pitch * sum_size;
+  tiling.shared_bytes = tiling.sums_offset +
+                        ((1 << tiling.parts_log2) + 1) * plan.group * tiling.sums_pitch * sum_size;
   if (tiling.shared_bytes > device.shared_per_block) return std::nullopt;
   return tiling;
 }

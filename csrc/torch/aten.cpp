@@ -61,7 +61,8 @@ Result indexed_product(const Call& call) {
     }
   }
   if (!may_look) {
-    y = y.masked_fill(index.lt(-1).logical_or(index.ge(call.pairs())), std::numeric_limits<double>::quiet_NaN());
+    y = y.masked_fill(index.lt(-1).logical_or(index.ge(call.pairs())),
+                      std::numeric_limits<double>::quiet_NaN());
   }
   return {y, t};
 }
@@ -102,7 +103,8 @@ Result finish(const Call& call, const Tensor& y, const Tensor& t, const Tensor& 
   } else {
     out.copy_(y);
   }
-  if (call.keep) result.kept = as(t, kept_type(call)).expand_symint(result_sizes(call, true)).contiguous();
+  if (call.keep)
+    result.kept = as(t, kept_type(call)).expand_symint(result_sizes(call, true)).contiguous();
   return result;
 }
 

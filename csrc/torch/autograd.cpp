@@ -17,7 +17,8 @@ using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
 // The inputs that can have a gradient, after the factors.
-constexpr std::array kOperands{&Call::x, &Call::middle, &Call::diagonal, &Call::bias, &Call::add, &Call::scales};
+constexpr std::array kOperands{&Call::x,    &Call::middle, &Call::diagonal,
+                               &Call::bias, &Call::add,    &Call::scales};
 
 variable_list differentiable_inputs(const Call& call) {
   variable_list inputs(call.a.begin(), call.a.end());
@@ -35,7 +36,9 @@ Tensor as_rows(const Call& call, const Tensor& vectors, bool merge) {
   if (!merge || rows.dim() == 2) return rows;
   // Not flatten(), which autograd's batched gradients have no rule for.
   const c10::SymIntArrayRef leading = rows.sym_sizes().slice(0, rows.dim() - 1);
-  return rows.reshape_symint({std::accumulate(leading.begin(), leading.end(), c10::SymInt(1), std::multiplies()), rows.sym_size(-1)});
+  return rows.reshape_symint(
+      {std::accumulate(leading.begin(), leading.end(), c10::SymInt(1), std::multiplies()),
+       rows.sym_size(-1)});
 }
 
 // The sum over the rows of `vectors` (..., n) times `ranks` (..., k): (n, k), or (k, n) if `flip`.
@@ -52,7 +55,8 @@ Tensor contract(const Tensor& vectors, const Tensor& ranks, at::ScalarType facto
   }
   // B x may be beyond float16's range, so it is shrunk for the product, which is then grown.
   const Tensor excess = ranks.detach().abs().amax(-2, true).mul(0x1p-15).clamp_min(1);
-  return multiply(vectors, ranks.div(excess).to(at::kHalf)).mul(flip ? excess.transpose(-1, -2) : excess);
+  return multiply(vectors, ranks.div(excess).to(at::kHalf))
+      .mul(flip ? excess.transpose(-1, -2) : excess);
 }
 
 // For each pair, whether each row is its own: (pairs, rows, 1).
@@ -70,7 +74,8 @@ Tensors factor_gradients(const Call& call, const Tensor& vectors, const Tensor& 
   const at::ScalarType type = factors[0].scalar_type();
   if (!call.index.defined()) {
     const Tensor weights = scaled(call, ranks);
-    if (vectors.dim() == 1) return {down ? weights.unsqueeze(1).mul(vectors) : vectors.unsqueeze(1).mul(weights)};
+    if (vectors.dim() == 1)
+      return {down ? weights.unsqueeze(1).mul(vectors) : vectors.unsqueeze(1).mul(weights)};
     const bool merge = factors[0].dim() == 2;
     c10::SymDimVector sizes = result_sizes(call);
     const auto full = [&](const Tensor& tensor) {
@@ -86,7 +91,8 @@ Tensors factor_gradients(const Call& call, const Tensor& vectors, const Tensor& 
   if (call.scales.defined()) {
     weights = weights.mul(call.scales.unsqueeze(-1).unsqueeze(-1)).to(ranks.scalar_type());
   }
-  const Tensor stack = contract(as_rows(call, vectors, true), at::where(pair_masks(call), weights, 0), type, down);
+  const Tensor stack =
+      contract(as_rows(call, vectors, true), at::where(pair_masks(call), weights, 0), type, down);
   if (!call.is_list()) return {stack};
   Tensors gradients;
   for (int64_t pair = 0; pair < call.pairs(); ++pair) {
@@ -110,9 +116,12 @@ Tensor scale_gradient(const Call& call, const Tensor& t, const Tensor& u) {
 }
 
 // `needs` follows differentiable_inputs(), and so does the result.
-variable_list gradients_of(const Call& call, const Tensor& kept, const Tensor& gradient, const std::vector<bool>& needs) {
+variable_list gradients_of(const Call& call, const Tensor& kept, const Tensor& gradient,
+                           const std::vector<bool>& needs) {
   const auto pairs = static_cast<ptrdiff_t>(call.a.size());
-  const auto any = [&](ptrdiff_t first) { return std::any_of(needs.begin() + first, needs.begin() + first + pairs, std::identity()); };
+  const auto any = [&](ptrdiff_t first) {
+    return std::any_of(needs.begin() + first, needs.begin() + first + pairs, std::identity());
+  };
   const bool needs_a = any(0);
   const bool needs_b = any(pairs);
   const bool needs_x = needs[2 * pairs];
@@ -124,7 +133,8 @@ variable_list gradients_of(const Call& call, const Tensor& kept, const Tensor& g
   // u is diag(middle) A^T times the gradient. Where ATen would have to convert A or to mask, the
   // whole product is cheaper than its first half.
   Call back = transposed(call, gradient);
-  back.keep = needs_u && !again && (needs_x || call.index.defined() || kept_type(call) != gradient.scalar_type());
+  back.keep = needs_u && !again &&
+              (needs_x || call.index.defined() || kept_type(call) != gradient.scalar_type());
   auto [x_gradient, u] = needs_x || back.keep ? route(back) : Result{};
   if (needs_u && !back.keep) u = aten_down(back);
 
@@ -134,16 +144,19 @@ variable_list gradients_of(const Call& call, const Tensor& kept, const Tensor& g
   };
   const auto operand_gradient = [&](Tensor Call::* operand) {
     if (operand == &Call::x) return x_gradient;
-    if (operand == &Call::middle) return scaled(call, row_dots(plain_down(call), plain_down(back), kept_type(call)));
+    if (operand == &Call::middle)
+      return scaled(call, row_dots(plain_down(call), plain_down(back), kept_type(call)));
     if (operand == &Call::diagonal) return row_dots(gradient, call.x, kept_type(call));
     if (operand == &Call::bias) return as_rows(call, gradient, true).sum(0, false, kept_type(call));
     return operand == &Call::add ? gradient : scale_gradient(call, t, u);
   };
   variable_list gradients(2 * pairs);
   if (needs_a) std::ranges::move(factor_gradients(call, gradient, t, false), gradients.begin());
-  if (needs_b) std::ranges::move(factor_gradients(call, call.x, u, true), gradients.begin() + pairs);
+  if (needs_b)
+    std::ranges::move(factor_gradients(call, call.x, u, true), gradients.begin() + pairs);
   for (const auto operand : kOperands) {
-    if ((call.*operand).defined()) gradients.push_back(needs[gradients.size()] ? operand_gradient(operand) : Tensor());
+    if ((call.*operand).defined())
+      gradients.push_back(needs[gradients.size()] ? operand_gradient(operand) : Tensor());
   }
   return gradients;
 }
@@ -161,17 +174,21 @@ struct Product : torch::autograd::Function<Product> {
   static constexpr bool is_traceable = true;
 
   // The first argument tells the engine what the gradients are for.
-  static variable_list forward(AutogradContext* context, at::TensorList /*inputs*/, const Call* given) {
+  static variable_list forward(AutogradContext* context, at::TensorList /*inputs*/,
+                               const Call* given) {
     Call call = *given;
-    const bool needs_t = std::ranges::any_of(call.a, &Tensor::requires_grad) || (call.scales.defined() && call.scales.requires_grad());
+    const bool needs_t = std::ranges::any_of(call.a, &Tensor::requires_grad) ||
+                         (call.scales.defined() && call.scales.requires_grad());
     call.keep = given->keep || needs_t;
     const auto [y, kept] = below_autograd(call);
     // No gradient depends on `add` or `bias`, so they may change in place before the backward pass.
-    variable_list saved{needs_t ? kept : Tensor(), call.x, call.middle, call.diagonal, call.scales, call.index};
+    variable_list saved{
+        needs_t ? kept : Tensor(), call.x, call.middle, call.diagonal, call.scales, call.index};
     saved.insert(saved.end(), call.a.begin(), call.a.end());
     saved.insert(saved.end(), call.b.begin(), call.b.end());
     context->save_for_backward(std::move(saved));
-    const int64_t facts = (call.rows ? kRows : 0) | (call.bias.defined() ? kHasBias : 0) | (call.add.defined() ? kHasAdd : 0);
+    const int64_t facts = (call.rows ? kRows : 0) | (call.bias.defined() ? kHasBias : 0) |
+                          (call.add.defined() ? kHasAdd : 0);
     context->saved_data["facts"] = facts;
     if (call.shift) context->saved_data["shift"] = *call.shift;
     if (call.scale.size() > 1 || call.scale[0] != 1) {
@@ -191,26 +208,38 @@ struct Product : torch::autograd::Function<Product> {
     const auto a = saved.begin() + 6;
     const auto b = a + (saved.end() - a) / 2;
     // x stands in for `bias` and `add`, of which only the presence counts.
-    Call call{Tensors(a, b), Tensors(b, saved.end()), saved[1], saved[2], saved[3],
-              (facts & kHasBias) != 0 ? saved[1] : Tensor(), (facts & kHasAdd) != 0 ? saved[1] : Tensor(), saved[4], saved[5]};
+    Call call{Tensors(a, b),
+              Tensors(b, saved.end()),
+              saved[1],
+              saved[2],
+              saved[3],
+              (facts & kHasBias) != 0 ? saved[1] : Tensor(),
+              (facts & kHasAdd) != 0 ? saved[1] : Tensor(),
+              saved[4],
+              saved[5]};
     call.rows = (facts & kRows) != 0;
-    if (context->saved_data.count("shift") > 0) call.shift = context->saved_data["shift"].toDouble();
+    if (context->saved_data.count("shift") > 0)
+      call.shift = context->saved_data["shift"].toDouble();
     if (context->saved_data.count("scale") > 0) {
       const std::vector<double> scale = context->saved_data["scale"].toDoubleVector();
       call.scale.assign(scale.begin(), scale.end());
     }
     std::vector<bool> needs(differentiable_inputs(call).size());
     for (size_t i = 0; i < needs.size(); ++i) needs[i] = context->needs_input_grad(i);
-    variable_list gradients = gradient.defined() ? gradients_of(call, saved[0], gradient, needs) : variable_list(needs.size());
+    variable_list gradients = gradient.defined() ? gradients_of(call, saved[0], gradient, needs)
+                                                 : variable_list(needs.size());
     gradients.emplace_back();  // For the Call.
     return gradients;
   }
 };
 
 Result with_autograd(const Call& call) {
-  TORCH_CHECK_NOT_IMPLEMENTED(!call.any_tensor([](const Tensor& tensor) { return tensor._fw_grad(0).defined(); }),
-      "lowrank::product has no forward-mode derivative. Call lowrank.matmul or lowrank.linear, which have.");
-  if (!at::GradMode::is_enabled() || !call.any_tensor(std::mem_fn(&Tensor::requires_grad))) return below_autograd(call);
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      !call.any_tensor([](const Tensor& tensor) { return tensor._fw_grad(0).defined(); }),
+      "lowrank::product has no forward-mode derivative. Call lowrank.matmul or lowrank.linear, "
+      "which have.");
+  if (!at::GradMode::is_enabled() || !call.any_tensor(std::mem_fn(&Tensor::requires_grad)))
+    return below_autograd(call);
   const variable_list inputs = differentiable_inputs(call);
   const variable_list results = Product::apply(at::TensorList(inputs), &call);
   return {results[0], call.keep ? results[1] : Tensor()};
@@ -218,6 +247,8 @@ Result with_autograd(const Call& call) {
 
 }  // namespace
 
-TORCH_LIBRARY_IMPL(lowrank, Autograd, library) { library.impl("product", TORCH_FN(product_kernel<with_autograd>)); }
+TORCH_LIBRARY_IMPL(lowrank, Autograd, library) {
+  library.impl("product", TORCH_FN(product_kernel<with_autograd>));
+}
 
 }  // namespace lowrank::op

@@ -44,14 +44,16 @@ Call transposed(const Call& call, const Tensor& gradient) {
 }
 
 Result call_product(const Call& call) {
-  static const auto product =
-      c10::Dispatcher::singleton().findSchemaOrThrow("lowrank::product", "").typed<ProductSignature>();
+  static const auto product = c10::Dispatcher::singleton()
+                                  .findSchemaOrThrow("lowrank::product", "")
+                                  .typed<ProductSignature>();
   const auto given = [](const Tensor& tensor) {
     return tensor.defined() ? OptionalTensor(tensor) : std::nullopt;
   };
-  std::vector<Tensor> results = product.call(
-      call.a, call.b, call.x, given(call.middle), given(call.diagonal), given(call.bias),
-      given(call.add), given(call.scales), given(call.index), call.scale, call.shift, call.rows, call.keep);
+  std::vector<Tensor> results =
+      product.call(call.a, call.b, call.x, given(call.middle), given(call.diagonal),
+                   given(call.bias), given(call.add), given(call.scales), given(call.index),
+                   call.scale, call.shift, call.rows, call.keep);
   return {std::move(results[0]), call.keep ? std::move(results[1]) : Tensor()};
 }
 

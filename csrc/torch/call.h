@@ -27,8 +27,8 @@ struct Call {
   Tensor index;
   c10::SmallVector<double, 1> scale{1.0};  // One number, or one for each pair of a list.
   std::optional<double> shift;             // A diagonal given as a number.
-  bool rows = false;  // x is (..., m), as in linear, not (m,) or (..., m, b).
-  bool keep = false;  // Also return diag(middle) B x, for the backward pass.
+  bool rows = false;                       // x is (..., m), as in linear, not (m,) or (..., m, b).
+  bool keep = false;                       // Also return diag(middle) B x, for the backward pass.
 
   bool is_list() const { return index.defined() && a[0].dim() == 2; }
   int64_t pairs() const { return is_list() ? static_cast<int64_t>(a.size()) : a[0].size(0); }
@@ -53,7 +53,8 @@ struct Call {
   template <class Predicate>
   bool any_tensor(Predicate predicate) const {
     bool found = false;
-    visit_tensors(*this, [&](const char*, const Tensor& tensor) { found = found || predicate(tensor); });
+    visit_tensors(*this,
+                  [&](const char*, const Tensor& tensor) { found = found || predicate(tensor); });
     return found;
   }
 };
@@ -79,7 +80,8 @@ using ProductSignature = std::vector<Tensor>(at::TensorList, at::TensorList, con
                                              const OptionalTensor&, const OptionalTensor&,
                                              const OptionalTensor&, const OptionalTensor&,
                                              const OptionalTensor&, const OptionalTensor&,
-                                             at::ArrayRef<double>, std::optional<double>, bool, bool);
+                                             at::ArrayRef<double>, std::optional<double>, bool,
+                                             bool);
 
 inline Tensor or_undefined(const OptionalTensor& tensor) { return tensor.value_or(Tensor()); }
 
@@ -91,10 +93,11 @@ std::vector<Tensor> product_kernel(at::TensorList a, at::TensorList b, const Ten
                                    const OptionalTensor& scales, const OptionalTensor& index,
                                    at::ArrayRef<double> scale, std::optional<double> shift,
                                    bool rows, bool keep) {
-  Result result = kFunction({Tensors(a.begin(), a.end()), Tensors(b.begin(), b.end()), x,
-                             or_undefined(middle), or_undefined(diagonal), or_undefined(bias),
-                             or_undefined(add), or_undefined(scales), or_undefined(index),
-                             c10::SmallVector<double, 1>(scale.begin(), scale.end()), shift, rows, keep});
+  Result result =
+      kFunction({Tensors(a.begin(), a.end()), Tensors(b.begin(), b.end()), x, or_undefined(middle),
+                 or_undefined(diagonal), or_undefined(bias), or_undefined(add),
+                 or_undefined(scales), or_undefined(index),
+                 c10::SmallVector<double, 1>(scale.begin(), scale.end()), shift, rows, keep});
   if (keep) return {std::move(result.y), std::move(result.kept)};
   return {std::move(result.y)};
 }

@@ -28,7 +28,9 @@ std::string factor_name(const Call& call, const char* letter, size_t i) {
   return call.is_list() ? c10::str(letter, '[', i, ']') : letter;
 }
 
-c10::SymInt x_length(const Call& call) { return call.x.sym_size(call.rows || call.x.dim() == 1 ? -1 : -2); }
+c10::SymInt x_length(const Call& call) {
+  return call.x.sym_size(call.rows || call.x.dim() == 1 ? -1 : -2);
+}
 
 const char* swap_hint(const Call& call, const Tensor& a, const Tensor& b) {
   const bool fits = b.sym_size(-1) == a.sym_size(-2) && a.sym_size(-1) == x_length(call);
@@ -45,15 +47,18 @@ void check_pair(const Call& call, size_t i) {
                     factor_name(call, "B", i), " has shape ", shape(b));
   };
   if (!call.rows) {
-    TORCH_CHECK(a.dim() >= 2 && b.dim() >= 2, "lowrank: expected A (..., n, k) and B (..., k, m), but ", shapes());
+    TORCH_CHECK(a.dim() >= 2 && b.dim() >= 2,
+                "lowrank: expected A (..., n, k) and B (..., k, m), but ", shapes());
   } else if (call.index.defined() && !call.is_list() && call.a.size() == 1) {
     TORCH_CHECK(a.dim() == 3 && b.dim() == 3 && a.sym_size(0) == b.sym_size(0),
                 "lowrank: with index, expected stacks A (L, n, k) and B (L, k, m), but ", shapes());
   } else {
-    TORCH_CHECK(a.dim() == 2 && b.dim() == 2, "lowrank: expected A (n, k) and B (k, m), but ", shapes());
+    TORCH_CHECK(a.dim() == 2 && b.dim() == 2, "lowrank: expected A (n, k) and B (k, m), but ",
+                shapes());
   }
-  TORCH_CHECK(a.sym_size(-1) == b.sym_size(-2), "lowrank: A's columns and B's rows must both be the rank, but ",
-              shapes(), swap_hint(call, a, b));
+  TORCH_CHECK(a.sym_size(-1) == b.sym_size(-2),
+              "lowrank: A's columns and B's rows must both be the rank, but ", shapes(),
+              swap_hint(call, a, b));
   TORCH_CHECK(b.sym_size(-1) == x_length(call), "lowrank: expected ", x_name(call), " of length ",
               b.sym_size(-1), ", B's columns, but ", x_name(call), " has shape ", shape(call.x),
               ", where ", shapes(), swap_hint(call, a, b));
@@ -61,12 +66,14 @@ void check_pair(const Call& call, size_t i) {
               call.a[0].sym_size(-2), " rows of the first, but ", shapes());
   TORCH_CHECK(a.dtype() == call.a[0].dtype() && b.dtype() == a.dtype(),
               "lowrank: all factors must have one dtype, ", dtype(call.a[0]), ", but ",
-              factor_name(call, "A", i), " is ", dtype(a), " and ", factor_name(call, "B", i), " is ", dtype(b));
+              factor_name(call, "A", i), " is ", dtype(a), " and ", factor_name(call, "B", i),
+              " is ", dtype(b));
 }
 
 void check_dtype(const Call& call, const char* name, const Tensor& tensor) {
-  TORCH_CHECK(tensor.dtype() == call.x.dtype() || tensor.dtype() == call.a[0].dtype(), "lowrank: expected ",
-              name, " of dtype ", dtype(call.x), ", but it is ", dtype(tensor));
+  TORCH_CHECK(tensor.dtype() == call.x.dtype() || tensor.dtype() == call.a[0].dtype(),
+              "lowrank: expected ", name, " of dtype ", dtype(call.x), ", but it is ",
+              dtype(tensor));
 }
 
 void check_batches(const Call& call) {
@@ -96,16 +103,19 @@ void check_matmul_terms(const Call& call) {
               "lowrank: bias, add and index need x in rows, as linear has it");
   if (call.middle.defined()) {
     TORCH_CHECK(call.middle.dim() > 0 && call.middle.sym_size(-1) == a.sym_size(-1),
-                "lowrank: expected middle of shape (..., ", a.sym_size(-1), "), the rank, but it has shape ", shape(call.middle));
+                "lowrank: expected middle of shape (..., ", a.sym_size(-1),
+                "), the rank, but it has shape ", shape(call.middle));
     check_dtype(call, "middle", call.middle);
   }
   if (call.diagonal.defined() || call.shift) {
-    TORCH_CHECK(a.sym_size(-2) == call.b[0].sym_size(-1), "lowrank: diagonal needs a square A @ B, but A has shape ",
-                shape(a), " and B has shape ", shape(call.b[0]));
+    TORCH_CHECK(a.sym_size(-2) == call.b[0].sym_size(-1),
+                "lowrank: diagonal needs a square A @ B, but A has shape ", shape(a),
+                " and B has shape ", shape(call.b[0]));
   }
   if (call.diagonal.defined()) {
     TORCH_CHECK(call.diagonal.dim() == 0 || call.diagonal.sym_size(-1) == a.sym_size(-2),
-                "lowrank: expected diagonal of shape (..., ", a.sym_size(-2), ") or a scalar, but it has shape ", shape(call.diagonal));
+                "lowrank: expected diagonal of shape (..., ", a.sym_size(-2),
+                ") or a scalar, but it has shape ", shape(call.diagonal));
     check_dtype(call, "diagonal", call.diagonal);
   }
   check_batches(call);
@@ -113,10 +123,10 @@ void check_matmul_terms(const Call& call) {
 
 void check_like_result(const Call& call, const char* name, const Tensor& tensor) {
   const c10::SymDimVector sizes = result_sizes(call);
-  TORCH_CHECK(tensor.sym_sizes() == c10::SymIntArrayRef(sizes), "lowrank: expected ", name, " of the result's shape ",
-              text_of(sizes), ", but it has shape ", shape(tensor));
-  TORCH_CHECK(tensor.dtype() == call.x.dtype(), "lowrank: expected ", name, " of the result's dtype ",
-              dtype(call.x), ", but it is ", dtype(tensor));
+  TORCH_CHECK(tensor.sym_sizes() == c10::SymIntArrayRef(sizes), "lowrank: expected ", name,
+              " of the result's shape ", text_of(sizes), ", but it has shape ", shape(tensor));
+  TORCH_CHECK(tensor.dtype() == call.x.dtype(), "lowrank: expected ", name,
+              " of the result's dtype ", dtype(call.x), ", but it is ", dtype(tensor));
 }
 
 void check_linear_terms(const Call& call) {
@@ -124,30 +134,38 @@ void check_linear_terms(const Call& call) {
               "lowrank: middle and diagonal need v in columns, as matmul has it");
   if (call.bias.defined()) {
     TORCH_CHECK(call.bias.dim() == 1 && call.bias.sym_size(0) == call.a[0].sym_size(-2),
-                "lowrank: expected bias of shape (", call.a[0].sym_size(-2), ",), but it has shape ", shape(call.bias));
+                "lowrank: expected bias of shape (", call.a[0].sym_size(-2),
+                ",), but it has shape ", shape(call.bias));
     check_dtype(call, "bias", call.bias);
   }
   if (call.add.defined()) check_like_result(call, "add", call.add);
   const Tensor& index = call.index;
   if (!index.defined()) return;
   TORCH_CHECK(index.scalar_type() == at::kLong || index.scalar_type() == at::kInt,
-              "lowrank: expected index of dtype torch.int32 or torch.int64, but it is ", dtype(index));
+              "lowrank: expected index of dtype torch.int32 or torch.int64, but it is ",
+              dtype(index));
   const c10::SymIntArrayRef leading = call.x.sym_sizes().slice(0, call.x.dim() - 1);
   TORCH_CHECK(index.dim() < call.x.dim() && index.sym_sizes() == leading.slice(0, index.dim()),
-              "lowrank: expected index of shape ", text_of(leading), ", or a leading part of that, but it has shape ", shape(index));
+              "lowrank: expected index of shape ", text_of(leading),
+              ", or a leading part of that, but it has shape ", shape(index));
 }
 
 void check_scale(const Call& call) {
   const size_t numbers = call.scale.size();
-  TORCH_CHECK(numbers == 1 || (call.is_list() && numbers == call.a.size() && !call.scales.defined()),
-              "lowrank: expected scale to be a number, or one for each of ", call.a.size(), " pairs, but it has ", numbers, " entries");
+  TORCH_CHECK(
+      numbers == 1 || (call.is_list() && numbers == call.a.size() && !call.scales.defined()),
+      "lowrank: expected scale to be a number, or one for each of ", call.a.size(),
+      " pairs, but it has ", numbers, " entries");
   const Tensor& scales = call.scales;
   if (!scales.defined()) return;
-  const bool for_each_pair = call.index.defined() && scales.dim() == 1 && scales.sym_size(0) == call.pairs();
+  const bool for_each_pair =
+      call.index.defined() && scales.dim() == 1 && scales.sym_size(0) == call.pairs();
   TORCH_CHECK(scales.dim() == 0 || for_each_pair, "lowrank: expected scale of shape ()",
-              call.index.defined() ? c10::str(" or (", call.pairs(), ",)") : "", ", but it has shape ", shape(scales));
-  TORCH_CHECK(c10::canCast(scales.scalar_type(), call.x.scalar_type()), "lowrank: a scale of dtype ", dtype(scales),
-              " cannot multiply a result of dtype ", dtype(call.x));
+              call.index.defined() ? c10::str(" or (", call.pairs(), ",)") : "",
+              ", but it has shape ", shape(scales));
+  TORCH_CHECK(c10::canCast(scales.scalar_type(), call.x.scalar_type()),
+              "lowrank: a scale of dtype ", dtype(scales), " cannot multiply a result of dtype ",
+              dtype(call.x));
 }
 
 // The first byte, and the one after the last.
@@ -183,28 +201,35 @@ bool overlaps_itself(const Tensor& tensor) {
 }
 
 void check_device(const Call& call, const char* name, const Tensor& tensor) {
-  TORCH_CHECK(tensor.device() == call.x.device(), "lowrank: all tensors must be on one device, but ", name,
-              " is on ", tensor.device(), " and ", x_name(call), " is on ", call.x.device());
+  TORCH_CHECK(tensor.device() == call.x.device(),
+              "lowrank: all tensors must be on one device, but ", name, " is on ", tensor.device(),
+              " and ", x_name(call), " is on ", call.x.device());
 }
 
 }  // namespace
 
 void check(const Call& call) {
-  TORCH_CHECK(!call.a.empty() && call.a.size() == call.b.size() && (call.a.size() == 1 || call.index.defined()),
-              "lowrank: expected one A and one B, or with index as many of each, but got ", call.a.size(), " and ", call.b.size());
-  Call::visit_tensors(call, [&](const char* name, const Tensor& tensor) { check_device(call, name, tensor); });
-  TORCH_CHECK(call.x.dim() > 0, "lowrank: expected ", call.rows ? "x (..., m)" : "v (m,) or (..., m, b)", ", but it has shape ()");
+  TORCH_CHECK(!call.a.empty() && call.a.size() == call.b.size() &&
+                  (call.a.size() == 1 || call.index.defined()),
+              "lowrank: expected one A and one B, or with index as many of each, but got ",
+              call.a.size(), " and ", call.b.size());
+  Call::visit_tensors(
+      call, [&](const char* name, const Tensor& tensor) { check_device(call, name, tensor); });
+  TORCH_CHECK(call.x.dim() > 0, "lowrank: expected ",
+              call.rows ? "x (..., m)" : "v (m,) or (..., m, b)", ", but it has shape ()");
   for (size_t i = 0; i < call.a.size(); ++i) check_pair(call, i);
   const at::ScalarType type = call.x.scalar_type();
-  if (call.a[0].scalar_type() != at::kFloat || (type != at::kHalf && type != at::kBFloat16)) check_one_dtype(call);
+  if (call.a[0].scalar_type() != at::kFloat || (type != at::kHalf && type != at::kBFloat16))
+    check_one_dtype(call);
   call.rows ? check_linear_terms(call) : check_matmul_terms(call);
   check_scale(call);
 }
 
 void check_one_dtype(const Call& call) {
-  TORCH_CHECK(call.a[0].dtype() == call.x.dtype(), "lowrank: expected A, B and ", x_name(call), " of one dtype",
-              call.rows ? ", or float32 factors with a half-precision x" : "", ", but A is ", dtype(call.a[0]), ", B is ",
-              dtype(call.b[0]), " and ", x_name(call), " is ", dtype(call.x));
+  TORCH_CHECK(call.a[0].dtype() == call.x.dtype(), "lowrank: expected A, B and ", x_name(call),
+              " of one dtype", call.rows ? ", or float32 factors with a half-precision x" : "",
+              ", but A is ", dtype(call.a[0]), ", B is ", dtype(call.b[0]), " and ", x_name(call),
+              " is ", dtype(call.x));
 }
 
 void check_out(const Call& call, const Tensor& out, bool has_memory) {
@@ -212,27 +237,31 @@ void check_out(const Call& call, const Tensor& out, bool has_memory) {
   check_like_result(call, "out", out);
   const auto check_no_grad = [](const char* name, const Tensor& tensor) {
     TORCH_CHECK(!tensor.requires_grad() || !at::GradMode::is_enabled(),
-                "lowrank: out= does not support automatic differentiation, but ", name, " requires grad");
+                "lowrank: out= does not support automatic differentiation, but ", name,
+                " requires grad");
   };
   check_no_grad("out", out);
   Call::visit_tensors(call, check_no_grad);
   if (!has_memory || out.numel() == 0) return;
-  TORCH_CHECK(!overlaps_itself(out), "lowrank: out must not overlap itself, but it has shape ", shape(out),
-              " and strides ", text_of(out.sym_strides()));
+  TORCH_CHECK(!overlaps_itself(out), "lowrank: out must not overlap itself, but it has shape ",
+              shape(out), " and strides ", text_of(out.sym_strides()));
   const auto written = byte_range(out);
   Call::visit_tensors(call, [&](const char* name, const Tensor& tensor) {
     if (tensor.numel() == 0) return;
     const auto read = byte_range(tensor);
     if (&tensor == &call.add && read == written && tensor.strides() == out.strides()) return;
     TORCH_CHECK(read.second <= written.first || written.second <= read.first,
-                "lowrank: out must not share memory with an input, unless it is add itself, but it overlaps ", name);
+                "lowrank: out must not share memory with an input, unless it is add itself, but it "
+                "overlaps ",
+                name);
   });
 }
 
 void check_index_range(const Call& call) {
   const Tensor outside = call.index.lt(-1).logical_or(call.index.ge(call.pairs()));
-  TORCH_CHECK_INDEX(!outside.any().item<bool>(), "lowrank: expected index to be -1 or in [0, ", call.pairs(),
-                    "), but it holds ", call.index.masked_select(outside)[0].item<int64_t>());
+  TORCH_CHECK_INDEX(!outside.any().item<bool>(), "lowrank: expected index to be -1 or in [0, ",
+                    call.pairs(), "), but it holds ",
+                    call.index.masked_select(outside)[0].item<int64_t>());
 }
 
 }  // namespace lowrank::op

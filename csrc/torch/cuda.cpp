@@ -28,8 +28,9 @@ Device query(c10::DeviceIndex index) {
   if (error == cudaErrorNoKernelImageForDevice || error == cudaErrorInvalidDeviceFunction) {
     cudaDeviceProp gpu{};
     check_cuda(cudaGetDeviceProperties(&gpu, index));
-    TORCH_CHECK(false, "lowrank: this build has no code for the ", gpu.name, " (sm_", gpu.major, gpu.minor,
-                "). Install it again with TORCH_CUDA_ARCH_LIST=", gpu.major, '.', gpu.minor, "; the kernels need 7.5 or later.");
+    TORCH_CHECK(false, "lowrank: this build has no code for the ", gpu.name, " (sm_", gpu.major,
+                gpu.minor, "). Install it again with TORCH_CUDA_ARCH_LIST=", gpu.major, '.',
+                gpu.minor, "; the kernels need 7.5 or later.");
   }
   check_cuda(error);
   return device;
@@ -53,7 +54,9 @@ Target target_on(c10::DeviceIndex index) {
 
 Tensor allocate(const Call& call, bool kept) {
   const c10::SymDimVector sizes = result_sizes(call, kept);
-  return at::detail::empty_cuda(C10_AS_INTARRAYREF_SLOW(sizes), kept ? kept_type(call) : call.x.scalar_type(), call.x.device(), std::nullopt);
+  return at::detail::empty_cuda(C10_AS_INTARRAYREF_SLOW(sizes),
+                                kept ? kept_type(call) : call.x.scalar_type(), call.x.device(),
+                                std::nullopt);
 }
 
 // cuBLAS in float16, and then one short kernel that mends any vector whose B x overflowed.
@@ -77,7 +80,10 @@ Result library_product(const Call& call, const Target& target, const Tensor& out
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const bool guard = call.a[0].scalar_type() == at::kHalf && !call.index.defined() &&
                      !call.any_tensor([](const Tensor& tensor) {
- return std::ranges::any_of(tensor.sizes(), [](int64_t size) { return size == 0 || size > kMaxExtent; }); });
+                       return std::ranges::any_of(tensor.sizes(), [](int64_t size) {
+                         return size == 0 || size > kMaxExtent;
+                       });
+                     });
   std::optional<Result> guarded = guard ? guarded_product(call, target, out) : std::nullopt;
   Result result = guarded ? std::move(*guarded) : aten_product(call, out);
   if (!out.defined()) result.y = result.y.contiguous();
@@ -86,14 +92,16 @@ Result library_product(const Call& call, const Target& target, const Tensor& out
 
 Result planned_product(const Call& call, const Tensor& out) {
   Target target = target_on(call.x.device().index());
-  Result result{out.defined() ? out : allocate(call, false), call.keep ? allocate(call, true) : Tensor()};
+  Result result{out.defined() ? out : allocate(call, false),
+                call.keep ? allocate(call, true) : Tensor()};
   BoundProblem bound;
   if (bind(call, result, bound)) {
     const Shape shape = shape_of(bound.problem);
     const Plan& plan = cached_plan(shape, target.device);
     if (plan.family != Family::kLibrary) {
       // The allocator frees in stream order, so this may go as soon as the launch is queued.
-      const c10::DataPtr scratch = c10::cuda::CUDACachingAllocator::get()->allocate(plan.scratch_bytes);
+      const c10::DataPtr scratch =
+          c10::cuda::CUDACachingAllocator::get()->allocate(plan.scratch_bytes);
       target.scratch = scratch.get();
       check_cuda(launch(bound.problem, shape, plan, target));
       return result;
@@ -106,7 +114,9 @@ Result planned_product(const Call& call, const Tensor& out) {
 // An index counts rows, so they must be one dimension.
 Result indexed_product(const Call& call, const Tensor& out) {
   const int64_t rows = c10::multiply_integers(call.x.sizes().slice(0, call.x.dim() - 1));
-  const auto matrix = [&](const Tensor& tensor) { return tensor.defined() ? tensor.reshape({rows, tensor.size(-1)}) : tensor; };
+  const auto matrix = [&](const Tensor& tensor) {
+    return tensor.defined() ? tensor.reshape({rows, tensor.size(-1)}) : tensor;
+  };
   Call flat = call;
   flat.x = matrix(call.x);
   flat.add = matrix(call.add);
@@ -130,8 +140,11 @@ Result checked_product(const Call& call) {
 Result cuda_product(const Call& call, const Tensor& out) {
   const c10::cuda::CUDAGuard device(call.x.device());
   if (out.defined()) out.mutable_data_ptr();  // Ends any copy-on-write sharing of its memory.
-  const auto one_stride = [](const Tensor& tensor) { return !tensor.defined() || tensor.dim() <= 2 || tensor.is_contiguous(); };
-  const bool flat = !call.index.defined() || (call.index.dim() <= 1 && one_stride(call.x) && one_stride(call.add) && one_stride(out));
+  const auto one_stride = [](const Tensor& tensor) {
+    return !tensor.defined() || tensor.dim() <= 2 || tensor.is_contiguous();
+  };
+  const bool flat = !call.index.defined() || (call.index.dim() <= 1 && one_stride(call.x) &&
+                                              one_stride(call.add) && one_stride(out));
   return flat ? planned_product(call, out) : indexed_product(call, out);
 }
 
@@ -140,12 +153,15 @@ std::string cuda_explain(const Call& call, c10::Device device) {
   const Target target = target_on(guard.current_device().index());
   const Tensor y = call.x.new_empty_symint(result_sizes(call), call.x.options().device(at::kMeta));
   BoundProblem bound;
-  if (!bind(call, {y}, bound)) return "kernel: aten\nreason: the batch dimensions do not merge into two";
+  if (!bind(call, {y}, bound))
+    return "kernel: aten\nreason: the batch dimensions do not merge into two";
   const Shape shape = shape_of(bound.problem);
   const Plan& plan = cached_plan(shape, target.device);
   return describe(shape, plan, launches_of(shape, plan, target.device, target.schedule));
 }
 
-TORCH_LIBRARY_IMPL(lowrank, CUDA, library) { library.impl("product", TORCH_FN(product_kernel<checked_product>)); }
+TORCH_LIBRARY_IMPL(lowrank, CUDA, library) {
+  library.impl("product", TORCH_FN(product_kernel<checked_product>));
+}
 
 }  // namespace lowrank::op

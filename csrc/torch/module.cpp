@@ -22,11 +22,18 @@ void note_distributed() {
     const char* size = std::getenv("WORLD_SIZE");
     return size != nullptr && std::strtol(size, nullptr, 10) > 1;
   }();
-  static PyObject* const module_name = PyUnicode_InternFromString("torch.distributed.distributed_c10d");
-  static PyObject* const group_name = PyUnicode_InternFromString("_default_pg");
+  static PyObject* const module_name =
+      PyUnicode_InternFromString("torch.distributed.distributed_c10d");
+  static PyObject* const world_name = PyUnicode_InternFromString("_world");
+  static PyObject* const group_name = PyUnicode_InternFromString("default_pg");
+  // This is torch.distributed.is_initialized() without its Python calls.
   PyObject* module = PyDict_GetItem(PyImport_GetModuleDict(), module_name);
-  PyObject* group = module != nullptr && PyModule_Check(module) ? PyDict_GetItem(PyModule_GetDict(module), group_name) : nullptr;
-  set_distributed(launched || (group != nullptr && group != Py_None));
+  PyObject* world = module != nullptr && PyModule_Check(module)
+                        ? PyDict_GetItem(PyModule_GetDict(module), world_name)
+                        : nullptr;
+  const py::object group =
+      world != nullptr ? py::getattr(world, group_name, py::none()) : py::none();
+  set_distributed(launched || !group.is_none());
 }
 
 // What pybind11 can convert, in place of a view.
@@ -48,13 +55,14 @@ void define(py::module_& module, const std::string& name, Call (*build)(Argument
     return apply(build(arguments...));
     END_HANDLE_TH_ERRORS_PYBIND
   });
-  module.def((name + "_out").c_str(), [build](typename Owned<Argument>::Type... arguments, const Tensor& out) {
-    HANDLE_TH_ERRORS
-    note_distributed();
-    const py::gil_scoped_release no_gil;
-    apply_out(build(arguments...), out);
-    END_HANDLE_TH_ERRORS_PYBIND
-  });
+  module.def((name + "_out").c_str(),
+             [build](typename Owned<Argument>::Type... arguments, const Tensor& out) {
+               HANDLE_TH_ERRORS
+               note_distributed();
+               const py::gil_scoped_release no_gil;
+               apply_out(build(arguments...), out);
+               END_HANDLE_TH_ERRORS_PYBIND
+             });
 }
 
 std::string explain(const Tensor& a, const Tensor& b, const Tensor& v, c10::Device device) {
@@ -64,7 +72,8 @@ std::string explain(const Tensor& a, const Tensor& b, const Tensor& v, c10::Devi
   check(call);
   const std::string aten = "kernel: aten\nreason: ";
   if (!device.is_cuda()) return aten + "there are no kernels for " + device.str();
-  if (needs_composite(call)) return aten + "the kernels take only plain tensors of real floating-point dtypes";
+  if (needs_composite(call))
+    return aten + "the kernels take only plain tensors of real floating-point dtypes";
   if constexpr (kHasKernels) return cuda_explain(call, device);
   return aten + "lowrank was built without kernels";
 }

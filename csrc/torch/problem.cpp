@@ -16,7 +16,8 @@ DType type_of(const Tensor& tensor) {
     case at::kDouble:
       return DType::kFloat64;
     default:
-      TORCH_CHECK(false, "lowrank::product takes only real floating-point tensors, but got ", tensor.scalar_type());
+      TORCH_CHECK(false, "lowrank::product takes only real floating-point tensors, but got ",
+                  tensor.scalar_type());
   }
 }
 
@@ -38,10 +39,13 @@ struct Axis {
   std::array<int64_t, kOperands> stride{};
 
   bool shares_factors() const {
-    return std::all_of(stride.begin() + kPerVector, stride.end(), [](int64_t step) { return step == 0; });
+    return std::all_of(stride.begin() + kPerVector, stride.end(),
+                       [](int64_t step) { return step == 0; });
   }
   bool continues(const Axis& inner) const {
-    return std::ranges::equal(stride, inner.stride, [&](int64_t outer, int64_t step) { return outer == step * inner.size; });
+    return std::ranges::equal(stride, inner.stride, [&](int64_t outer, int64_t step) {
+      return outer == step * inner.size;
+    });
   }
 };
 
@@ -56,7 +60,8 @@ c10::SmallVector<Axis, 3> axes_of(const Operands& tensors, int64_t rows_back) {
     if (back == rows_back || axis.size == 1) continue;
     const bool is_batch = rows_back == 2 && back > 2;
     for (int i = 0; i < (is_batch ? kOperands : kPerVector); ++i) {
-      if (tensors[i]->defined()) axis.stride[i] = stride_from_end(*tensors[i], i >= kMiddle ? back - 1 : back);
+      if (tensors[i]->defined())
+        axis.stride[i] = stride_from_end(*tensors[i], i >= kMiddle ? back - 1 : back);
     }
     if (!axes.empty() && axis.continues(axes.back())) {
       axes.back().size *= axis.size;
@@ -70,17 +75,21 @@ c10::SmallVector<Axis, 3> axes_of(const Operands& tensors, int64_t rows_back) {
 void bind_index(const Call& call, BoundProblem& bound) {
   Problem& problem = bound.problem;
   const int64_t entries = call.index.numel();
-  problem.index = {call.index.const_data_ptr(), stride_from_end(call.index, 1), std::max<int64_t>(1, problem.vectors / std::max<int64_t>(1, entries)),
+  problem.index = {call.index.const_data_ptr(), stride_from_end(call.index, 1),
+                   std::max<int64_t>(1, problem.vectors / std::max<int64_t>(1, entries)),
                    call.pairs(), call.index.scalar_type() == at::kLong};
   if (!call.is_list()) {
     problem.factor[kDown].batch_stride[1] = stride_from_end(call.b[0], 3);
     problem.factor[kUp].batch_stride[1] = stride_from_end(call.a[0], 3);
     return;
   }
-  const auto factor = [](const Tensor& tensor) { return Pair::Factor{tensor.const_data_ptr(), tensor.stride(0), tensor.stride(1)}; };
+  const auto factor = [](const Tensor& tensor) {
+    return Pair::Factor{tensor.const_data_ptr(), tensor.stride(0), tensor.stride(1)};
+  };
   bound.list.reserve(call.a.size());
   for (int64_t i = 0; i < call.pairs(); ++i) {
-    bound.list.push_back({{factor(call.b[i]), factor(call.a[i])}, call.scale_of(i), call.a[i].size(1)});
+    bound.list.push_back(
+        {{factor(call.b[i]), factor(call.a[i])}, call.scale_of(i), call.a[i].size(1)});
     problem.k = std::max(problem.k, bound.list.back().rank);
   }
   problem.scale = 1;
@@ -92,12 +101,14 @@ void bind_index(const Call& call, BoundProblem& bound) {
 bool bind(const Call& call, const Result& result, BoundProblem& bound) {
   const Tensor& a = call.a[0];
   const Tensor& b = call.b[0];
-  const Operands tensors{&call.x, &result.y, &call.add, &result.kept, &b, &a, &call.middle, &call.diagonal};
+  const Operands tensors{&call.x, &result.y, &call.add,    &result.kept,
+                         &b,      &a,        &call.middle, &call.diagonal};
   const int64_t rows_back = call.rows || call.x.dim() == 1 ? 1 : 2;
   auto axes = axes_of(tensors, rows_back);
   // The vectors are the longest axis along which the factors stay the same.
   Axis vectors;
-  auto* longest = std::ranges::max_element(axes, {}, [](const Axis& axis) { return axis.shares_factors() ? axis.size : -1; });
+  auto* longest = std::ranges::max_element(
+      axes, {}, [](const Axis& axis) { return axis.shares_factors() ? axis.size : -1; });
   if (longest != axes.end() && longest->shares_factors()) {
     vectors = *longest;
     axes.erase(longest);
@@ -107,14 +118,22 @@ bool bind(const Call& call, const Result& result, BoundProblem& bound) {
 
   const auto matrix = [&](Operand operand, int64_t row_stride, int64_t col_stride) {
     const Tensor& tensor = *tensors[operand];
-    return Matrix{address_of(tensor), row_stride, col_stride, {axes[1].stride[operand], axes[0].stride[operand]}, type_of(tensor)};
+    return Matrix{address_of(tensor),
+                  row_stride,
+                  col_stride,
+                  {axes[1].stride[operand], axes[0].stride[operand]},
+                  type_of(tensor)};
   };
   const auto columns = [&](Operand operand, int64_t back) {
     const Tensor& tensor = *tensors[operand];
-    return tensor.defined() ? matrix(operand, stride_from_end(tensor, back), vectors.stride[operand]) : Matrix{};
+    return tensor.defined()
+               ? matrix(operand, stride_from_end(tensor, back), vectors.stride[operand])
+               : Matrix{};
   };
   const auto column = [](const Tensor& tensor) {
-    return tensor.defined() ? Matrix{address_of(tensor), stride_from_end(tensor, 1), 0, {}, type_of(tensor)} : Matrix{};
+    return tensor.defined()
+               ? Matrix{address_of(tensor), stride_from_end(tensor, 1), 0, {}, type_of(tensor)}
+               : Matrix{};
   };
   Problem& problem = bound.problem;
   problem.n = a.size(-2);

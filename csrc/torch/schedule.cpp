@@ -19,13 +19,17 @@ std::atomic<bool> in_distributed_job{false};
 
 void set_schedule(const std::string& name) {
   const auto* found = std::ranges::find(kNames, name);
-  TORCH_CHECK_VALUE(found != kNames.end(), "lowrank: expected schedule to be 'auto', 'fused' or 'chained', but got '", name, "'");
+  TORCH_CHECK_VALUE(found != kNames.end(),
+                    "lowrank: expected schedule to be 'auto', 'fused' or 'chained', but got '",
+                    name, "'");
   setting = static_cast<Setting>(found - kNames.begin());
 }
 
 std::string get_schedule() { return std::string(kNames.at(setting)); }
 
-void set_distributed(bool distributed) { in_distributed_job.store(distributed, std::memory_order_relaxed); }
+void set_distributed(bool distributed) {
+  in_distributed_job.store(distributed, std::memory_order_relaxed);
+}
 
 // Fused saves the host a launch, and chained saves the device a microsecond. A cooperative launch
 // also waits for all of its SMs, and a waiting collective may hold some of them.

@@ -34,7 +34,12 @@ def info() -> None:
 
 def bench(options: argparse.Namespace) -> None:
     on_gpu = options.device == "cuda"
-    print("device:", torch.cuda.get_device_name() if on_gpu else "the CPU, where lowrank calls ATen as PyTorch does")
+    print(
+        "device:",
+        torch.cuda.get_device_name()
+        if on_gpu
+        else "the CPU, where lowrank calls ATen as PyTorch does",
+    )
     vectors = () if options.vectors == 1 else (options.vectors,)
     shapes = [(options.n, options.k), (options.k, options.m), (options.m, *vectors)]
     dtype = getattr(torch, options.dtype)
@@ -45,7 +50,10 @@ def bench(options: argparse.Namespace) -> None:
     exact = A.double() @ (B.double() @ v.double())
     scope = {"lowrank": lowrank, "A": A, "B": B, "v": v}
     times = []
-    for statement, result in (("lowrank.matmul(A, B, v)", lowrank.matmul(A, B, v)), ("A @ (B @ v)", A @ (B @ v))):
+    for statement, result in (
+        ("lowrank.matmul(A, B, v)", lowrank.matmul(A, B, v)),
+        ("A @ (B @ v)", A @ (B @ v)),
+    ):
         timer = Timer(statement, globals=scope, num_threads=torch.get_num_threads())
         timer.timeit(10)
         times.append(timer.blocked_autorange(min_run_time=0.5).median * 1e6)
@@ -58,13 +66,27 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m lowrank", description=lowrank.__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="show the build and the GPUs")
-    timing = commands.add_parser("bench", help="time a product beside A @ (B @ v)", formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    timing = commands.add_parser(
+        "bench",
+        help="time a product beside A @ (B @ v)",
+        formatter_class=argparse.ArgumentDefaultsHelpFormatter,
+    )
     timing.add_argument("-n", "--n", type=_positive, default=5000, help="rows of A")
     timing.add_argument("-m", "--m", type=_positive, default=4000, help="columns of B")
     timing.add_argument("-k", "--k", type=_positive, default=1000, help="the rank")
     timing.add_argument("--vectors", type=_positive, default=1, help="columns of v")
-    timing.add_argument("--dtype", choices=["float32", "bfloat16", "float16", "float64"], default="float32", help="of all three")
-    timing.add_argument("--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu", help="where to run")
+    timing.add_argument(
+        "--dtype",
+        choices=["float32", "bfloat16", "float16", "float64"],
+        default="float32",
+        help="of all three",
+    )
+    timing.add_argument(
+        "--device",
+        choices=["cuda", "cpu"],
+        default="cuda" if torch.cuda.is_available() else "cpu",
+        help="where to run",
+    )
     options = parser.parse_args(arguments)
     if options.command == "info":
         info()

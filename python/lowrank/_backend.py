@@ -19,10 +19,14 @@ def _typical(size: int | torch.SymInt) -> int:
 
 def runs_our_kernel(A: Tensor, B: Tensor, v: Tensor) -> bool:
     def stand_in(tensor: Tensor) -> Tensor:
-        sizes, strides = ([_typical(size) for size in part] for part in (tensor.shape, tensor.stride()))
+        sizes, strides = (
+            [_typical(size) for size in part] for part in (tensor.shape, tensor.stride())
+        )
         return torch.empty_strided(sizes, strides, dtype=tensor.dtype, device="meta")
 
-    return not extension.explain(stand_in(A), stand_in(B), stand_in(v), v.device).startswith("kernel: aten")
+    return not extension.explain(stand_in(A), stand_in(B), stand_in(v), v.device).startswith(
+        "kernel: aten"
+    )
 
 
 def compile_graph(

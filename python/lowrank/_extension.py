@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 
-REBUILD = "pip install --force-reinstall --no-deps --no-cache-dir <lowrank's source path or git URL>"
+REBUILD = (
+    "pip install --force-reinstall --no-deps --no-cache-dir <lowrank's source path or git URL>"
+)
 
 
 def _read_build() -> dict[str, Any]:

@@ -68,12 +68,16 @@ def matmul(
             return ops.matmul(A, B, v, middle, terms, shift)
         ops.matmul_out(A, B, v, middle, terms, shift, out)
     except TypeError:
-        _require_tensors({"A": A, "B": B, "v": v}, {"middle": middle, "diagonal": terms, "out": out})
+        _require_tensors(
+            {"A": A, "B": B, "v": v}, {"middle": middle, "diagonal": terms, "out": out}
+        )
         raise
     return out
 
 
-def multiply_low_rank_matrix(A: Tensor, B: Tensor, v: Tensor, *, out: Tensor | None = None) -> Tensor:
+def multiply_low_rank_matrix(
+    A: Tensor, B: Tensor, v: Tensor, *, out: Tensor | None = None
+) -> Tensor:
     """Returns ``A @ (B @ v)``. This is :func:`matmul` under its first name."""
     return matmul(A, B, v, out=out)
 
@@ -128,35 +132,52 @@ def _split_scale(scale: Any, pairs: int, x: Tensor) -> tuple[Sequence[float], An
     if not isinstance(scale, _LISTS):
         return [1.0], scale
     if len(scale) != pairs:
-        raise ValueError(f"lowrank: expected a scale for each of {pairs} pairs, but got {len(scale)}")
+        raise ValueError(
+            f"lowrank: expected a scale for each of {pairs} pairs, but got {len(scale)}"
+        )
     if all(isinstance(entry, _NUMBERS) for entry in scale):
         return [float(entry) for entry in scale], None
     dtype = torch.promote_types(x.dtype, torch.float32)
     entries = [
-        entry.to(x.device, dtype) if isinstance(entry, Tensor) else x.new_full((), entry, dtype=dtype)
+        entry.to(x.device, dtype)
+        if isinstance(entry, Tensor)
+        else x.new_full((), entry, dtype=dtype)
         for entry in scale
     ]
     return [1.0], torch.stack(entries)
 
 
 def _linear_list(
-    x: Tensor, A: Any, B: Any, bias: Tensor | None, scale: Scale, add: Tensor | None, index: Tensor | None, out: Tensor | None,
+    x: Tensor,
+    A: Any,
+    B: Any,
+    bias: Tensor | None,
+    scale: Scale,
+    add: Tensor | None,
+    index: Tensor | None,
+    out: Tensor | None,
 ) -> Tensor:
     if index is None:
         raise ValueError("lowrank: a list for A, B or scale needs index, but index is None")
     if len(A) != len(B) or len(A) == 0:
-        raise ValueError(f"lowrank: expected A and B of one length, at least 1, but got {len(A)} and {len(B)}")
+        raise ValueError(
+            f"lowrank: expected A and B of one length, at least 1, but got {len(A)} and {len(B)}"
+        )
     slots, ups, downs = [], [], []
     for slot, (up, down) in enumerate(zip(A, B, strict=True)):
         if (up is None) != (down is None):
-            raise ValueError(f"lowrank: expected both or neither of A[{slot}] and B[{slot}] to be None")
+            raise ValueError(
+                f"lowrank: expected both or neither of A[{slot}] and B[{slot}] to be None"
+            )
         if up is not None:
             slots.append(slot)
             ups.append(up)
             downs.append(down)
     numbers, scales = _split_scale(scale, len(A), x)
     arguments = (x, ups, downs, slots, len(A), bias, numbers, scales, add, index)
-    traced = is_dynamo_compiling() or has_torch_function_variadic(x, *ups, *downs, bias, scales, add, index, out)
+    traced = is_dynamo_compiling() or has_torch_function_variadic(
+        x, *ups, *downs, bias, scales, add, index, out
+    )
     ops = _ops() if traced else extension
     try:
         if out is None:
@@ -188,7 +209,9 @@ def set_schedule(schedule: Schedule) -> None:
     ``$LOWRANK_SCHEDULE``, or ``"auto"``.
     """
     if not isinstance(schedule, str):
-        raise TypeError(f"lowrank: expected schedule to be a str, but got {type(schedule).__name__}")
+        raise TypeError(
+            f"lowrank: expected schedule to be a str, but got {type(schedule).__name__}"
+        )
     extension.set_schedule(schedule)
 
 

@@ -15,14 +15,21 @@ class LowRankLinearOperator(LinearOperator):
     the whole batch shape, and `middle` and `diagonal` are columns: (..., k, 1) and (..., n, 1)."""
 
     @classmethod
-    def of(cls, A: Tensor, B: Tensor, middle: Tensor | None, diagonal: Tensor | None, batch: torch.Size) -> "LowRankLinearOperator":
+    def of(
+        cls, A: Tensor, B: Tensor, middle: Tensor | None, diagonal: Tensor | None, batch: torch.Size
+    ) -> "LowRankLinearOperator":
         columns = [A.new_ones(A.shape[-1]) if middle is None else middle]
         columns += [] if diagonal is None else [diagonal]
         parts = [A, B, *(column.unsqueeze(-1) for column in columns)]
-        return cls(*(part if part.shape[:-2] == batch else part.expand(*batch, -1, -1) for part in parts))
+        return cls(
+            *(part if part.shape[:-2] == batch else part.expand(*batch, -1, -1) for part in parts)
+        )
 
     def _terms(self) -> dict[str, Any]:
-        return {name: column.squeeze(-1) for name, column in zip(("middle", "diagonal"), self._args[2:], strict=False)}
+        return {
+            name: column.squeeze(-1)
+            for name, column in zip(("middle", "diagonal"), self._args[2:], strict=False)
+        }
 
     def _matrix(self) -> LowRankMatrix:
         return LowRankMatrix(*self._args[:2], **self._terms())

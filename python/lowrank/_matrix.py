@@ -21,7 +21,12 @@ class LowRankMatrix:
     __array_ufunc__ = None
 
     def __init__(
-        self, A: Tensor, B: Tensor, *, middle: Tensor | None = None, diagonal: Tensor | complex | None = None,
+        self,
+        A: Tensor,
+        B: Tensor,
+        *,
+        middle: Tensor | None = None,
+        diagonal: Tensor | complex | None = None,
     ) -> None:
         self.A = A
         self.B = B
@@ -82,7 +87,9 @@ class LowRankMatrix:
         def move(value: Any) -> Any:
             return value.to(*args, **kwargs) if isinstance(value, Tensor) else value
 
-        return LowRankMatrix(move(self.A), move(self.B), middle=move(self.middle), diagonal=move(self.added_diagonal))
+        return LowRankMatrix(
+            move(self.A), move(self.B), middle=move(self.middle), diagonal=move(self.added_diagonal)
+        )
 
     def _up(self) -> Tensor:
         return self.A if self.middle is None else self.A * self.middle.unsqueeze(-2)
@@ -144,7 +151,9 @@ class LowRankMatrix:
     def to_linear_operator(self) -> Any:
         """Returns a ``linear_operator.LinearOperator``, for GPyTorch. Gradients flow through it."""
         operator = import_with_extra("_linear_operator", "linear_operator").LowRankLinearOperator
-        return operator.of(self.A, self.B, self.middle, self._diagonal_vector(self.dtype), self.shape[:-2])
+        return operator.of(
+            self.A, self.B, self.middle, self._diagonal_vector(self.dtype), self.shape[:-2]
+        )
 
     def to_scipy(self) -> Any:
         """Returns a ``scipy.sparse.linalg.LinearOperator``. Products run on this matrix's device."""

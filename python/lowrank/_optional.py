@@ -12,4 +12,6 @@ def import_with_extra(module: str, dependency: str) -> ModuleType:
         if (error.name or "").partition(".")[0] != dependency:
             raise
         extra = dependency.replace("_", "-")
-        raise ImportError(f"lowrank needs {dependency} for this: pip install 'torch-lowrank[{extra}]'") from error
+        raise ImportError(
+            f"lowrank needs {dependency} for this: pip install 'torch-lowrank[{extra}]'"
+        ) from error

@@ -47,7 +47,9 @@ def _has_global_hooks() -> bool:
 
 def _make_index(names: tuple[str, ...], device: torch.device) -> tuple[list[str], Tensor]:
     unique = list(dict.fromkeys(names))
-    return unique, torch.tensor([unique.index(name) for name in names], dtype=torch.int32, device=device)
+    return unique, torch.tensor(
+        [unique.index(name) for name in names], dtype=torch.int32, device=device
+    )
 
 
 @functools.lru_cache(maxsize=256)
@@ -80,22 +82,33 @@ class FusedLinear(Linear):
     def _pairs(self, names: Sequence[str], x: Tensor) -> list[Any] | None:
         """(A, B, bias, dropout) or None for each name. None if any adapter needs PEFT's code."""
         # ModuleDict and Module.__getattr__ would take longer than the launch.
-        downs, ups, dropouts = (self._modules[key]._modules for key in ("lora_A", "lora_B", "lora_dropout"))
+        downs, ups, dropouts = (
+            self._modules[key]._modules for key in ("lora_A", "lora_B", "lora_dropout")
+        )
         pairs: list[Any] = []
         for name in names:
             if name not in downs:
                 pairs.append(None)
                 continue
             down, up, dropout = downs[name], ups[name], dropouts[name]
-            if name in self.lora_variant or not (_is_plain(down, nn.Linear) and _is_plain(up, nn.Linear)):
+            if name in self.lora_variant or not (
+                _is_plain(down, nn.Linear) and _is_plain(up, nn.Linear)
+            ):
                 return None
             # FSDP keeps weights as plain attributes.
             A, B = up._parameters.get("weight"), down._parameters.get("weight")
-            if A is None or B is None or A.dtype != B.dtype or down._parameters.get("bias") is not None:
+            if (
+                A is None
+                or B is None
+                or A.dtype != B.dtype
+                or down._parameters.get("bias") is not None
+            ):
                 return None
             if A.dtype != x.dtype and not (A.dtype == torch.float32 and x.dtype in _HALF):
                 return None
-            idle = _is_plain(dropout, nn.Identity) or (not dropout.training and _is_plain(dropout, nn.Dropout))
+            idle = _is_plain(dropout, nn.Identity) or (
+                not dropout.training and _is_plain(dropout, nn.Dropout)
+            )
             pairs.append((A, B, up._parameters.get("bias"), None if idle else dropout))
         return pairs
 
@@ -110,7 +123,9 @@ class FusedLinear(Linear):
                 A, B, bias, dropout = pair
                 scale = self.scaling[name]
                 inputs = x if dropout is None else dropout(x)
-                result = _add_to(result, inputs, A, B, None if bias is None else bias * scale, scale, None)
+                result = _add_to(
+                    result, inputs, A, B, None if bias is None else bias * scale, scale, None
+                )
         return result
 
     def _mixed(self, x: Tensor, names: Sequence[str]) -> Tensor | None:
@@ -122,7 +137,10 @@ class FusedLinear(Linear):
         if pairs is None or not present:
             return None
         dtype = present[0][0].dtype
-        if any(A.dtype != dtype or bias is not None or dropout is not None for A, _, bias, dropout in present):
+        if any(
+            A.dtype != dtype or bias is not None or dropout is not None
+            for A, _, bias, dropout in present
+        ):
             return None
         ups = [pair and pair[0] for pair in pairs]
         downs = [pair and pair[1] for pair in pairs]
@@ -130,7 +148,9 @@ class FusedLinear(Linear):
         return _add_to(self._modules["base_layer"](x), x, ups, downs, None, scales, index)
 
 
-def _add_to(result: Tensor, x: Tensor, A: Any, B: Any, bias: Tensor | None, scale: Any, index: Tensor | None) -> Tensor:
+def _add_to(
+    result: Tensor, x: Tensor, A: Any, B: Any, bias: Tensor | None, scale: Any, index: Tensor | None
+) -> Tensor:
     """Never in place: a hook on the base layer may hold its output."""
     kind = x.device.type
     autocast = kind != "meta" and torch.is_autocast_enabled(kind)
@@ -180,7 +200,9 @@ def reason_to_skip(layer: Any) -> str | None:
     if type(layer) not in (Linear, FusedLinear):
         return f"{type(layer).__module__}.{type(layer).__name__} is not PEFT's plain LoRA Linear"
     if "forward" in layer.__dict__ or hasattr(layer, "_hf_hook"):
-        return "its forward is replaced, as by Accelerate's hooks, which would hide a change of class"
+        return (
+            "its forward is replaced, as by Accelerate's hooks, which would hide a change of class"
+        )
     if getattr(layer.base_layer, "_hf_tp_plan", None):
         return "it is tensor-parallel"
     if len(layer.lora_A) > 0 and all(name in layer.lora_variant for name in layer.lora_A):

@@ -12,7 +12,16 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 # Functions, and methods by name.
-_PRODUCTS = {operator.matmul, torch.matmul, torch.mm, torch.mv, torch.linalg.matmul, "matmul", "mm", "mv"}
+_PRODUCTS = {
+    operator.matmul,
+    torch.matmul,
+    torch.mm,
+    torch.mv,
+    torch.linalg.matmul,
+    "matmul",
+    "mm",
+    "mv",
+}
 _LINEAR = torch.nn.functional.linear
 _MULTIPLIES = {operator.mul, torch.mul, "mul"}
 _ADDS = {operator.add, torch.add, "add"}
@@ -65,7 +74,9 @@ def _product(node: Any) -> _Product | None:
         product = _Product(*operands)
     else:
         return None
-    return product if _value(product.left) is not None and _value(product.right) is not None else None
+    return (
+        product if _value(product.left) is not None and _value(product.right) is not None else None
+    )
 
 
 def _may_join(earlier: Node, later: Node) -> bool:
@@ -93,18 +104,28 @@ def _match(node: Node) -> _Match | None:
             continue
         A, B, x = (up.right, down.right, down.left) if rows else (up.left, down.left, down.right)
         bias = _value(up.bias)
-        fits_bias = up.bias is None or (bias is not None and bias.dim() == 1 and _same_sizes(bias.shape, _value(node).shape[-1:]))
+        fits_bias = up.bias is None or (
+            bias is not None
+            and bias.dim() == 1
+            and _same_sizes(bias.shape, _value(node).shape[-1:])
+        )
         if _value(A).dim() == 2 and _value(B).dim() == 2 and fits_bias:
             return _Match([inner, node], x, up, down, rows)
     return None
 
 
 def _same_sizes(first: Any, second: Any) -> bool:
-    return len(first) == len(second) and all(statically_known_true(a == b) for a, b in zip(first, second, strict=True))
+    return len(first) == len(second) and all(
+        statically_known_true(a == b) for a, b in zip(first, second, strict=True)
+    )
 
 
 def _is_like(value: Tensor, result: Tensor) -> bool:
-    return value.dtype == result.dtype and value.device == result.device and _same_sizes(value.shape, result.shape)
+    return (
+        value.dtype == result.dtype
+        and value.device == result.device
+        and _same_sizes(value.shape, result.shape)
+    )
 
 
 def _following(match: _Match, targets: set[Any]) -> tuple[Node, Any] | None:
@@ -114,7 +135,12 @@ def _following(match: _Match, targets: set[Any]) -> tuple[Node, Any] | None:
     if user is None or not _calls(user, targets) or len(user.args) != 2 or user.kwargs:
         return None
     value = _value(user)
-    if value is None or not _may_join(last, user) or not _is_like(value, _value(last)) or not value.is_contiguous():
+    if (
+        value is None
+        or not _may_join(last, user)
+        or not _is_like(value, _value(last))
+        or not value.is_contiguous()
+    ):
         return None
     return user, user.args[1] if user.args[0] is last else user.args[0]
 
@@ -123,7 +149,9 @@ def _absorb_scale_and_add(match: _Match) -> None:
     # Our scale leaves the bias out.
     if match.up.bias is None and (found := _following(match, _MULTIPLIES)):
         user, scale = found
-        if isinstance(scale, int | float) or (_value(scale) is not None and _value(scale).dim() == 0):
+        if isinstance(scale, int | float) or (
+            _value(scale) is not None and _value(scale).dim() == 0
+        ):
             match.nodes.append(user)
             match.scale = scale
     if found := _following(match, _ADDS):
@@ -137,7 +165,9 @@ def _operands(match: _Match) -> tuple[Tensor, Tensor, Tensor]:
     """The values of A, B and v as matmul would get them, after any autocast."""
     x = _value(match.x)
     if match.rows:
-        A, B = (_value(p.right) if p.transposed else _value(p.right).mT for p in (match.up, match.down))
+        A, B = (
+            _value(p.right) if p.transposed else _value(p.right).mT for p in (match.up, match.down)
+        )
         x = x if x.dim() == 1 else x.mT
     else:
         A, B = _value(match.up.left), _value(match.down.left)
@@ -149,15 +179,22 @@ def _replace(graph: torch.fx.Graph, match: _Match) -> None:
     last = match.nodes[-1]
     with graph.inserting_before(last):
         if match.rows:
-            A, B = (p.right if p.transposed else graph.call_method("t", (p.right,)) for p in (match.up, match.down))
+            A, B = (
+                p.right if p.transposed else graph.call_method("t", (p.right,))
+                for p in (match.up, match.down)
+            )
         else:
             A, B = match.up.left, match.down.left
         if match.rows or len(match.nodes) > 2:
-            number, scales = (1.0, match.scale) if isinstance(match.scale, Node) else (float(match.scale), None)
+            number, scales = (
+                (1.0, match.scale) if isinstance(match.scale, Node) else (float(match.scale), None)
+            )
             arguments = (match.x, A, B, match.up.bias, number, scales, match.add, None)
             fused = graph.call_function(torch.ops.lowrank.linear.default, arguments)
         else:
-            fused = graph.call_function(torch.ops.lowrank.matmul.default, (A, B, match.x, None, None, None))
+            fused = graph.call_function(
+                torch.ops.lowrank.matmul.default, (A, B, match.x, None, None, None)
+            )
     fused.meta.update(last.meta)
     last.replace_all_uses_with(fused)
     for node in reversed(match.nodes):
@@ -171,7 +208,11 @@ def rewrite(module: GraphModule, wanted: Callable[[Tensor, Tensor, Tensor], bool
         if match is None:
             continue
         inner, result = (_value(part) for part in match.nodes)
-        if inner.dtype != result.dtype or not result.is_contiguous() or not wanted(*_operands(match)):
+        if (
+            inner.dtype != result.dtype
+            or not result.is_contiguous()
+            or not wanted(*_operands(match))
+        ):
             continue
         # For one vector, a column and a row are the same.
         if match.rows or _value(match.x).dim() == 1:

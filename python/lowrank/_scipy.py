@@ -11,7 +11,9 @@ from ._matrix import LowRankMatrix
 
 def to_scipy(matrix: LowRankMatrix) -> LinearOperator:
     if len(matrix.shape) != 2:
-        raise ValueError(f"lowrank: SciPy takes one matrix (n, m), but this has shape {tuple(matrix.shape)}")
+        raise ValueError(
+            f"lowrank: SciPy takes one matrix (n, m), but this has shape {tuple(matrix.shape)}"
+        )
     # NumPy has no bfloat16, and SciPy's solvers no float16.
     dtype = torch.promote_types(matrix.dtype, torch.float32)
     transposed = matrix.mT
@@ -32,5 +34,10 @@ def to_scipy(matrix: LowRankMatrix) -> LinearOperator:
 
     numpy_dtype = torch.empty(0, dtype=dtype, device="cpu").numpy().dtype
     return LinearOperator(
-        tuple(matrix.shape), matvec=forward, matmat=forward, rmatvec=adjoint, rmatmat=adjoint, dtype=numpy_dtype
+        tuple(matrix.shape),
+        matvec=forward,
+        matmat=forward,
+        rmatvec=adjoint,
+        rmatmat=adjoint,
+        dtype=numpy_dtype,
     )

@@ -7,7 +7,9 @@ from torch import Tensor
 def truncated_factors(weight: Tensor, rank: int) -> tuple[Tensor, Tensor]:
     """Returns contiguous (A, B) in the weight's dtype, which share the singular values evenly."""
     if weight.dim() < 2:
-        raise ValueError(f"lowrank: expected a matrix (..., n, m), but got shape {tuple(weight.shape)}")
+        raise ValueError(
+            f"lowrank: expected a matrix (..., n, m), but got shape {tuple(weight.shape)}"
+        )
     most = min(weight.shape[-2:])
     if not isinstance(rank, int) or not 0 <= rank <= most:
         raise ValueError(

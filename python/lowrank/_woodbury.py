@@ -27,9 +27,13 @@ class Woodbury:
 
     def _require_regular(self, coupling: Tensor, rank: int) -> None:
         if not bool(coupling.isfinite().all()):
-            raise torch.linalg.LinAlgError("lowrank: expected finite factors, but they hold inf or NaN")
+            raise torch.linalg.LinAlgError(
+                "lowrank: expected finite factors, but they hold inf or NaN"
+            )
         smallest = torch.linalg.svdvals(self.capacitance.detach())[..., -1]
-        rounding = 4 * rank * torch.finfo(torch.float64).eps * (1 + torch.linalg.matrix_norm(coupling))
+        rounding = (
+            4 * rank * torch.finfo(torch.float64).eps * (1 + torch.linalg.matrix_norm(coupling))
+        )
         if bool((smallest <= rounding).any()):
             raise torch.linalg.LinAlgError(
                 "lowrank: the matrix is singular: the smallest singular value of I + B inv(D) A "
@@ -40,8 +44,12 @@ class Woodbury:
         first = columns.to(self.up.dtype) / self.diagonal.unsqueeze(-1)
         weights = self.down @ first
         # Equal batch dimensions keep torch from reading a matrix as a batch of vectors.
-        capacitance = self.capacitance.expand(*torch.broadcast_shapes(self.capacitance.shape[:-2], weights.shape[:-2]), -1, -1)
-        return first - self.up @ torch.linalg.solve(capacitance, weights.expand(*capacitance.shape[:-1], -1))
+        capacitance = self.capacitance.expand(
+            *torch.broadcast_shapes(self.capacitance.shape[:-2], weights.shape[:-2]), -1, -1
+        )
+        return first - self.up @ torch.linalg.solve(
+            capacitance, weights.expand(*capacitance.shape[:-1], -1)
+        )
 
     def inverse(self) -> tuple[Tensor, Tensor, Tensor]:
         """Returns A, B and the diagonal of the inverse."""

@@ -35,7 +35,11 @@ class LowRankLinear(torch.nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        for name, size in (("in_features", in_features), ("out_features", out_features), ("rank", rank)):
+        for name, size in (
+            ("in_features", in_features),
+            ("out_features", out_features),
+            ("rank", rank),
+        ):
             if size < 0:
                 raise ValueError(f"lowrank: expected {name} to be at least 0, but got {size}")
         self.in_features = in_features
@@ -83,7 +87,9 @@ class LowRankLinear(torch.nn.Module):
     def from_linear(cls, layer: torch.nn.Linear, rank: int) -> "LowRankLinear":
         """Returns the closest layer of that rank, by a truncated SVD of the weight."""
         if not isinstance(layer, torch.nn.Linear):
-            raise TypeError(f"lowrank: expected layer to be a torch.nn.Linear, but got {type(layer).__name__}")
+            raise TypeError(
+                f"lowrank: expected layer to be a torch.nn.Linear, but got {type(layer).__name__}"
+            )
         result = cls.from_factors(*truncated_factors(layer.weight.detach(), rank), layer.bias)
         result.requires_grad_(layer.weight.requires_grad)
         if result.bias is not None:
@@ -92,8 +98,12 @@ class LowRankLinear(torch.nn.Module):
 
     def to_linear(self) -> torch.nn.Linear:
         """Returns a dense layer with the same values."""
-        layer = torch.nn.Linear(self.in_features, self.out_features, self.bias is not None, device="meta")
-        layer.weight = torch.nn.Parameter(self.A.new_empty(layer.weight.shape), self.A.requires_grad)
+        layer = torch.nn.Linear(
+            self.in_features, self.out_features, self.bias is not None, device="meta"
+        )
+        layer.weight = torch.nn.Parameter(
+            self.A.new_empty(layer.weight.shape), self.A.requires_grad
+        )
         with torch.no_grad():
             torch.mm(self.A, self.B, out=layer.weight)  # out= turns autocast off.
         if self.bias is not None:

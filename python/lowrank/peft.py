@@ -25,7 +25,9 @@ class Report:
 def _layers(model: torch.nn.Module) -> ModuleType:
     """PEFT takes seconds to import, so it waits until now."""
     if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"lowrank: expected model to be a torch.nn.Module, but got {type(model).__name__}")
+        raise TypeError(
+            f"lowrank: expected model to be a torch.nn.Module, but got {type(model).__name__}"
+        )
     return import_with_extra("_peft_layers", "peft")
 
 

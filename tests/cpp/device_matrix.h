@@ -79,7 +79,8 @@ class DeviceMatrix {
   bool surroundings_intact() const {
     std::vector<char> rest = host_;
     for (int64_t i = 0; i < batch_ * rows_ * cols_; ++i) {
-      std::memset(&rest[position(i / cols_ / rows_, i / cols_ % rows_, i % cols_) * size()], 0xff, size());
+      std::memset(&rest[position(i / cols_ / rows_, i / cols_ % rows_, i % cols_) * size()], 0xff,
+                  size());
     }
     return rest == std::vector<char>(rest.size(), '\xff');
   }
@@ -92,7 +93,8 @@ class DeviceMatrix {
   int64_t size() const { return size_of(view_.type); }
 
   int64_t position(int64_t problem, int64_t row, int64_t col) const {
-    return offset_ + problem * view_.batch_stride[1] + row * view_.row_stride + col * view_.col_stride;
+    return offset_ + problem * view_.batch_stride[1] + row * view_.row_stride +
+           col * view_.col_stride;
   }
 
   template <class Visit>

@@ -44,7 +44,8 @@ class Case {
     if (draw.one_in(3)) add_ = filled(type_, batch, n, vectors);
     if (draw.one_in(3)) bias_ = filled(type_, 1, n, 1);
     if (draw.one_in(3)) problem_.scale = 0.75;
-    if (draw.one_in(3)) scales_ = filled(draw.type(), 1, std::max<int64_t>(1, problem_.index.pairs), 1);
+    if (draw.one_in(3))
+      scales_ = filled(draw.type(), 1, std::max<int64_t>(1, problem_.index.pairs), 1);
     if (pairs == Pairs::kNone && draw.one_in(3)) middle_ = filled(factor_type_, batch, k, 1);
     if (pairs == Pairs::kNone && n == m) diagonal_ = filled(type_, batch, n, 1);
     if (diagonal_) problem_.shift = 0.5;
@@ -101,17 +102,22 @@ class Case {
     const auto a_layout = alike ? std::optional(arrangement()) : std::nullopt;
     for (int i = 0; i < (list ? count : 1); ++i) {
       const int rank = i == 0 || draw_.one_in(2) ? sizes_.k : draw_.between(0, sizes_.k);
-      const Matrix b = b_.emplace_back(filled(factor_type_, list ? 1 : count, rank, sizes_.m, b_layout)).view();
-      const Matrix a = a_.emplace_back(filled(factor_type_, list ? 1 : count, sizes_.n, rank, a_layout)).view();
+      const Matrix b =
+          b_.emplace_back(filled(factor_type_, list ? 1 : count, rank, sizes_.m, b_layout)).view();
+      const Matrix a =
+          a_.emplace_back(filled(factor_type_, list ? 1 : count, sizes_.n, rank, a_layout)).view();
       if (i == 0) problem_.factor = {b, a};
       if (!list) break;
-      list_.push_back({{{{b.data, b.row_stride, b.col_stride}, {a.data, a.row_stride, a.col_stride}}},
-                       1 + i % 3 * 0.5, rank});
+      list_.push_back(
+          {{{{b.data, b.row_stride, b.col_stride}, {a.data, a.row_stride, a.col_stride}}},
+           1 + i % 3 * 0.5,
+           rank});
     }
     if (sizes_.pairs == Pairs::kNone) return;
     const int repeat = draw_.one_in(3) ? draw_.between(2, 40) : 1;
     for (int i = 0; i < sizes_.vectors; i += repeat) {
-      index_.push_back(draw_.one_in(20) ? draw_.between(-2, 1) * count : draw_.between(-1, count - 1));
+      index_.push_back(draw_.one_in(20) ? draw_.between(-2, 1) * count
+                                        : draw_.between(-1, count - 1));
     }
     index_memory_ = upload(index_.data(), index_.size() * sizeof(int64_t));
     // The low halves are the same index in 32 bits.
@@ -169,8 +175,9 @@ class Case {
         take(scale * a.at(slice, row, i) * t[i], scale * a.at(slice, row, i) * t_size[i]);
       }
       const double weight = diagonal_ ? diagonal_.at(problem, row) + problem_.shift : 0;
-      for (const double term : {add_ ? add_.at(problem, row, vector) : 0, bias_ ? bias_.at(0, row) : 0,
-                                diagonal_ ? weight * x_.at(problem, row, vector) : 0}) {
+      for (const double term :
+           {add_ ? add_.at(problem, row, vector) : 0, bias_ ? bias_.at(0, row) : 0,
+            diagonal_ ? weight * x_.at(problem, row, vector) : 0}) {
         take(term, term);
       }
       const double result = y_.at(problem, row, vector);
@@ -236,10 +243,7 @@ class Kernels : public ::testing::Test {
   std::optional<Plan> random_plan(Draw& draw, const Shape& shape) const {
     std::vector<Choice> all = choices(shape, device_);
     std::ranges::shuffle(all, draw.random);
-    for (Choice choice : all) {
-      choice.ahead_kib = draw.size(256);
-      choice.prefetch_b_kib = draw.size(4096);
-      choice.prefetch_a_kib = draw.size(4096);
+    for (const Choice& choice : all) {
       if (const std::optional<Plan> plan = plan_of(shape, device_, choice)) return *plan;
     }
     return std::nullopt;

@@ -12,10 +12,9 @@ namespace {
 constexpr Device kH100{132, 228 << 10, 227 << 10, 90, true};
 
 Device draw_device(Draw& draw) {
-  constexpr std::array kDevices{kH100, Device{40, 64 << 10, 64 << 10, 75, true},
-                                Device{108, 164 << 10, 163 << 10, 80, true},
-                                Device{128, 100 << 10, 99 << 10, 89, false},
-                                Device{170, 100 << 10, 99 << 10, 120, true}};
+  constexpr std::array kDevices{
+      kH100, Device{40, 64 << 10, 64 << 10, 75, true}, Device{108, 164 << 10, 163 << 10, 80, true},
+      Device{128, 100 << 10, 99 << 10, 89, false}, Device{170, 100 << 10, 99 << 10, 120, true}};
   Device device = kDevices.at(draw.between(0, kDevices.size() - 1));
   if (draw.one_in(2)) device.sms = draw.size(200);
   return device;
@@ -32,8 +31,9 @@ Problem dense_problem(int64_t n, int64_t k, int64_t m, int64_t vectors, DType ty
 Shape draw_shape(Draw& draw) {
   static const int64_t index = 0;
   const int most = draw.one_in(4) ? 16 : 2'000'000;
-  Problem problem = dense_problem(draw.size(most), draw.size(std::min(most, 20000)), draw.size(most),
-                                  draw.one_in(2) ? 1 : draw.size(std::min(most, 2000)), draw.type());
+  Problem problem =
+      dense_problem(draw.size(most), draw.size(std::min(most, 20000)), draw.size(most),
+                    draw.one_in(2) ? 1 : draw.size(std::min(most, 2000)), draw.type());
   if (draw.one_in(3)) problem.factor[kDown] = {nullptr, 1, problem.k, {}, problem.x.type};
   if (draw.one_in(3)) problem.factor[kUp] = {nullptr, 1, problem.n + 15, {}, problem.x.type};
   if (draw.one_in(10)) problem.factor[kUp].col_stride *= 3;

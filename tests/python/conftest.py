@@ -1,18 +1,26 @@
 import hypothesis
+import lowrank
 import pytest
 import torch
 from support import HAS_KERNELS, NO_KERNELS
 
-import lowrank
-
 hypothesis.settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, max_examples=150,
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=150,
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not HAS_KERNELS, reason=NO_KERNELS))])
+@pytest.fixture(
+    params=[
+        "cpu",
+        pytest.param("cuda", marks=pytest.mark.skipif(not HAS_KERNELS, reason=NO_KERNELS)),
+    ]
+)
 def device(request):
     return request.param
 

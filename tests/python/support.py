@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 import torch
-
 from lowrank._extension import BUILD
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -32,7 +31,10 @@ def signs(*shapes, device):
 
 def ones(device, dtype=torch.float32, grad=False):
     """A, B and v whose product is 16 everywhere."""
-    return [torch.ones(s, device=device, dtype=dtype, requires_grad=grad) for s in [(4, 2), (2, 8), (8,)]]
+    return [
+        torch.ones(s, device=device, dtype=dtype, requires_grad=grad)
+        for s in [(4, 2), (2, 8), (8,)]
+    ]
 
 
 def embedded(values, offset=0, padding=0, step=1, column_major=False):
@@ -48,7 +50,9 @@ def embedded(values, offset=0, padding=0, step=1, column_major=False):
 def wide(value):
     if isinstance(value, list):
         return [wide(entry) for entry in value]
-    return value.double() if isinstance(value, torch.Tensor) and value.is_floating_point() else value
+    return (
+        value.double() if isinstance(value, torch.Tensor) and value.is_floating_point() else value
+    )
 
 
 def plain_matmul(A, B, v, middle=None, diagonal=None):
@@ -56,7 +60,10 @@ def plain_matmul(A, B, v, middle=None, diagonal=None):
     t = B @ columns
     y = A @ (t if middle is None else middle.unsqueeze(-1) * t)
     if diagonal is not None:
-        y = y + (diagonal.unsqueeze(-1) if isinstance(diagonal, torch.Tensor) else diagonal) * columns
+        y = (
+            y
+            + (diagonal.unsqueeze(-1) if isinstance(diagonal, torch.Tensor) else diagonal) * columns
+        )
     return y.squeeze(-1) if v.dim() == 1 else y
 
 
@@ -107,7 +114,11 @@ def kernel_of(plan):
 def run_python(*arguments, timeout=300, check=True, **environment):
     """Runs a child with a time limit, for whatever could hang or needs a fresh process."""
     result = subprocess.run(
-        [sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=timeout, env=os.environ | environment,
+        [sys.executable, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        env=os.environ | environment,
     )
     assert not check or result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
     return result

@@ -1,12 +1,11 @@
 """Gradients, forward mode, torch.func and autocast, beside PyTorch's."""
 
+import lowrank
 import pytest
 import torch
 from support import HALVES, assert_near, ones, plain_linear, plain_matmul, randn, wide
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.utils._python_dispatch import TorchDispatchMode
-
-import lowrank
 
 
 def with_terms(matmul):
@@ -25,11 +24,30 @@ def cases(matmul, linear, device, n=5, k=2, m=6, b=3):
         "terms": (with_terms(matmul), [(n, k), (k, n), (n,), (k,), (n,)]),
         "batched terms": (with_terms(matmul), [(n, k), (k, n), (n, b), (2, k), ()]),
         "shift": (lambda U, v: matmul(U, U.T, v, diagonal=0.5), [(n, k), (n, b)]),
-        "linear": (lambda x, A, B, bias, scale, add: linear(x, A, B, bias, scale=scale, add=add), [(2, b, m), (n, k), (k, m), (n,), (), (2, b, n)]),
-        "row": (lambda x, A, B, bias: linear(x, A, B, bias, scale=0.5), [(m,), (n, k), (k, m), (n,)]),
-        "stack": (lambda x, A, B, bias, scale, add: linear(x, A, B, bias, scale=scale, add=add, index=index), [(b, 2, m), (3, n, k), (3, k, m), (n,), (3,), (b, 2, n)]),
-        "stack, one scale": (lambda x, A, B, scale: linear(x, A, B, scale=scale, index=index), [(b, m), (3, n, k), (3, k, m), ()]),
-        "list": (lambda x, A0, B0, A1, B1: linear(x, [A0, A1, None], [B0, B1, None], scale=[2.0, 0.5, 1.0], index=index), [(b, m), (n, k), (k, m), (n, k + 1), (k + 1, m)]),
+        "linear": (
+            lambda x, A, B, bias, scale, add: linear(x, A, B, bias, scale=scale, add=add),
+            [(2, b, m), (n, k), (k, m), (n,), (), (2, b, n)],
+        ),
+        "row": (
+            lambda x, A, B, bias: linear(x, A, B, bias, scale=0.5),
+            [(m,), (n, k), (k, m), (n,)],
+        ),
+        "stack": (
+            lambda x, A, B, bias, scale, add: linear(
+                x, A, B, bias, scale=scale, add=add, index=index
+            ),
+            [(b, 2, m), (3, n, k), (3, k, m), (n,), (3,), (b, 2, n)],
+        ),
+        "stack, one scale": (
+            lambda x, A, B, scale: linear(x, A, B, scale=scale, index=index),
+            [(b, m), (3, n, k), (3, k, m), ()],
+        ),
+        "list": (
+            lambda x, A0, B0, A1, B1: linear(
+                x, [A0, A1, None], [B0, B1, None], scale=[2.0, 0.5, 1.0], index=index
+            ),
+            [(b, m), (n, k), (k, m), (n, k + 1), (k + 1, m)],
+        ),
     }
 
 
@@ -40,7 +58,9 @@ each_case = pytest.mark.parametrize("name", cases(None, None, "cpu"))
 def test_first_and_second_derivatives(device, name):
     function, shapes = cases(lowrank.matmul, lowrank.linear, device)[name]
     inputs = randn(*shapes, device=device, dtype=torch.float64, grad=True)
-    assert gradcheck(function, inputs, check_forward_ad=True, check_batched_grad=True, fast_mode=True)
+    assert gradcheck(
+        function, inputs, check_forward_ad=True, check_batched_grad=True, fast_mode=True
+    )
     assert gradgradcheck(function, inputs, check_fwd_over_rev=True, fast_mode=True)
 
 
@@ -60,7 +80,9 @@ def test_gradients_match_float64_together_and_alone(device, name, dtype, b):
         only = [part if part is leaf else part.detach() for part in inputs]
         (alone,) = torch.autograd.grad(function(*only), leaf, weights)
         # One number has no larger neighbour to be measured against.
-        tolerance = torch.finfo(dtype).eps * (8 if dtype in HALVES else 64) * (8 if leaf.numel() < 4 else 1)
+        tolerance = (
+            torch.finfo(dtype).eps * (8 if dtype in HALVES else 64) * (8 if leaf.numel() < 4 else 1)
+        )
         for gradient in (together[i], alone):
             assert gradient.dtype == dtype
             assert_near(gradient, expected[i].double(), tolerance)
@@ -95,17 +117,24 @@ def test_torch_func(device):
     assert torch.func.jacrev(f, 2)(A, B, v).unique().tolist() == [2]
     assert torch.func.jvp(lambda v: f(A, B, v), (v,), (v,))[1].tolist() == [16] * 4
     with forward_ad.dual_level():
-        assert forward_ad.unpack_dual(f(A, B, forward_ad.make_dual(v, v))).tangent.tolist() == [16] * 4
+        assert (
+            forward_ad.unpack_dual(f(A, B, forward_ad.make_dual(v, v))).tangent.tolist() == [16] * 4
+        )
     As, vs = randn((3, 4, 2), (3, 8), device=device, dtype=torch.float64)
     for transform in (
         lambda f: torch.vmap(f, (None, None, 0))(A, B, vs),
         lambda f: torch.vmap(f, (0, None, None))(As, B, v),
-        lambda f: torch.vmap(torch.func.grad(lambda A, v: f(A, B, v).sin().sum()), (None, 0))(A, vs),
+        lambda f: torch.vmap(torch.func.grad(lambda A, v: f(A, B, v).sin().sum()), (None, 0))(
+            A, vs
+        ),
         lambda f: torch.func.hessian(lambda v: f(A, B, v).sin().sum())(v),
         lambda f: torch.func.functionalize(f)(A, B, v),
     ):
         torch.testing.assert_close(transform(f), transform(plain_matmul))
-        torch.testing.assert_close(transform(lambda *x: torch.ops.lowrank.matmul(*x, None, None, None)), transform(plain_matmul))
+        torch.testing.assert_close(
+            transform(lambda *x: torch.ops.lowrank.matmul(*x, None, None, None)),
+            transform(plain_matmul),
+        )
 
 
 def test_vmap_over_an_index(device):
@@ -126,7 +155,10 @@ def test_autocast(device, name, half):
     exact = function(*inputs)
     assert y.dtype == half
     assert_near(y, exact, 0.03)
-    pairs = zip(*(torch.autograd.grad(z.float().square().sum() / 1e4, inputs) for z in (y, exact)), strict=True)
+    pairs = zip(
+        *(torch.autograd.grad(z.float().square().sum() / 1e4, inputs) for z in (y, exact)),
+        strict=True,
+    )
     for gradient, expected in pairs:
         assert gradient.dtype == torch.float32
         assert_near(gradient, expected, 0.1)

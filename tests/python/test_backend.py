@@ -3,10 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_near, needs_gpu, randn
-
 from lowrank import _backend
 from lowrank._rewrite import rewrite
+from support import assert_near, needs_gpu, randn
 
 
 def changed_between(A, B, v, x, y):
@@ -76,13 +75,20 @@ def assert_matches_eager(compiled, function, inputs, tolerance=1e-5):
     results = [f(*inputs) for f in (compiled, function)]
     assert results[0].dtype == results[1].dtype and results[0].stride() == results[1].stride()
     assert_near(*results, tolerance)
-    gradients = [torch.autograd.grad(y.sum(), inputs, allow_unused=True, materialize_grads=True) for y in results]
+    gradients = [
+        torch.autograd.grad(y.sum(), inputs, allow_unused=True, materialize_grads=True)
+        for y in results
+    ]
     for got, expected in zip(*gradients, strict=True):
         assert_near(got, expected, tolerance)
 
 
 def ours_in(graph):
-    return [str(node.target).split(".")[1] for node in graph.graph.nodes if str(node.target).startswith("lowrank.")]
+    return [
+        str(node.target).split(".")[1]
+        for node in graph.graph.nodes
+        if str(node.target).startswith("lowrank.")
+    ]
 
 
 def rewritten(function, inputs, dynamic=False):
@@ -128,7 +134,9 @@ def handed_over(monkeypatch):
 
 
 def test_two_linear_layers_through_the_entry_point(device, handed_over):
-    model = torch.nn.Sequential(torch.nn.Linear(40, 8, bias=False), torch.nn.Linear(8, 48)).to(device)
+    model = torch.nn.Sequential(torch.nn.Linear(40, 8, bias=False), torch.nn.Linear(8, 48)).to(
+        device
+    )
     compiled = torch.compile(model, backend="lowrank", options={"epilogue_fusion": False})
     assert_matches_eager(compiled, model, randn((4, 40), device=device, grad=True))
     assert handed_over == [(["linear"] if device == "cuda" else [], {"epilogue_fusion": False})]
@@ -137,7 +145,11 @@ def test_two_linear_layers_through_the_entry_point(device, handed_over):
 def test_inductor_takes_a_rewritten_graph_and_the_mode(device, handed_over, monkeypatch):
     monkeypatch.setattr(_backend, "runs_our_kernel", lambda *_: True)
     function = REWRITTEN[3][0]
-    assert_matches_eager(torch.compile(function, backend="lowrank", mode="reduce-overhead"), function, operands(device))
+    assert_matches_eager(
+        torch.compile(function, backend="lowrank", mode="reduce-overhead"),
+        function,
+        operands(device),
+    )
     assert handed_over == [(["linear"], {"triton.cudagraphs": True})]
 
 

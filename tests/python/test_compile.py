@@ -1,17 +1,18 @@
 """Tracing: torch.compile, export, fx, opcheck, subclasses and modes."""
 
+import lowrank
 import pytest
 import torch
 from support import assert_near, needs_gpu, ones, plain_linear, randn
 from torch._dynamo.testing import CompileCounterWithBackend
 
-import lowrank
-
 ops = torch.ops.lowrank
 
 
 def everything(x, A, B, ups, downs, index):
-    y = lowrank.linear(x, A, B, A[:, 0], scale=0.5, add=lowrank.matmul(A, B, x.T, middle=B[:, 0], diagonal=2.0).T)
+    y = lowrank.linear(
+        x, A, B, A[:, 0], scale=0.5, add=lowrank.matmul(A, B, x.T, middle=B[:, 0], diagonal=2.0).T
+    )
     y = lowrank.linear(x, ups, downs, index=index, add=y, scale=ups[:, 0, 0])
     y = lowrank.linear(x, [A, None], [B, None], index=index, add=y, scale=[2.0, 1.0])
     return y + lowrank.matmul(A, B, x[0])
@@ -26,7 +27,9 @@ def assert_same_as_eager(compiled, inputs):
     results = [function(*inputs) for function in (compiled, everything)]
     assert results[0].stride() == results[1].stride()
     assert_near(*results, 1e-5)
-    for got, expected in zip(*(torch.autograd.grad(y.sum(), inputs[:-1]) for y in results), strict=True):
+    for got, expected in zip(
+        *(torch.autograd.grad(y.sum(), inputs[:-1]) for y in results), strict=True
+    ):
         assert_near(got, expected, 1e-5)
 
 
@@ -81,7 +84,9 @@ def test_compiled_empty(device, empty):
 
 def test_compiled_vmap(device):
     A, B, vs = randn((4, 2), (2, 8), (3, 8), device=device)
-    mapped = torch.compile(torch.vmap(lambda v: lowrank.matmul(A, B, v)), fullgraph=True, backend="aot_eager")
+    mapped = torch.compile(
+        torch.vmap(lambda v: lowrank.matmul(A, B, v)), fullgraph=True, backend="aot_eager"
+    )
     assert_near(mapped(vs), plain_linear(vs, A, B), 1e-5)
 
 
@@ -104,12 +109,20 @@ def test_export(device, strict, tmp_path):
 
 def test_opcheck_of_every_op(device):
     x, A, B, ups, downs, index = inputs_of_everything(device)
-    v, middle, bias, scales, add = randn((24,), (8,), (24,), (2,), (5, 24), device=device, grad=True)
+    v, middle, bias, scales, add = randn(
+        (24,), (8,), (24,), (2,), (5, 24), device=device, grad=True
+    )
     samples = {
         "matmul": [(A, B, v, middle, bias, None), (ups, B, x.detach().T, None, None, 0.5)],
-        "linear": [(x, A, B, bias, 0.5, None, add, None), (x, ups, downs, None, 1.0, scales, None, index)],
+        "linear": [
+            (x, A, B, bias, 0.5, None, add, None),
+            (x, ups, downs, None, 1.0, scales, None, index),
+        ],
         "linear_list": [(x, [A], [B], [1], 2, bias, [1.0, 2.0], None, add, index)],
-        "product": [([A], [B], v, middle, None, None, None, None, None, [1.0], None, False, keep) for keep in (False, True)],
+        "product": [
+            ([A], [B], v, middle, None, None, None, None, None, [1.0], None, False, keep)
+            for keep in (False, True)
+        ],
     }
     checked = set()
     for name, calls in samples.items():
@@ -117,10 +130,16 @@ def test_opcheck_of_every_op(device):
             torch.library.opcheck(getattr(ops, name).default, arguments)
             checked.add(name)
             if name != "product":
-                detached = torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, arguments)
-                torch.library.opcheck(getattr(ops, f"{name}_out").default, (*detached, getattr(ops, name)(*detached)))
+                detached = torch.utils._pytree.tree_map_only(
+                    torch.Tensor, torch.Tensor.detach, arguments
+                )
+                torch.library.opcheck(
+                    getattr(ops, f"{name}_out").default, (*detached, getattr(ops, name)(*detached))
+                )
                 checked.add(f"{name}_out")
-    registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("lowrank::")}
+    registered = {
+        name for name in torch._C._dispatch_get_all_op_names() if name.startswith("lowrank::")
+    }
     assert registered == {f"lowrank::{name}" for name in checked}
 
 
@@ -129,7 +148,9 @@ def test_fx_subclasses_and_modes(device):
         pass
 
     A, B, v = ones(device)
-    traced = torch.fx.symbolic_trace(lambda A, B, v: lowrank.matmul(A, B, v) + lowrank.linear(v, A, B))
+    traced = torch.fx.symbolic_trace(
+        lambda A, B, v: lowrank.matmul(A, B, v) + lowrank.linear(v, A, B)
+    )
     assert traced(A, B, v).tolist() == [32] * 4
     tagged = lowrank.matmul(A, B, v.as_subclass(Tagged))
     assert type(tagged) is Tagged and tagged.tolist() == [16] * 4

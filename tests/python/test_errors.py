@@ -2,60 +2,124 @@
 
 import re
 
+import lowrank
 import pytest
 import torch
-from support import needs_gpu, ones
-
-import lowrank
 from lowrank import linear, matmul
+from support import needs_gpu, ones
 
 BAD_CALLS = [
     (lambda A, B, v: matmul(A, B[:1], v), "A has shape (4, 2) and B has shape (1, 8)"),
     (lambda A, B, v: matmul(A, B, v[:7]), "v of length 8, B's columns, but v has shape (7,)"),
     (lambda A, B, v: matmul(B, A, v), "lora_B.weight"),
     (lambda A, B, v: linear(v, B, B.T), "lora_B.weight"),
-    (lambda A, B, v: matmul(A[0], B, v), "expected A (..., n, k) and B (..., k, m), but A has shape (2,)"),
+    (
+        lambda A, B, v: matmul(A[0], B, v),
+        "expected A (..., n, k) and B (..., k, m), but A has shape (2,)",
+    ),
     (lambda A, B, v: matmul(A, B, v[0]), "expected v (m,) or (..., m, b), but it has shape ()"),
     (lambda A, B, v: matmul(A, B.double(), v), "A is torch.float32 and B is torch.float64"),
     (lambda A, B, v: matmul(A, B, v.half()), "v is torch.float16"),
     (lambda A, B, v: linear(v, A.half(), B.half()), "x is torch.float32"),
-    (lambda A, B, v: matmul(A.expand(2, 4, 2), B.expand(3, 2, 8), v), "must broadcast, but A has shape (2, 4, 2), B has shape (3, 2, 8)"),
-    (lambda A, B, v: matmul(A, B, v, middle=v), "middle of shape (..., 2), the rank, but it has shape (8,)"),
-    (lambda A, B, v: matmul(A, B, v, middle=v[:2].double()), "middle of dtype torch.float32, but it is torch.float64"),
+    (
+        lambda A, B, v: matmul(A.expand(2, 4, 2), B.expand(3, 2, 8), v),
+        "must broadcast, but A has shape (2, 4, 2), B has shape (3, 2, 8)",
+    ),
+    (
+        lambda A, B, v: matmul(A, B, v, middle=v),
+        "middle of shape (..., 2), the rank, but it has shape (8,)",
+    ),
+    (
+        lambda A, B, v: matmul(A, B, v, middle=v[:2].double()),
+        "middle of dtype torch.float32, but it is torch.float64",
+    ),
     (lambda A, B, v: matmul(A, B, v, diagonal=0.0), "diagonal needs a square A @ B"),
-    (lambda A, B, v: matmul(B.T, B, v, diagonal=v[:3]), "diagonal of shape (..., 8) or a scalar, but it has shape (3,)"),
+    (
+        lambda A, B, v: matmul(B.T, B, v, diagonal=v[:3]),
+        "diagonal of shape (..., 8) or a scalar, but it has shape (3,)",
+    ),
     (lambda A, B, v: matmul(A.to("meta"), B, v), "A is on meta and v is on"),
     (lambda A, B, v: linear(v, A, B, v), "bias of shape (4,), but it has shape (8,)"),
-    (lambda A, B, v: linear(v, A, B, add=v), "add of the result's shape (4,), but it has shape (8,)"),
-    (lambda A, B, v: linear(v, A, B, add=v[:4].half()), "add of the result's dtype torch.float32, but it is torch.float16"),
+    (
+        lambda A, B, v: linear(v, A, B, add=v),
+        "add of the result's shape (4,), but it has shape (8,)",
+    ),
+    (
+        lambda A, B, v: linear(v, A, B, add=v[:4].half()),
+        "add of the result's dtype torch.float32, but it is torch.float16",
+    ),
     (lambda A, B, v: linear(v, A, B, scale=v), "scale of shape (), but it has shape (8,)"),
-    (lambda A, B, v: linear(v, A[None], B[None]), "expected A (n, k) and B (k, m), but A has shape (1, 4, 2)"),
+    (
+        lambda A, B, v: linear(v, A[None], B[None]),
+        "expected A (n, k) and B (k, m), but A has shape (1, 4, 2)",
+    ),
     (lambda A, B, v: linear(B, A, B, index=v[:2].long()), "with index, expected stacks"),
-    (lambda A, B, v: linear(B, A[None], B[None], index=v[:2]), "torch.int64, but it is torch.float32"),
-    (lambda A, B, v: linear(B, A[None], B[None], index=v.long()), "index of shape (2,), or a leading part of that, but it has shape (8,)"),
-    (lambda A, B, v: linear(B, [A, A[:3]], [B, B], index=v[:2].long()), "4 rows of the first, but A[1] has shape (3, 2)"),
+    (
+        lambda A, B, v: linear(B, A[None], B[None], index=v[:2]),
+        "torch.int64, but it is torch.float32",
+    ),
+    (
+        lambda A, B, v: linear(B, A[None], B[None], index=v.long()),
+        "index of shape (2,), or a leading part of that, but it has shape (8,)",
+    ),
+    (
+        lambda A, B, v: linear(B, [A, A[:3]], [B, B], index=v[:2].long()),
+        "4 rows of the first, but A[1] has shape (3, 2)",
+    ),
     (lambda A, B, v: linear(B, [A, A.half()], [B, B], index=v[:2].long()), "A[1] is torch.float16"),
     (lambda A, B, v: linear(B, [None], [None], index=v[:2].long()), "1 of 1 pairs are None"),
-    (lambda A, B, v: matmul(A, B, v, out=v.new_empty(4, dtype=torch.half)), "out of the result's dtype"),
+    (
+        lambda A, B, v: matmul(A, B, v, out=v.new_empty(4, dtype=torch.half)),
+        "out of the result's dtype",
+    ),
     (lambda A, B, v: matmul(A, B, v, out=v.new_empty(1).expand(4)), "out must not overlap itself"),
-    (lambda A, B, v: matmul(A, B, B.T, out=B.clone().as_strided((4, 2), (2, 2))), "out must not overlap itself"),
-    (lambda A, B, v: matmul(A.requires_grad_(), B, v, out=v.new_empty(4)), "out= does not support automatic differentiation, but A requires grad"),
+    (
+        lambda A, B, v: matmul(A, B, B.T, out=B.clone().as_strided((4, 2), (2, 2))),
+        "out must not overlap itself",
+    ),
+    (
+        lambda A, B, v: matmul(A.requires_grad_(), B, v, out=v.new_empty(4)),
+        "out= does not support automatic differentiation, but A requires grad",
+    ),
 ]
 BAD_PYTHON = [
     (lambda A, B, v: matmul(A, B.tolist(), v), TypeError, "B to be a Tensor, but got list"),
     (lambda A, B, v: matmul(A, B, None), TypeError, "v to be a Tensor, but got NoneType"),
-    (lambda A, B, v: matmul(A, B, v, diagonal="1"), TypeError, "diagonal to be a Tensor, but got str"),
+    (
+        lambda A, B, v: matmul(A, B, v, diagonal="1"),
+        TypeError,
+        "diagonal to be a Tensor, but got str",
+    ),
     (lambda A, B, v: linear(v, A, B, 1.0), TypeError, "bias to be a Tensor, but got float"),
-    (lambda A, B, v: linear(B, [A], [3], index=v[:2].long()), TypeError, "B[0] to be a Tensor, but got int"),
+    (
+        lambda A, B, v: linear(B, [A], [3], index=v[:2].long()),
+        TypeError,
+        "B[0] to be a Tensor, but got int",
+    ),
     (lambda A, B, v: linear(v, [A], [B]), ValueError, "needs index"),
     (lambda A, B, v: linear(B, [A], [B, B], index=v), ValueError, "got 1 and 2"),
-    (lambda A, B, v: linear(B, [A], [None], index=v), ValueError, "both or neither of A[0] and B[0]"),
-    (lambda A, B, v: linear(B, [A], [B], scale=[1, 2], index=v), ValueError, "each of 1 pairs, but got 2"),
-    (lambda A, B, v: lowrank.set_schedule("fast"), ValueError, "'auto', 'fused' or 'chained', but got 'fast'"),
+    (
+        lambda A, B, v: linear(B, [A], [None], index=v),
+        ValueError,
+        "both or neither of A[0] and B[0]",
+    ),
+    (
+        lambda A, B, v: linear(B, [A], [B], scale=[1, 2], index=v),
+        ValueError,
+        "each of 1 pairs, but got 2",
+    ),
+    (
+        lambda A, B, v: lowrank.set_schedule("fast"),
+        ValueError,
+        "'auto', 'fused' or 'chained', but got 'fast'",
+    ),
 ]
 
 
-@pytest.mark.parametrize(("call", "error", "message"), [(call, RuntimeError, message) for call, message in BAD_CALLS] + BAD_PYTHON)
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [(call, RuntimeError, message) for call, message in BAD_CALLS] + BAD_PYTHON,
+)
 def test_message(device, call, error, message):
     with pytest.raises(error, match=re.escape(message)):
         call(*ones(device))

@@ -6,7 +6,9 @@ import pytest
 from support import ROOT, needs_gpu, run_python
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-SAMPLES = {page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL) for page in PAGES}
+SAMPLES = {
+    page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL) for page in PAGES
+}
 
 
 def output_of(name, *arguments):
@@ -25,7 +27,9 @@ def test_compress_model():
 
 
 def test_preconditioned_cg():
-    plain, preconditioned = re.findall(r"(\d+) steps, residual (\S+)", output_of("preconditioned_cg.py", "--points", 300))
+    plain, preconditioned = re.findall(
+        r"(\d+) steps, residual (\S+)", output_of("preconditioned_cg.py", "--points", 300)
+    )
     assert 3 * int(preconditioned[0]) < int(plain[0]) and float(preconditioned[1]) < 1e-7
 
 

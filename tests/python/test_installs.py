@@ -26,9 +26,18 @@ def test_architecture_lists():
 
 
 def run(*command, cwd, **changes):
-    environment = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "LOWRANK_BUILD_DIR")}
+    environment = {
+        name: value
+        for name, value in os.environ.items()
+        if name not in ("PYTHONPATH", "LOWRANK_BUILD_DIR")
+    }
     return subprocess.run(
-        list(map(str, command)), cwd=cwd, env=environment | changes, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
+        list(map(str, command)),
+        cwd=cwd,
+        env=environment | changes,
+        text=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
     )
 
 
@@ -45,23 +54,45 @@ def test_install_without_nvcc(tmp_path, source):
     """A new environment borrows this one's packages, and installs the last commit with plain pip."""
     venv.create(tmp_path / "env", with_pip=True)
     python = tmp_path / "env/bin/python"
-    (next(tmp_path.glob("env/lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    (next(tmp_path.glob("env/lib/*/site-packages")) / "borrowed.pth").write_text(
+        sysconfig.get_path("purelib")
+    )
     options = {"cwd": tmp_path, "CUDA_HOME": str(tmp_path)}
     target = f"git+{ROOT.as_uri()}"
     if source != "git":
         succeed("git", "clone", ROOT, "clone", **options)
-        succeed(sys.executable, "-m", "build", "--no-isolation", f"--{source}", "-o", "dist", "clone", **options)
+        succeed(
+            sys.executable,
+            "-m",
+            "build",
+            "--no-isolation",
+            f"--{source}",
+            "-o",
+            "dist",
+            "clone",
+            **options,
+        )
         (target,) = (tmp_path / "dist").iterdir()
     log = succeed(python, "-m", "pip", "install", "-v", target, **options)
     assert source == "wheel" or "building WITHOUT GPU kernels" in log
     assert "Successfully installed torch-lowrank-" in log and "Uninstalling" not in log
     assert "kernels: none, because" in succeed(python, "-m", "lowrank", "info", **options)
     assert "speed-up" in succeed(python, "-m", "lowrank", "bench", **options)
-    assert len([*tmp_path.glob("env/lib/*/site-packages/lowrank/py.typed"), *tmp_path.glob("env/lib/*/site-packages/lowrank/_C.pyi")]) == 2
+    assert (
+        len(
+            [
+                *tmp_path.glob("env/lib/*/site-packages/lowrank/py.typed"),
+                *tmp_path.glob("env/lib/*/site-packages/lowrank/_C.pyi"),
+            ]
+        )
+        == 2
+    )
 
 
 @pytest.mark.installs
 def test_without_torch_it_stops_and_prints_the_command(tmp_path):
     venv.create(tmp_path / "env", with_pip=True)
-    result = run(tmp_path / "env/bin/pip", "install", "--no-deps", f"git+{ROOT.as_uri()}", cwd=tmp_path)
+    result = run(
+        tmp_path / "env/bin/pip", "install", "--no-deps", f"git+{ROOT.as_uri()}", cwd=tmp_path
+    )
     assert result.returncode != 0 and "pip install --no-build-isolation" in result.stdout

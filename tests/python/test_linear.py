@@ -1,12 +1,11 @@
 """linear's values, with and without an index."""
 
+import lowrank
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support import DTYPES, HALVES, assert_within_bound, embedded, needs_gpu, plain_linear, randn
-
-import lowrank
 
 TYPE_PAIRS = [(dtype, dtype) for dtype in DTYPES] + [(torch.float32, half) for half in HALVES]
 each_type_pair = pytest.mark.parametrize(("factor_dtype", "dtype"), TYPE_PAIRS, ids=str)
@@ -38,18 +37,31 @@ def test_scale_bias_and_add(device, leading, factor_dtype, dtype):
 
 def test_scale_may_be_any_scalar(device):
     x, A, B = (torch.ones(shape, device=device) for shape in [(8,), (4, 2), (2, 8)])
-    for scale in (2, 2.0, torch.tensor(2), torch.tensor(2.0, dtype=torch.float64), x.new_tensor(2).half()):
+    for scale in (
+        2,
+        2.0,
+        torch.tensor(2),
+        torch.tensor(2.0, dtype=torch.float64),
+        x.new_tensor(2).half(),
+    ):
         y = lowrank.linear(x, A, B, scale=scale)
         assert (y.tolist(), y.dtype) == ([32] * 4, torch.float32)
 
 
 @given(
-    rows=st.sampled_from([(1,), (7,), (32,), (300,), (5, 9), (3, 200)]), by_sequence=st.booleans(), types=st.sampled_from(TYPE_PAIRS),
-    ranks=st.lists(st.sampled_from([None, 0, 1, 8, 16, 16, 21, 64]), min_size=1, max_size=40), stack=st.booleans(),
-    sizes=st.sampled_from([(64, 128), (33, 65), (1024, 512)]), column_major=st.sampled_from([False, False, True, "mixed"]),
-    index_dtype=st.sampled_from([torch.int32, torch.int64]), tensor_scale=st.booleans(),
+    rows=st.sampled_from([(1,), (7,), (32,), (300,), (5, 9), (3, 200)]),
+    by_sequence=st.booleans(),
+    types=st.sampled_from(TYPE_PAIRS),
+    ranks=st.lists(st.sampled_from([None, 0, 1, 8, 16, 16, 21, 64]), min_size=1, max_size=40),
+    stack=st.booleans(),
+    sizes=st.sampled_from([(64, 128), (33, 65), (1024, 512)]),
+    column_major=st.sampled_from([False, False, True, "mixed"]),
+    index_dtype=st.sampled_from([torch.int32, torch.int64]),
+    tensor_scale=st.booleans(),
 )
-def test_indexed(device, rows, by_sequence, types, ranks, stack, sizes, column_major, index_dtype, tensor_scale):
+def test_indexed(
+    device, rows, by_sequence, types, ranks, stack, sizes, column_major, index_dtype, tensor_scale
+):
     torch.manual_seed(len(ranks))
     (n, m), (factor_dtype, dtype), pairs = sizes, types, len(ranks)
     ranks = [ranks[0] or 8, *ranks[1:]]
@@ -64,7 +76,9 @@ def test_indexed(device, rows, by_sequence, types, ranks, stack, sizes, column_m
         A = [None if k is None else factor(i, n, k) for i, k in enumerate(ranks)]
         B = [None if k is None else factor(i, k, m) for i, k in enumerate(ranks)]
     x, add, bias = randn((*rows, m), (*rows, n), (n,), device=device, dtype=dtype)
-    index = torch.randint(-1, pairs, rows[:1] if by_sequence else rows, device=device, dtype=index_dtype)
+    index = torch.randint(
+        -1, pairs, rows[:1] if by_sequence else rows, device=device, dtype=index_dtype
+    )
     scale = torch.rand(pairs, device=device) + 0.5
     check(x, A, B, index=index)
     check(x, A, B, index=index, add=add, bias=bias, scale=scale if tensor_scale else scale.tolist())
@@ -91,7 +105,9 @@ def test_index_rules(device, form):
     assert rows(1) == [32, 32, 32]
     for bad in (3, -2, 2**32, -(2**32) - 1):
         if device == "cpu":
-            with pytest.raises(IndexError, match=rf"index to be -1 or in \[0, 3\), but it holds {bad}"):
+            with pytest.raises(
+                IndexError, match=rf"index to be -1 or in \[0, 3\), but it holds {bad}"
+            ):
                 rows([0, bad, 1], out=add)
             assert bool((add == 1).all())
         else:
@@ -102,13 +118,18 @@ def test_uneven_groups(device, schedule):
     A, B = graded_ones(device)
     index = torch.ones(65, dtype=torch.int64, device=device)
     index[40] = 0
-    assert torch.equal(lowrank.linear(A.new_ones(65, 8), A, B, index=index)[:, 3], 16.0 * (index + 1))
+    assert torch.equal(
+        lowrank.linear(A.new_ones(65, 8), A, B, index=index)[:, 3], 16.0 * (index + 1)
+    )
 
 
 def test_list_of_holes_and_tensor_scales(device):
     A, B = graded_ones(device)
     x, index = A.new_ones(2, 8), torch.tensor([0, 1], device=device)
-    assert lowrank.linear(x, [None] * 2, [None] * 2, A.new_ones(4), index=index).tolist() == [[1] * 4] * 2
+    assert (
+        lowrank.linear(x, [None] * 2, [None] * 2, A.new_ones(4), index=index).tolist()
+        == [[1] * 4] * 2
+    )
     y = lowrank.linear(x, list(A), list(B), scale=[torch.tensor(2.0), 0.25], index=index)
     assert y[:, 0].tolist() == [32, 8]
 

@@ -5,9 +5,8 @@ import unittest
 import pytest
 import torch
 from linear_operator.test import linear_operator_test_case as mixins
-from support import randn
-
 from lowrank import LowRankMatrix
+from support import randn
 
 
 class Dense:
@@ -34,7 +33,9 @@ class TestSquare(Dense, mixins.LinearOperatorTestCase, unittest.TestCase):
 
     def create_linear_op(self):
         U = torch.randn(*self.batch, 5, 2)
-        A, B, middle, diagonal = leaves(U, U.mT, torch.rand(*self.batch, 2) + 0.5, torch.rand(*self.batch, 5) + 2)
+        A, B, middle, diagonal = leaves(
+            U, U.mT, torch.rand(*self.batch, 2) + 0.5, torch.rand(*self.batch, 5) + 2
+        )
         return LowRankMatrix(A, B, middle=middle, diagonal=diagonal).to_linear_operator()
 
 
@@ -58,6 +59,13 @@ def test_gradients_reach_the_original_tensors_and_nothing_dense_is_built(device)
     U, d, v = randn((200_000, 3), (), (200_000, 2), device=device, dtype=torch.float64, grad=True)
     M = LowRankMatrix(U, U.T, diagonal=d.exp())
     operator = M.to_linear_operator()
-    ours = (operator @ v).sum() + operator.solve(v).sum() + operator.diagonal().sum() + operator.logdet()
+    ours = (
+        (operator @ v).sum()
+        + operator.solve(v).sum()
+        + operator.diagonal().sum()
+        + operator.logdet()
+    )
     expected = (M @ v).sum() + M.solve(v).sum() + M.diagonal().sum() + M.logdet()
-    torch.testing.assert_close(*(torch.autograd.grad(y, (U, d, v), retain_graph=True) for y in (ours, expected)))
+    torch.testing.assert_close(
+        *(torch.autograd.grad(y, (U, d, v), retain_graph=True) for y in (ours, expected))
+    )

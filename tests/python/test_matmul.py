@@ -1,16 +1,31 @@
 """matmul's values, for every size, stride and dtype."""
 
+import lowrank
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import DTYPES, HALVES, assert_within_bound, each_dtype, embedded, kernel_of, needs_gpu, ones, plain_matmul, randn, signs
-
-import lowrank
+from support import (
+    DTYPES,
+    HALVES,
+    assert_within_bound,
+    each_dtype,
+    embedded,
+    kernel_of,
+    needs_gpu,
+    ones,
+    plain_matmul,
+    randn,
+    signs,
+)
 
 layouts = st.fixed_dictionaries(
-    {"offset": st.sampled_from([0, 0, 1, 2, 4, 7]), "padding": st.sampled_from([0, 0, 1, 3, 8]),
-     "step": st.sampled_from([1] * 7 + [2]), "column_major": st.booleans()}
+    {
+        "offset": st.sampled_from([0, 0, 1, 2, 4, 7]),
+        "padding": st.sampled_from([0, 0, 1, 3, 8]),
+        "step": st.sampled_from([1] * 7 + [2]),
+        "column_major": st.booleans(),
+    }
 )
 sizes = st.one_of(st.integers(1, 40), st.sampled_from([8, 16, 64, 256, 1024]), st.integers(1, 1500))
 
@@ -39,14 +54,30 @@ def test_odd_sizes(device, n, m, vectors):
             check(*randn((n, k), (k, m), (m, *vectors), device=device, dtype=torch.bfloat16))
 
 
-@given(n=sizes, k=sizes, m=sizes, vectors=st.one_of(st.just(()), st.tuples(st.integers(1, 20))), dtype=st.sampled_from(DTYPES),
-       how=st.tuples(layouts, layouts, layouts, layouts), square=st.booleans())
+@given(
+    n=sizes,
+    k=sizes,
+    m=sizes,
+    vectors=st.one_of(st.just(()), st.tuples(st.integers(1, 20))),
+    dtype=st.sampled_from(DTYPES),
+    how=st.tuples(layouts, layouts, layouts, layouts),
+    square=st.booleans(),
+)
 def test_any_size_stride_offset_and_dtype(device, n, k, m, vectors, dtype, how, square):
     torch.manual_seed(n * k + m)
     n = m if square else n
-    A, B, v, out, middle, diagonal = randn((n, k), (k, m), (m, *vectors), (n, *vectors), (k,), (n,), device=device, dtype=dtype)
-    A, B, v, out = (embedded(values, **layout) for values, layout in zip((A, B, v, out * torch.nan), how, strict=True))
-    terms = {"middle": embedded(middle, **how[0]), "diagonal": embedded(diagonal, **how[1])} if square else {}
+    A, B, v, out, middle, diagonal = randn(
+        (n, k), (k, m), (m, *vectors), (n, *vectors), (k,), (n,), device=device, dtype=dtype
+    )
+    A, B, v, out = (
+        embedded(values, **layout)
+        for values, layout in zip((A, B, v, out * torch.nan), how, strict=True)
+    )
+    terms = (
+        {"middle": embedded(middle, **how[0]), "diagonal": embedded(diagonal, **how[1])}
+        if square
+        else {}
+    )
     check(A, B, v, **terms)
     lowrank.matmul(A, B, v, out=out, **terms)
     assert_within_bound(out, plain_matmul, A, B, v, **terms)
@@ -65,10 +96,18 @@ def test_alignment(device, operand, offset):
 @each_dtype
 @pytest.mark.parametrize(
     "shapes",
-    [[(5, 9, 3), (5, 3, 7), (7,)], [(9, 3), (3, 7), (4, 2, 7, 3)], [(9, 3), (3, 7), (6, 7, 1)],
-     [(4, 1, 9, 3), (5, 3, 7), (4, 5, 7, 2)], [(2, 1, 3, 9, 3), (4, 1, 3, 7), (2, 4, 1, 7, 2)],
-     [(3000, 8, 8), (3000, 8, 8), (3000, 8, 8)], [(777, 5, 3), (3, 7), (777, 7, 1)],
-     [(6, 300, 24), (6, 24, 200), (6, 200, 5)], [(9, 200, 40), (9, 40, 300), (300,)]], ids=str,
+    [
+        [(5, 9, 3), (5, 3, 7), (7,)],
+        [(9, 3), (3, 7), (4, 2, 7, 3)],
+        [(9, 3), (3, 7), (6, 7, 1)],
+        [(4, 1, 9, 3), (5, 3, 7), (4, 5, 7, 2)],
+        [(2, 1, 3, 9, 3), (4, 1, 3, 7), (2, 4, 1, 7, 2)],
+        [(3000, 8, 8), (3000, 8, 8), (3000, 8, 8)],
+        [(777, 5, 3), (3, 7), (777, 7, 1)],
+        [(6, 300, 24), (6, 24, 200), (6, 200, 5)],
+        [(9, 200, 40), (9, 40, 300), (300,)],
+    ],
+    ids=str,
 )
 def test_batches_broadcast(device, dtype, shapes):
     A, B, v = randn(*shapes, device=device, dtype=dtype)
@@ -81,7 +120,9 @@ def test_batches_broadcast(device, dtype, shapes):
 @pytest.mark.parametrize("vectors", [(), (5,), (300,)])
 @pytest.mark.parametrize("batch", [(), (3,)])
 def test_middle_and_diagonal(device, dtype, batch, vectors):
-    U, s, d, v = randn((130, 7), (*batch, 7), (*batch, 130), (130, *vectors), device=device, dtype=dtype)
+    U, s, d, v = randn(
+        (130, 7), (*batch, 7), (*batch, 130), (130, *vectors), device=device, dtype=dtype
+    )
     for diagonal in (None, d, 0.5, torch.tensor(-2.0, device=device), torch.tensor(3.0)):
         result = lowrank.matmul(U, U.T, v, middle=s, diagonal=diagonal)
         same = diagonal.to(device) if isinstance(diagonal, torch.Tensor) else diagonal
@@ -111,8 +152,14 @@ def test_b_v_beyond_float16_is_no_overflow(device, vectors):
 @pytest.mark.parametrize("empty", range(4))
 def test_empty(device, dtype, empty):
     n, k, m, b = (0 if i == empty else size for i, size in enumerate((4, 2, 8, 3)))
-    A, B, v, bias, add = randn((n, k), (k, m), (m, b), (n,), (b, n), device=device, dtype=dtype, grad=True)
-    results = [lowrank.matmul(A, B, v), lowrank.matmul(A, B, v.sum(-1)), lowrank.linear(v.T, A, B, bias, add=add)]
+    A, B, v, bias, add = randn(
+        (n, k), (k, m), (m, b), (n,), (b, n), device=device, dtype=dtype, grad=True
+    )
+    results = [
+        lowrank.matmul(A, B, v),
+        lowrank.matmul(A, B, v.sum(-1)),
+        lowrank.linear(v.T, A, B, bias, add=add),
+    ]
     assert torch.equal(results[0], A.new_zeros(n, b))
     assert torch.equal(results[1], A.new_zeros(n))
     assert torch.equal(results[2], add + bias)
@@ -127,13 +174,20 @@ def test_expanded_operands_and_gradient(device):
     v.retain_grad()
     y = lowrank.matmul(A, B, v)
     y.sum().backward()
-    assert [part.unique().tolist() for part in (y, A.grad, B.grad, v.grad)] == [[32], [16], [8], [8]]
+    assert [part.unique().tolist() for part in (y, A.grad, B.grad, v.grad)] == [
+        [32],
+        [16],
+        [8],
+        [8],
+    ]
     assert lowrank.matmul(A[:1].expand(4, 2), B[:, :1].expand(2, 8), v).tolist() == [32] * 4
 
 
 def test_complex_integer_and_sparse_go_through_aten(device):
     A, B, v = randn((6, 2), (2, 6), (6,), device=device, dtype=torch.complex128)
-    torch.testing.assert_close(lowrank.matmul(A.conj(), B, v, diagonal=2j), A.conj() @ B @ v + 2j * v)
+    torch.testing.assert_close(
+        lowrank.matmul(A.conj(), B, v, diagonal=2j), A.conj() @ B @ v + 2j * v
+    )
     assert lowrank.matmul(*ones("cpu", torch.int64)).tolist() == [16] * 4
     A, B, v = ones(device)
     assert lowrank.matmul(A, B.to_sparse(), v).tolist() == [16] * 4
@@ -157,7 +211,9 @@ def test_infinities_and_nan_stay_where_they_belong(device):
     for dtype in (torch.float32, *HALVES):
         expected = torch.ones(40, 3, dtype=torch.bool, device=device)
         expected[7], expected[:, 1] = False, False
-        assert torch.equal(lowrank.matmul(A.to(dtype), B.to(dtype), v.to(dtype)).isfinite(), expected)
+        assert torch.equal(
+            lowrank.matmul(A.to(dtype), B.to(dtype), v.to(dtype)).isfinite(), expected
+        )
 
 
 @needs_gpu
@@ -165,7 +221,10 @@ def test_offsets_beyond_32_bits():
     x = torch.ones(65537, 8, device="cuda", dtype=torch.bfloat16)
     x[-1] = 2
     A, B = x.new_ones(32768, 1), x.new_ones(1, 8)
-    for factors, index in (((A, B), None), ((A[None], B[None]), x.new_zeros(65537, dtype=torch.int32))):
+    for factors, index in (
+        ((A, B), None),
+        ((A[None], B[None]), x.new_zeros(65537, dtype=torch.int32)),
+    ):
         y = lowrank.linear(x, *factors, index=index)
         assert [part.item() for part in (*y[:-1].aminmax(), *y[-1].aminmax())] == [8, 8, 16, 16]
     spread = y.view(-1).as_strided((3, 16), (2**30, 1)).normal_()
@@ -193,13 +252,16 @@ def test_each_side_of_the_hand_over_to_cublas():
 @needs_gpu
 @pytest.mark.parametrize(
     ("shapes", "dtype", "kernel"),
-    [([(5000, 1000), (1000, 4000), (4000,)], torch.float32, "warp-shuffle"),
-     ([(100000, 15), (15, 100000), (100000, 11)], torch.float32, "register-tile"),
-     ([(2**16, 8, 8)] * 3, torch.float32, "small-batch"),
-     ([(2**16 + 3, 200, 32), (32, 8), (8, 1)], torch.bfloat16, "small-batch"),
-     ([(2**16 + 3, 300, 40), (40, 8), (8, 1)], torch.bfloat16, None),
-     ([(100, 20000), (20000, 300), (300,)], torch.float32, None),
-     ([(9, 3), (3, 9_000_001), (9_000_001,)], torch.float32, None)], ids=str,
+    [
+        ([(5000, 1000), (1000, 4000), (4000,)], torch.float32, "warp-shuffle"),
+        ([(100000, 15), (15, 100000), (100000, 11)], torch.float32, "register-tile"),
+        ([(2**16, 8, 8)] * 3, torch.float32, "small-batch"),
+        ([(2**16 + 3, 200, 32), (32, 8), (8, 1)], torch.bfloat16, "small-batch"),
+        ([(2**16 + 3, 300, 40), (40, 8), (8, 1)], torch.bfloat16, None),
+        ([(100, 20000), (20000, 300), (300,)], torch.float32, None),
+        ([(9, 3), (3, 9_000_001), (9_000_001,)], torch.float32, None),
+    ],
+    ids=str,
 )
 def test_large_problems(shapes, dtype, kernel):
     operands = randn(*shapes, device="cuda", dtype=dtype)

@@ -4,14 +4,15 @@ import numpy as np
 import pytest
 import scipy.sparse.linalg
 import torch
+from lowrank import LowRankMatrix
 from support import assert_near, randn
 from torch.testing import assert_close
 
-from lowrank import LowRankMatrix
-
 
 def regular(device, batch=(), dtype=torch.float64):
-    A, B, middle, diagonal = randn((*batch, 9, 3), (3, 9), (3,), (*batch, 9), device=device, dtype=dtype)
+    A, B, middle, diagonal = randn(
+        (*batch, 9, 3), (3, 9), (3,), (*batch, 9), device=device, dtype=dtype
+    )
     diagonal = diagonal.abs().to(dtype) + 20
     dense = A @ middle.diag() @ B + diagonal.diag_embed()
     return LowRankMatrix(A, B, middle=middle, diagonal=diagonal), dense
@@ -41,7 +42,9 @@ def test_rectangular_from_dense_and_to(device):
     assert_near(M.diagonal(), (A @ B).diagonal(), 1e-5)
     moved = M.to("cpu", torch.float64)
     assert (moved.shape, moved.dtype, moved.device.type) == ((7, 5), torch.float64, "cpu")
-    with pytest.raises(RuntimeError, match=r"x of shape \(..., 7\) in x @ M, but it has shape \(5,\)"):
+    with pytest.raises(
+        RuntimeError, match=r"x of shape \(..., 7\) in x @ M, but it has shape \(5,\)"
+    ):
         B[0] @ M
 
 
@@ -50,7 +53,9 @@ def test_gradients_reach_the_tensors(device):
         M = LowRankMatrix(U, U.T, diagonal=d.exp())
         return M.solve(v) + M.inverse() @ v + v @ M + M.logdet()
 
-    assert torch.autograd.gradcheck(function, randn((5, 2), (5,), (5,), device=device, dtype=torch.float64, grad=True))
+    assert torch.autograd.gradcheck(
+        function, randn((5, 2), (5,), (5,), device=device, dtype=torch.float64, grad=True)
+    )
 
 
 def test_float32_solve_at_small_noise(device):
@@ -89,4 +94,6 @@ def test_scipy_cg_and_svds(device, dtype):
     operator = LowRankMatrix(U, V).to_scipy()
     assert operator.dtype == U.numpy(force=True).dtype
     values = scipy.sparse.linalg.svds(operator, k=3, return_singular_vectors=False, random_state=0)
-    np.testing.assert_allclose(sorted(values, reverse=True), torch.linalg.svdvals(U @ V)[:3].tolist(), rtol=1e-3)
+    np.testing.assert_allclose(
+        sorted(values, reverse=True), torch.linalg.svdvals(U @ V)[:3].tolist(), rtol=1e-3
+    )

@@ -6,10 +6,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from lowrank.nn import LowRankLinear
 from safetensors.torch import load, load_file, save
 from support import assert_near, randn
-
-from lowrank.nn import LowRankLinear
 
 
 def test_initial_output_variance_is_like_linear():
@@ -52,7 +51,12 @@ def test_survives_copies_files_and_compile(device):
     layer = LowRankLinear.from_factors(A.T, B, bias)
     loaded = LowRankLinear(8, 6, 2, device=device)
     loaded.load_state_dict(load(save(layer.state_dict())))
-    for version in (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)), loaded, torch.compile(layer, fullgraph=True)):
+    for version in (
+        copy.deepcopy(layer),
+        pickle.loads(pickle.dumps(layer)),
+        loaded,
+        torch.compile(layer, fullgraph=True),
+    ):
         assert_near(version(x), x @ B.T @ A + bias, 1e-5)
 
 

@@ -4,27 +4,43 @@ import copy
 import os
 import pickle
 
+import lowrank
 import pytest
 import torch
+from lowrank import _peft_layers
 from peft import LoraConfig, PeftModel, get_peft_model
 from peft.utils.hotswap import hotswap_adapter, prepare_model_for_compiled_hotswap
 from safetensors.torch import load_file
 from support import assert_near, needs_gpu
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
-import lowrank
-from lowrank import _peft_layers
-
 NAMES = ["b", "__base__", "default", "c"]
 
 
 def config(**changes):
-    return LoraConfig(**{"r": 8, "lora_alpha": 16, "target_modules": "all-linear", "init_lora_weights": False, "task_type": "CAUSAL_LM"} | changes)
+    return LoraConfig(
+        **{
+            "r": 8,
+            "lora_alpha": 16,
+            "target_modules": "all-linear",
+            "init_lora_weights": False,
+            "task_type": "CAUSAL_LM",
+        }
+        | changes
+    )
 
 
 def llama(device, dtype=torch.float32):
     torch.manual_seed(0)
-    shape = LlamaConfig(hidden_size=32, intermediate_size=72, num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2, vocab_size=99, pad_token_id=0)
+    shape = LlamaConfig(
+        hidden_size=32,
+        intermediate_size=72,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        vocab_size=99,
+        pad_token_id=0,
+    )
     return LlamaForCausalLM(shape).to(device, dtype)
 
 
@@ -32,7 +48,9 @@ class Twins:
     """One model in PEFT's hands, and a copy in ours."""
 
     def __init__(self, device, base=None, **changes):
-        self.theirs = get_peft_model(llama(device) if base is None else base, config(**changes)).eval()
+        self.theirs = get_peft_model(
+            llama(device) if base is None else base, config(**changes)
+        ).eval()
         self.ours = copy.deepcopy(self.theirs)
         self.report = lowrank.peft.accelerate(self.ours)
         self.ids = torch.randint(1, 99, (4, 6), device=device)
@@ -45,7 +63,11 @@ class Twins:
         return results
 
     def add_adapters(self):
-        self.both(lambda model: model.add_adapter("b", config(r=3, target_modules=["q_proj", "down_proj"])))
+        self.both(
+            lambda model: model.add_adapter(
+                "b", config(r=3, target_modules=["q_proj", "down_proj"])
+            )
+        )
         self.both(lambda model: model.add_adapter("c", config(r=16, use_rslora=True)))
         self.both(lambda model: model.eval())
 
@@ -73,7 +95,9 @@ def test_one_call_a_layer_and_restore(device, calls):
     assert calls == [False] * 14
     assert lowrank.peft.accelerate(twins.ours) == twins.report
     lowrank.peft.restore(twins.ours)
-    assert [type(part) for part in twins.ours.modules()] == [type(part) for part in twins.theirs.modules()]
+    assert [type(part) for part in twins.ours.modules()] == [
+        type(part) for part in twins.theirs.modules()
+    ]
 
 
 @pytest.mark.parametrize("beams", [1, 3])
@@ -83,7 +107,13 @@ def test_generated_tokens(device, calls, beams, options):
     twins.add_adapters()
     twins.assert_same_logits(**options)
     assert calls == [bool(options)] * 14
-    assert torch.equal(*twins.both(lambda model: model.generate(input_ids=twins.ids, max_new_tokens=6, num_beams=beams, do_sample=False, **options)))
+    assert torch.equal(
+        *twins.both(
+            lambda model: model.generate(
+                input_ids=twins.ids, max_new_tokens=6, num_beams=beams, do_sample=False, **options
+            )
+        )
+    )
 
 
 @pytest.mark.parametrize("changes", [{}, {"lora_dropout": 0.3}, {"lora_bias": True}], ids=str)
@@ -149,7 +179,11 @@ def test_save_load_and_hot_swap(device, tmp_path, tensor_scales):
     twins.ours.save_pretrained(tmp_path / "ours")
     twins.theirs.save_pretrained(tmp_path / "theirs")
     for name in ("adapter_config.json", "adapter_model.safetensors"):
-        read = load_file if name.endswith("tensors") else lambda path: sorted(path.read_text().replace(",", "").split())
+        read = (
+            load_file
+            if name.endswith("tensors")
+            else lambda path: sorted(path.read_text().replace(",", "").split())
+        )
         assert str(read(tmp_path / "ours" / name)) == str(read(tmp_path / "theirs" / name))
     loaded = PeftModel.from_pretrained(llama(device), tmp_path / "ours")
     before = twins.ours(twins.ids).logits
@@ -159,7 +193,9 @@ def test_save_load_and_hot_swap(device, tmp_path, tensor_scales):
     get_peft_model(llama(device), config(lora_alpha=5)).save_pretrained(tmp_path / "other")
     if tensor_scales:
         twins.both(lambda model: prepare_model_for_compiled_hotswap(model, target_rank=12))
-    twins.both(lambda model: hotswap_adapter(model, tmp_path / "other", "default", torch_device=device))
+    twins.both(
+        lambda model: hotswap_adapter(model, tmp_path / "other", "default", torch_device=device)
+    )
     twins.assert_same_logits()
     twins.assert_same_logits(adapter_names=["default", "__base__"] * 2)
     assert not torch.allclose(twins.ours(twins.ids).logits, before)
@@ -171,12 +207,20 @@ def test_what_it_cannot_speed_up_stays_right(device, calls):
     assert "DoRA" in str(twins.report) and "Embedding" in str(twins.report)
 
     twins = Twins(device, target_modules=["q_proj"])
-    twins.both(lambda model: model.add_adapter("dora", config(use_dora=True, target_modules=["q_proj"])))
+    twins.both(
+        lambda model: model.add_adapter("dora", config(use_dora=True, target_modules=["q_proj"]))
+    )
     twins.both(lambda model: model.set_adapter("dora"))
     twins.assert_same_logits()
     twins.both(lambda model: model.set_adapter("default"))
     for name in twins.report.changed:
-        twins.both(lambda model, name=name: model.get_submodule(name).lora_A["default"].register_forward_hook(lambda *hook: hook[2] * 3))
+        twins.both(
+            lambda model, name=name: (
+                model.get_submodule(name)
+                .lora_A["default"]
+                .register_forward_hook(lambda *hook: hook[2] * 3)
+            )
+        )
     twins.assert_same_logits()
     assert not calls
     with pytest.raises(ValueError, match="non-existing adapter"):
@@ -221,12 +265,25 @@ def test_a_mixed_batch_under_a_cuda_graph():
         assert_near(y, reference(x, adapter_names=NAMES), 1e-5)
 
 
-@pytest.mark.skipif(not os.environ.get("LOWRANK_TEST_MODEL"), reason="set LOWRANK_TEST_MODEL to download and test real weights")
+@pytest.mark.skipif(
+    not os.environ.get("LOWRANK_TEST_MODEL"),
+    reason="set LOWRANK_TEST_MODEL to download and test real weights",
+)
 def test_real_weights(device, calls):
-    twins = Twins(device, AutoModelForCausalLM.from_pretrained(os.environ["LOWRANK_TEST_MODEL"], dtype=torch.float32).to(device), lora_alpha=1)
+    twins = Twins(
+        device,
+        AutoModelForCausalLM.from_pretrained(
+            os.environ["LOWRANK_TEST_MODEL"], dtype=torch.float32
+        ).to(device),
+        lora_alpha=1,
+    )
     twins.assert_same_logits()
     assert len(calls) == len(twins.report.changed) > 0
-    assert torch.equal(*twins.both(lambda model: model.generate(input_ids=twins.ids, max_new_tokens=8, do_sample=False)))
+    assert torch.equal(
+        *twins.both(
+            lambda model: model.generate(input_ids=twins.ids, max_new_tokens=8, do_sample=False)
+        )
+    )
 
 
 def test_conv1d_layers(device, calls):

@@ -4,11 +4,10 @@ import json
 import shutil
 from pathlib import Path
 
-import torch
-from support import run_python, run_script
-
 import lowrank
+import torch
 from lowrank.__main__ import main
+from support import run_python, run_script
 
 
 def test_import_is_light_and_workers_get_functions_and_modules(tmp_path, device):
@@ -35,7 +34,9 @@ def test_import_is_light_and_workers_get_functions_and_modules(tmp_path, device)
 
 
 def test_two_gloo_ranks(tmp_path):
-    result = run_python(Path(__file__).with_name("two_ranks.py"), tmp_path / "store", GLOO_SOCKET_IFNAME="lo")
+    result = run_python(
+        Path(__file__).with_name("two_ranks.py"), tmp_path / "store", GLOO_SOCKET_IFNAME="lo"
+    )
     assert result.stdout.count("rank done") == 2
 
 

@@ -2,11 +2,10 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import lowrank
 import pytest
 import torch
 from support import each_dtype, needs_gpu, ones, plain_linear, randn, run_script, signs
-
-import lowrank
 
 pytestmark = needs_gpu
 
@@ -89,11 +88,15 @@ def test_a_side_stream_and_a_new_thread(schedule):
 
 
 def test_no_call_synchronizes():
-    A, B, x = randn((2, 64, 8), (2, 8, 64), (600, 64), device="cuda", dtype=torch.float16, grad=True)
+    A, B, x = randn(
+        (2, 64, 8), (2, 8, 64), (600, 64), device="cuda", dtype=torch.float16, grad=True
+    )
     index = torch.zeros(600, dtype=torch.int64, device="cuda")
     torch.cuda.set_sync_debug_mode("error")
     try:
-        y = lowrank.linear(x, list(A), list(B), index=index, scale=[1.0, 2.0]) + lowrank.linear(x, A[0], B[0])
+        y = lowrank.linear(x, list(A), list(B), index=index, scale=[1.0, 2.0]) + lowrank.linear(
+            x, A[0], B[0]
+        )
         (y + lowrank.matmul(A[0], B[0], x[0])).sum().backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")
@@ -130,7 +133,10 @@ def test_each_call_sees_what_the_kernel_before_it_wrote(schedule, capture, vecto
 def test_graphs_replay_with_new_inputs_and_indices(schedule):
     A, B, x = signs((3, 300, 16), (3, 16, 200), (20, 200), device="cuda")
     index = torch.full((20,), -1, device="cuda")
-    graphs = [captured(lambda: lowrank.linear(x, list(A), list(B), index=index)), captured(lambda: lowrank.matmul(A[0], B[0], x[0]))]
+    graphs = [
+        captured(lambda: lowrank.linear(x, list(A), list(B), index=index)),
+        captured(lambda: lowrank.matmul(A[0], B[0], x[0])),
+    ]
     for _ in range(5):
         index.random_(-1, 3)
         for tensor in (A, B, x):
@@ -143,7 +149,9 @@ def test_graphs_replay_with_new_inputs_and_indices(schedule):
 
 
 def test_repeatable_beside_a_busy_stream():
-    A, B, v, x, noise = randn((2, 2000, 32), (2, 32, 3000), (3000,), (9, 3000), (2048, 2048), device="cuda", grad=True)
+    A, B, v, x, noise = randn(
+        (2, 2000, 32), (2, 32, 3000), (3000,), (9, 3000), (2048, 2048), device="cuda", grad=True
+    )
     index = torch.arange(9, device="cuda") % 2
     busy = torch.cuda.Stream()
     busy.wait_stream(torch.cuda.current_stream())

@@ -2,13 +2,12 @@
 
 import sys
 
+import lowrank
 import torch
 import torch.distributed as dist
 from support import HAS_KERNELS, ones, plain_linear, plain_matmul, randn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
-
-import lowrank
 
 WHOLE = Replicate()
 # The placements of A and B.
@@ -16,7 +15,11 @@ SHARDINGS = {"row": (Shard(0), WHOLE), "column": (WHOLE, Shard(1)), "rank": (Sha
 
 
 def products(matmul, linear, A, B, v, x, bias, add, middle):
-    return [matmul(A, B, v), matmul(A, B, x.T, middle=middle, diagonal=bias), linear(x, A, B, bias, scale=0.5, add=add)]
+    return [
+        matmul(A, B, v),
+        matmul(A, B, x.T, middle=middle, diagonal=bias),
+        linear(x, A, B, bias, scale=0.5, add=add),
+    ]
 
 
 def check_sharding(mesh, placements):
@@ -31,7 +34,9 @@ def check_sharding(mesh, placements):
     torch.testing.assert_close(results, expected)
     for outputs in (results, expected):
         sum(y.sin().sum() for y in outputs).backward()
-    torch.testing.assert_close([leaf.grad.full_tensor() for leaf in spread], [leaf.grad for leaf in local])
+    torch.testing.assert_close(
+        [leaf.grad.full_tensor() for leaf in spread], [leaf.grad for leaf in local]
+    )
     with torch.inference_mode():
         torch.testing.assert_close(lowrank.matmul(*spread[:3]).full_tensor(), expected[0])
 

@@ -31,7 +31,7 @@ struct End {
   int64_t vector_stride = 0;
   uint32_t reciprocal = 0;  // Of row_stride, if interleaved.
   DType type = DType::kFloat32;
-  bool interleaved = false;  // Its rows are short runs of adjacent vectors.
+  bool interleaved = false;       // Its rows are short runs of adjacent vectors.
   bool vectors_adjacent = false;  // Its vectors lie closer together than its rows.
 };
 
@@ -39,7 +39,7 @@ struct End {
 struct IndexArgs {
   const char* data = nullptr;
   int64_t stride_bytes = 0;
-  uint64_t reciprocal = 0;  // 2^63 / repeat, rounded up.
+  uint64_t reciprocal = 0;              // 2^63 / repeat, rounded up.
   std::array<int64_t, 2> pair_bytes{};  // By phase: from one factor of a stack to the next.
   int pairs = 0;
   uint8_t high_offset = 0;  // Of an entry's upper half; 0 if it has 32 bits.
@@ -51,8 +51,8 @@ struct Args {
   double scale = 1;
   int rank_pitch = 0;
   int vectors = 0;
-  std::array<int, 2> prefetch{};        // By phase, in bytes.
-  std::array<int, 2> prefetch_share{};  // Of each block.
+  int prefetch_bytes = 0;
+  int prefetch_share = 0;  // Of each block.
   Phase first = kDown;
   Phase last = kUp;
   uint8_t group = 1;
@@ -60,14 +60,11 @@ struct Args {
   bool batched = false;
   bool keeps = false;
   std::array<bool, 2> has_extra{};  // By phase: `middle`; the terms added to the result.
+  int64_t first_z = 0;              // A grid is cut into slices along z, which holds only 65535.
   std::array<PhaseArgs, 2> phase{};
   End x;
   End y;
-  int ahead_bytes = 0;
-  int ahead_stride = 0;
-  int ahead_blocks = 0;
   IndexArgs index;
-  int64_t first_z = 0;  // A grid is cut into slices along z, which holds only 65535.
   // A launch serves this part of a list.
   int first_pair = 0;
   int listed_pairs = 0;
@@ -83,10 +80,17 @@ using PairTable = std::array<Pair, kPairsPerLaunch>;
 
 inline Args make_args(const Problem& problem, const Shape& shape, const Plan& plan, void* scratch) {
   const auto end_of = [&](const Matrix& matrix) {
-    const bool interleaved = matrix.col_stride == 1 && matrix.row_stride >= std::max<int64_t>(2, problem.vectors) &&
+    const bool interleaved = matrix.col_stride == 1 &&
+                             matrix.row_stride >= std::max<int64_t>(2, problem.vectors) &&
                              matrix.row_stride <= kMaxInterleave;
-    const uint32_t reciprocal = interleaved ? Divisor(static_cast<int>(matrix.row_stride)).magic : 0;
-    return End{matrix.data, matrix.row_stride, matrix.col_stride, reciprocal, matrix.type, interleaved,
+    const uint32_t reciprocal =
+        interleaved ? Divisor(static_cast<int>(matrix.row_stride)).magic : 0;
+    return End{matrix.data,
+               matrix.row_stride,
+               matrix.col_stride,
+               reciprocal,
+               matrix.type,
+               interleaved,
                matrix.col_stride < matrix.row_stride};
   };
   Args args{scratch, problem.scale, plan.rank_pitch, static_cast<int>(problem.vectors)};
@@ -101,32 +105,29 @@ inline Args make_args(const Problem& problem, const Shape& shape, const Plan& pl
   for (const Phase phase : {kDown, kUp}) {
     const Matrix& factor = problem.factor[phase];
     const int size = size_of(factor.type);
-    args.phase[phase] = {{static_cast<const char*>(factor.data), factor.row_stride * size,
-                          factor.col_stride * size, static_cast<int>(problem.rows(phase)),
-                          static_cast<int>(problem.depth(phase))},
-                         plan.tiling[phase]};
-    constexpr int kLineBytes = 128;
-    args.prefetch[phase] = plan.prefetch[phase];
-    if (plan.prefetch[phase] == 0) continue;
-    args.prefetch_share[phase] =
-        round_up(ceil_div(plan.prefetch[phase], plan.tiling[kDown].tasks()), kLineBytes);
+    args.phase[phase] = {
+        {static_cast<const char*>(factor.data), factor.row_stride * size, factor.col_stride * size,
+         static_cast<int>(problem.rows(phase)), static_cast<int>(problem.depth(phase))},
+        plan.tiling[phase]};
   }
-  if (plan.ahead_bytes > 0) {
-    args.ahead_bytes = plan.ahead_bytes;
-    args.ahead_stride = static_cast<int>(plan.tiling[kUp].tile_rows * args.phase[kUp].row_bytes);
-    args.ahead_blocks = static_cast<int>(problem.n / plan.tiling[kUp].tile_rows);
+  if (plan.prefetch_bytes > 0) {
+    constexpr int kLineBytes = 128;
+    args.prefetch_bytes = plan.prefetch_bytes;
+    args.prefetch_share = round_up(
+        ceil_div(plan.prefetch_bytes, plan.tiling[kDown].tasks() * plan.grid_y), kLineBytes);
   }
   args.x = end_of(problem.x);
   args.y = end_of(problem.y);
   if (const Index& index = problem.index; index.data != nullptr) {
     const int size = size_of(problem.factor[kDown].type);
-    args.index = {static_cast<const char*>(index.data),
-                  index.stride * (index.is_64_bit ? 8 : 4),
-                  ceil_div<uint64_t>(uint64_t{1} << 63, index.repeat),
-                  {problem.factor[kDown].batch_stride[1] * size, problem.factor[kUp].batch_stride[1] * size},
-                  static_cast<int>(index.pairs),
-                  static_cast<uint8_t>(index.is_64_bit ? 4 : 0),
-                  plan.copies_log2};
+    args.index = {
+        static_cast<const char*>(index.data),
+        index.stride * (index.is_64_bit ? 8 : 4),
+        ceil_div<uint64_t>(uint64_t{1} << 63, index.repeat),
+        {problem.factor[kDown].batch_stride[1] * size, problem.factor[kUp].batch_stride[1] * size},
+        static_cast<int>(index.pairs),
+        static_cast<uint8_t>(index.is_64_bit ? 4 : 0),
+        plan.copies_log2};
   }
   args.problem = problem;
   args.packing = plan.packing;

@@ -2,6 +2,8 @@
 
 namespace lowrank {
 
-const Kernel& bfloat16_kernel(const Shape& shape, const Plan& plan) { return instance<BFloat16>(shape, plan); }
+const Kernel& bfloat16_kernel(const Shape& shape, const Plan& plan) {
+  return instance<BFloat16>(shape, plan);
+}
 
 }  // namespace lowrank

@@ -55,15 +55,20 @@ class ScatterFill {
  public:
   LOWRANK_DEVICE ScatterFill(const End& x, int64_t offset, const Task& task, const Vectors& vectors,
                              int shift, const SharedVectors<T>& shared)
-      : x_(x), spread_(spread_over<kVectors>(vectors, false)), pitch_(shared.pitch), slots_(vectors.count) {
+      : x_(x),
+        spread_(spread_over<kVectors>(vectors, false)),
+        pitch_(shared.pitch),
+        slots_(vectors.count) {
     const int size = sizeof(T) == 4 ? size_of(x.type) : sizeof(T);
     const int depth = max(task.depth, 0);
     pad_with_zeros<T>(shared[spread_.slot], shift, depth, spread_);
     count_ = spread_.active ? depth : 0;
     interleaved_ = kVectors > 1 && x.interleaved && !vectors.listed;
     if (interleaved_) {
-      spread_ = {0, vectors.first, thread_id(), kThreads, true};
-      count_ = (depth - 1) * static_cast<int>(x.row_stride) + vectors.count;
+      const int width = static_cast<int>(x.row_stride);
+      const int step = static_cast<int>(__umulhi(kThreads, x.reciprocal)) * width;
+      spread_ = {0, vectors.first, thread_id(), step, thread_id() < step};
+      count_ = spread_.active ? (depth - 1) * width + vectors.count : 0;
     }
     to_ = shared[spread_.slot] + shift;
     from_ = static_cast<const char*>(x.data) +
@@ -76,19 +81,13 @@ class ScatterFill {
   LOWRANK_DEVICE void finish() {
     with_operand_type<T>(x_.type, [&]<class Element>(Element) {
       if (LOWRANK_RARELY(!interleaved_ && x_.row_stride != 1)) return copy_strided<Element>();
-#pragma unroll 1
-      for (int word = spread_.first;; load(word)) {
-#pragma unroll
-        for (int i = 0; i < kLoads; ++i, word += spread_.step) {
-          if (word >= words_) return;
-          scatter<Element>(held_[i], word);
-        }
-      }
+      scatter<Element>();
     });
   }
 
  private:
-  static constexpr int kLoads = kVectors == 1 ? 4 : 8;
+  static constexpr int kLoads = kVectors == 1 ? 4 : 6;
+  static constexpr int kNowhere = INT32_MIN;
 
   LOWRANK_DEVICE void load(int word) {
     const char* first = from_ - lead_of(from_);
@@ -98,30 +97,43 @@ class ScatterFill {
     }
   }
 
+  // A thread's words are a whole number of rows apart, so each element's place within its word
+  // decides its vector once and for all.
   template <class Element>
-  LOWRANK_DEVICE void scatter(uint4 bits, int word) const {
+  LOWRANK_DEVICE void scatter() {
     constexpr int kCount = kPerWord<Element>;
-    Element values[kCount];
-    memcpy(static_cast<void*>(values), &bits, sizeof bits);
-    const int first = word * kCount - lead_of(from_) / int{sizeof(Element)};
-    const auto inside = [&](int e) { return static_cast<unsigned>(first + e) < static_cast<unsigned>(count_); };
-    if (kVectors == 1 || !interleaved_) {
+    int first = spread_.first * kCount - lead_of(from_) / int{sizeof(Element)};
+    int place[kCount];  // In bytes from to_, or kNowhere.
+    int advance = spread_.step * kCount;
+#pragma unroll
+    for (int e = 0; e < kCount; ++e) place[e] = (first + e) * int{sizeof(T)};
+    if (interleaved_) {
+      const int width = static_cast<int>(x_.row_stride);
+      advance = static_cast<int>(__umulhi(advance, x_.reciprocal));
 #pragma unroll
       for (int e = 0; e < kCount; ++e) {
-        if (inside(e)) to_[first + e] = static_cast<T>(values[e]);
+        const int at =
+            static_cast<int>(__umulhi(first + e + kCount * width, x_.reciprocal)) - kCount;
+        const int slot = first + e - at * width;
+        place[e] = slot < slots_ ? slot * pitch_ + at * int{sizeof(T)} : kNowhere;
       }
-      return;
     }
-    const int width = static_cast<int>(x_.row_stride);
-    const int at = static_cast<int>(__umulhi(first + kCount * width, x_.reciprocal)) - kCount;
-    int slot = first - at * width;
-    char* row = reinterpret_cast<char*>(to_ + at);
+    char* to = reinterpret_cast<char*>(to_);
+#pragma unroll 1
+    for (int word = spread_.first;; load(word)) {
 #pragma unroll
-    for (int e = 0; e < kCount; ++e) {
-      if (inside(e) && slot < slots_) *reinterpret_cast<T*>(row + slot * pitch_) = static_cast<T>(values[e]);
-      if (++slot == width) {
-        slot = 0;
-        row += sizeof(T);
+      for (int i = 0; i < kLoads;
+           ++i, word += spread_.step, first += spread_.step * kCount, to += advance * sizeof(T)) {
+        if (word >= words_) return;
+        Element values[kCount];
+        memcpy(static_cast<void*>(values), &held_[i], sizeof values);
+#pragma unroll
+        for (int e = 0; e < kCount; ++e) {
+          const bool inside = static_cast<unsigned>(first + e) < static_cast<unsigned>(count_);
+          if (inside && (kVectors == 1 || place[e] != kNowhere)) {
+            *reinterpret_cast<T*>(to + place[e]) = static_cast<T>(values[e]);
+          }
+        }
       }
     }
   }
@@ -162,8 +174,8 @@ class Partials {
   LOWRANK_DEVICE Value* at(int split, int row) const {
     const int sharer = split & ((1 << sharers_log2_) - 1);
     const auto word = static_cast<unsigned>(row) / kValues;
-    return data_ + (split >> sharers_log2_) * layer_ + ((word << sharers_log2_) + sharer) * kValues +
-           static_cast<unsigned>(row) % kValues;
+    return data_ + (split >> sharers_log2_) * layer_ +
+           ((word << sharers_log2_) + sharer) * kValues + static_cast<unsigned>(row) % kValues;
   }
 
   // Waits for the down phase, and sums the splits into shared memory. A thread has
@@ -183,7 +195,8 @@ class Partials {
       for (int i = 0; i < kWords * kLayers; ++i) {
         const int item = first + i / kLayers * spread.step;
         if (item < end && i % kLayers < layers_) {
-          loaded[i / kLayers][i % kLayers] = ptx::load_fresh(data_ + i % kLayers * layer_ + item * kValues);
+          loaded[i / kLayers][i % kLayers] =
+              ptx::load_fresh(data_ + i % kLayers * layer_ + item * kValues);
         }
       }
       Value sum[kWords][kValues];

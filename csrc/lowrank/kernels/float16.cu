@@ -2,6 +2,8 @@
 
 namespace lowrank {
 
-const Kernel& float16_kernel(const Shape& shape, const Plan& plan) { return instance<Float16>(shape, plan); }
+const Kernel& float16_kernel(const Shape& shape, const Plan& plan) {
+  return instance<Float16>(shape, plan);
+}
 
 }  // namespace lowrank

@@ -2,6 +2,8 @@
 
 namespace lowrank {
 
-const Kernel& float32_kernel(const Shape& shape, const Plan& plan) { return instance<float>(shape, plan); }
+const Kernel& float32_kernel(const Shape& shape, const Plan& plan) {
+  return instance<float>(shape, plan);
+}
 
 }  // namespace lowrank

@@ -2,6 +2,8 @@
 
 namespace lowrank {
 
-const Kernel& float64_kernel(const Shape& shape, const Plan& plan) { return instance<double>(shape, plan); }
+const Kernel& float64_kernel(const Shape& shape, const Plan& plan) {
+  return instance<double>(shape, plan);
+}
 
 }  // namespace lowrank

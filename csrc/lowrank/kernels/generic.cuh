@@ -8,13 +8,15 @@ namespace lowrank {
 // Calls emit(row, sum) in one lane for each row from `first` up to `end` of the factor times
 // weight(0), weight(1) and so on.
 template <class T, class Weight, class Emit>
-LOWRANK_DEVICE void plain_product(const Source& source, int first, int end, Weight weight, Emit emit) {
+LOWRANK_DEVICE void plain_product(const Source& source, int first, int end, Weight weight,
+                                  Emit emit) {
   for (int row = first + warp_id(); row < end; row += kWarps) {
     Sum<T> sum = 0;
     const char* line = source.data + row * source.row_bytes;
 #pragma unroll 4
     for (int at = lane_id(); at < source.depth; at += kWarpSize) {
-      sum += static_cast<Sum<T>>(*reinterpret_cast<const T*>(line + at * source.col_bytes)) * weight(at);
+      sum += static_cast<Sum<T>>(*reinterpret_cast<const T*>(line + at * source.col_bytes)) *
+             weight(at);
     }
     butterfly<1>(&sum, 1, kWarpSize, [&](int, Sum<T> total) { emit(row, total); });
   }

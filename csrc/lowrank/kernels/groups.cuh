@@ -61,7 +61,8 @@ class IndexedGroup {
   static constexpr int64_t x_offset = 0;
   static constexpr int64_t y_offset = 0;
 
-  LOWRANK_DEVICE IndexedGroup(const Args& args, const PairTable& table) : args_(args), table_(table) {
+  LOWRANK_DEVICE IndexedGroup(const Args& args, const PairTable& table)
+      : args_(args), table_(table) {
     const int slot = static_cast<int>(blockIdx.y >> args.index.copies_log2);
     const int slots = static_cast<int>(gridDim.y >> args.index.copies_log2);
     const bool by_vector = slots == min(args.vectors, kIndexWindow);
@@ -77,10 +78,13 @@ class IndexedGroup {
     __syncthreads();
     const uint64_t counts = *shared_at<uint64_t>(kIndexWindow);
     const int before = sum_of_bytes(counts & ((uint64_t{1} << 8 * warp_id()) - 1));
-    if (match) list()[before + __popc(matches & ((1U << lane_id()) - 1))] = static_cast<uint8_t>(thread_id());
+    if (match)
+      list()[before + __popc(matches & ((1U << lane_id()) - 1))] =
+          static_cast<uint8_t>(thread_id());
     __syncthreads();
 
-    const bool listed = static_cast<unsigned>(pair_ - args.first_pair) < static_cast<unsigned>(args.listed_pairs);
+    const bool listed =
+        static_cast<unsigned>(pair_ - args.first_pair) < static_cast<unsigned>(args.listed_pairs);
     const bool serves = pair_ == kNoPair ? args.first_pair == 0 : listed || args.listed_pairs == 0;
     count_ = serves && (!by_vector || list()[0] == slot) ? sum_of_bytes(counts) : 0;
   }
@@ -121,7 +125,8 @@ class IndexedGroup {
 
   // An index out of range cannot raise without stalling the stream, so its result is NaN.
   LOWRANK_DEVICE Sum<T> scale(int vector) const {
-    if (LOWRANK_RARELY(pair_ == kNoPair)) return entry(vector) == kNoPair ? 0 : static_cast<Sum<T>>(NAN);
+    if (LOWRANK_RARELY(pair_ == kNoPair))
+      return entry(vector) == kNoPair ? 0 : static_cast<Sum<T>>(NAN);
     auto scale = static_cast<Sum<T>>(args_.scale);
     if (LOWRANK_RARELY(args_.has_extra[kUp])) scale = scale_of<T>(args_.problem, pair_);
     if (!LOWRANK_RARELY(args_.listed_pairs > 0)) return scale;
@@ -142,7 +147,9 @@ class IndexedGroup {
                             (static_cast<uint32_t>(bytes >> 32) * kOnes >> 24));
   }
 
-  LOWRANK_DEVICE int first() const { return static_cast<int>(args_.first_z + blockIdx.z) * kIndexWindow; }
+  LOWRANK_DEVICE int first() const {
+    return static_cast<int>(args_.first_z + blockIdx.z) * kIndexWindow;
+  }
 
   LOWRANK_DEVICE int entry(int vector) const {
     const IndexArgs& index = args_.index;

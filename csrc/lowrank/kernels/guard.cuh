@@ -42,10 +42,12 @@ __global__ __launch_bounds__(kThreads) void guard_kernel(const __grid_constant__
           wide(row) = middle.data ? sum * read<T>(middle, place.offset(middle, row)) : sum;
         });
     __syncthreads();
-    plain_product<T>(source_at<T>(args, kUp, place), 0, args.phase[kUp].rows, wide, [&](int row, float sum) {
-      const float terms = terms_of<T>(problem, place, row, vector);
-      write<T>(problem.y, place.offset(problem.y, row, vector), sum * scale_of<T>(problem, 0) + terms);
-    });
+    plain_product<T>(source_at<T>(args, kUp, place), 0, args.phase[kUp].rows, wide,
+                     [&](int row, float sum) {
+                       const float terms = terms_of<T>(problem, place, row, vector);
+                       write<T>(problem.y, place.offset(problem.y, row, vector),
+                                sum * scale_of<T>(problem, 0) + terms);
+                     });
   }
 }
 

@@ -13,8 +13,9 @@ namespace lowrank {
 // One name for all targets, since the host picks the kernel. sm_75 has neither bfloat16 nor TF32
 // matrix instructions.
 template <class T, int kOctets, bool kIndexed>
-struct SeveralWalks : std::conditional_t<sizeof(T) == 2 && ptx::kHasTensorCores, TensorWalks<T, kOctets, kIndexed>,
-                                         ShuffleWalks<T, kFewVectors>> {};
+struct SeveralWalks
+    : std::conditional_t<sizeof(T) == 2 && ptx::kHasTensorCores, TensorWalks<T, kOctets, kIndexed>,
+                         ShuffleWalks<T, kFewVectors>> {};
 
 template <auto kFunction>
 const Kernel& entry() {
@@ -32,7 +33,8 @@ const Kernel& instance(const Shape& shape, const Plan& plan) {
   if (plan.family == Family::kGeneric) return entry<generic_kernel<T>>();
   if constexpr (sizeof(T) == 2) {
     if (plan.group > kManyVectors) {
-      return shape.indexed ? entry<indexed_kernel<SeveralWalks<T, 2, true>>>() : entry<tiled_kernel<SeveralWalks<T, 2, false>>>();
+      return shape.indexed ? entry<indexed_kernel<SeveralWalks<T, 2, true>>>()
+                           : entry<tiled_kernel<SeveralWalks<T, 2, false>>>();
     }
   }
   if constexpr (sizeof(T) == 4) {

@@ -124,10 +124,11 @@ struct Tf32 {};
 // sum (16 x 8) += a (16 x depth) b (depth x 8). The depth is 16 for half types and 8 for Tf32.
 template <class T>
 __device__ inline void mma(float (&sum)[4], uint4 a, uint32_t b0, uint32_t b1) {
-#define LOWRANK_MMA(kind)                                                                  \
-  asm("mma.sync.aligned." kind ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "       \
-      "{%0, %1, %2, %3};"                                                                  \
-      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])                             \
+#define LOWRANK_MMA(kind)                                      \
+  asm("mma.sync.aligned." kind                                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "    \
+      "{%0, %1, %2, %3};"                                      \
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3]) \
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1))
   if constexpr (std::is_same_v<T, Tf32>) {
     LOWRANK_MMA("m16n8k8.row.col.f32.tf32.tf32");

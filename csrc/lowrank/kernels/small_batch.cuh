@@ -2,8 +2,8 @@
 // memory and finishes them there, so no block waits for another.
 #pragma once
 
-#include "lowrank/kernels/terms.cuh"
 #include "lowrank/kernels/handoff.cuh"
+#include "lowrank/kernels/terms.cuh"
 
 namespace lowrank {
 
@@ -76,7 +76,8 @@ LOWRANK_DEVICE void multiply_batch(const Args& args, Phase phase, int count,
     for (int left_over = depth; left_over > 0; --left_over) {
       Sum<T> weight[kVectors];
 #pragma unroll
-      for (int j = 0; j < kVectors; ++j) weight[j] = static_cast<Sum<T>>(right[j][at * x.row_stride]);
+      for (int j = 0; j < kVectors; ++j)
+        weight[j] = static_cast<Sum<T>>(right[j][at * x.row_stride]);
 #pragma unroll
       for (int i = 0; i < kSmallTile; ++i) {
         const auto value = static_cast<Sum<T>>(left[i][at * factor.col_stride]);
@@ -87,7 +88,8 @@ LOWRANK_DEVICE void multiply_batch(const Args& args, Phase phase, int count,
     }
 #pragma unroll
     for (int i = 0; i < kSmallTile; ++i) {
-      if (row + i * row_tiles.value < rows) emit(problem, row + i * row_tiles.value, vector, sum[i]);
+      if (row + i * row_tiles.value < rows)
+        emit(problem, row + i * row_tiles.value, vector, sum[i]);
     }
   }
 }
@@ -109,10 +111,12 @@ __global__ __launch_bounds__(kSmallThreads) void small_batch_kernel(
   const int middle_row = packing.vector_tiles.value * kVectors;
 
   Handoff(args).begin();
-  const auto b = stage_batch<T>(problem.factor[kDown], problem.k, problem.m, b_image, b_at, first, count);
+  const auto b =
+      stage_batch<T>(problem.factor[kDown], problem.k, problem.m, b_image, b_at, first, count);
   const auto x = stage_batch<T>(problem.x, problem.m, vectors, x_image, x_at, first, count);
   ptx::commit_copies();
-  const auto a = stage_batch<T>(problem.factor[kUp], problem.n, problem.k, a_image, a_at, first, count);
+  const auto a =
+      stage_batch<T>(problem.factor[kUp], problem.n, problem.k, a_image, a_at, first, count);
   ptx::commit_copies();
 
   ptx::await_copies<1>();

@@ -22,8 +22,10 @@ LOWRANK_DEVICE Task task_of(const Source& source, const Tiling& tiling) {
   const int tile = static_cast<int>(blockIdx.x >> splits_log2);
   Task task;
   task.row_step = 1 << period_log2;
-  task.row = ((tile >> period_log2) * tiling.tile_rows << period_log2) + (tile & (task.row_step - 1));
-  task.rows = min(int{tiling.tile_rows}, (source.rows - task.row + task.row_step - 1) >> period_log2);
+  task.row =
+      ((tile >> period_log2) * tiling.tile_rows << period_log2) + (tile & (task.row_step - 1));
+  task.rows =
+      min(int{tiling.tile_rows}, (source.rows - task.row + task.row_step - 1) >> period_log2);
   task.split = static_cast<int>(blockIdx.x) & ((1 << splits_log2) - 1);
   task.start = task.split * tiling.segment;
   task.depth = kPhase == kDown ? min(tiling.segment, source.depth - task.start) : source.depth;
@@ -82,20 +84,14 @@ struct SharedVectors {
   }
 };
 
-// Asks L2 for this block's share of a factor, so that DRAM has work while blocks wait.
-LOWRANK_DEVICE void prefetch_factor(const Args& args, Phase phase, const char* data) {
-  const int start = args.prefetch_share[phase] * static_cast<int>(blockIdx.x);
-  const int bytes = min(args.prefetch_share[phase], args.prefetch[phase] - start);
-  if (bytes > 0 && thread_id() == kThreads - 1) {
+// Asks L2 for this block's share of the start of B, so that DRAM is at work while the block finds
+// its task.
+LOWRANK_DEVICE void prefetch_b(const Args& args) {
+  const int start = args.prefetch_share * static_cast<int>(blockIdx.y * gridDim.x + blockIdx.x);
+  const int bytes = min(args.prefetch_share, args.prefetch_bytes - start);
+  if (args.first == kDown && bytes > 0 && thread_id() == kThreads - 1) {
+    const char* data = args.phase[kDown].data;
     ptx::prefetch_range(data - lead_of(data) + start, bytes);
-  }
-}
-
-// The same for the part of its own tile of A that a block has no registers for yet.
-LOWRANK_DEVICE void prefetch_ahead(const Args& args, const char* data) {
-  if (thread_id() == kThreads - 1 && blockIdx.x < static_cast<unsigned>(args.ahead_blocks)) {
-    const char* share = data + int64_t{args.ahead_stride} * blockIdx.x;
-    ptx::prefetch_range(share - lead_of(share), args.ahead_bytes);
   }
 }
 

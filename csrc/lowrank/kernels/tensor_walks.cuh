@@ -136,8 +136,10 @@ class TensorRowWalk : public RowTile<T, kRagged> {
           return i % 2 == 0 ? uint2{four.x, four.y} : uint2{four.z, four.w};
         };
         if constexpr (kWords == 1) {
-          slab[i % kChains].template add<T>({part_of_word(upper, 2 * i), part_of_word(lower, 2 * i),
-                       part_of_word(upper, 2 * i + 1), part_of_word(lower, 2 * i + 1)}, pair);
+          slab[i % kChains].template add<T>(
+              {part_of_word(upper, 2 * i), part_of_word(lower, 2 * i),
+               part_of_word(upper, 2 * i + 1), part_of_word(lower, 2 * i + 1)},
+              pair);
         } else {
           const float2 high = widen_pair<T>(part_of_word(upper, i));
           const float2 low = widen_pair<T>(part_of_word(lower, i));

@@ -39,20 +39,21 @@ LOWRANK_DEVICE void stage_extra(const TileSums<Value>& sums, const Spread& sprea
 }
 
 template <class Walks, class Walker, bool kRagged, class Group>
-LOWRANK_DEVICE void down_task(const Args& args, const PhaseArgs& phase, const Group& group, const Vectors& vectors) {
+LOWRANK_DEVICE void down_task(const Args& args, const PhaseArgs& phase, const Group& group,
+                              const Vectors& vectors) {
   using T = typename Walks::Element;
   using Value = Sum<T>;
   constexpr int kRows = kStoreRows<Walks>;
   const Tiling& tiling = phase.tiling;
   const Source source = group.source(kDown, phase);
-  const Task task = task_of<kDown, kRagged && Walker::kByRows>(source, tiling);
+  const Task task = task_of < kDown, kRagged && Walker::kByRows > (source, tiling);
   if (task.rows <= 0) return;
   const SharedVectors<T> x{shared_at<char>(kGroupListBytes), tiling.vector_pitch, vectors.count};
   Walker walker(source, task, tiling);
-  using Fill = std::conditional_t<kRagged, ScatterFill<T, Walks::kVectors>, WordFill<T, Walks::kVectors>>;
+  using Fill =
+      std::conditional_t<kRagged, ScatterFill<T, Walks::kVectors>, WordFill<T, Walks::kVectors>>;
   Fill fill(args.x, group.x_offset, task, vectors, walker.shift(), x);
   walker.load();
-  if (args.prefetch[kUp] > 0) prefetch_factor(args, kUp, group.source(kUp, args.phase[kUp]).data);
 
   const TileSums<Value> sums(tiling, task.rows, vectors.count);
   const Spread spread = spread_over<Walks::kVectors>(vectors, false);
@@ -84,7 +85,8 @@ LOWRANK_DEVICE void down_task(const Args& args, const PhaseArgs& phase, const Gr
     }
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      if (row + i < task.rows) *partials.at(task.split, task.row + (row + i) * task.row_step) = total.values[i];
+      if (row + i < task.rows)
+        *partials.at(task.split, task.row + (row + i) * task.row_step) = total.values[i];
     }
   });
 }
@@ -108,7 +110,8 @@ LOWRANK_DEVICE void fill_partials(const Args& args, int64_t first_partial, const
     start_word_copies(to, partials.at(0, 0), rank, spread);
     ptx::await_copies<0>();
   } else {
-    partials.template gather<kHeld.words, kHeld.layers, kShifted>(to + shift, rank, spread, handoff, finish);
+    partials.template gather<kHeld.words, kHeld.layers, kShifted>(to + shift, rank, spread, handoff,
+                                                                  finish);
   }
 }
 
@@ -124,8 +127,8 @@ LOWRANK_DEVICE void keep(const Problem& problem, Place place, const Sum<T>* from
 }
 
 template <class Walks, class Walker, bool kRagged, class Group>
-LOWRANK_DEVICE void up_task(const Args& args, const PhaseArgs& phase, const Group& group, const Vectors& vectors,
-                            Handoff& handoff) {
+LOWRANK_DEVICE void up_task(const Args& args, const PhaseArgs& phase, const Group& group,
+                            const Vectors& vectors, Handoff& handoff) {
   using T = typename Walks::Element;
   using Value = Sum<T>;
   constexpr int kRows = kStoreRows<Walks>;
@@ -135,9 +138,9 @@ LOWRANK_DEVICE void up_task(const Args& args, const PhaseArgs& phase, const Grou
   if (task.rows <= 0) return;
   Walker walker(source, task, tiling);
   walker.load();
-  if (args.ahead_bytes > 0) prefetch_ahead(args, source.data);
 
-  const SharedVectors<Value> x{shared_at<char>(kGroupListBytes), tiling.vector_pitch, vectors.count};
+  const SharedVectors<Value> x{shared_at<char>(kGroupListBytes), tiling.vector_pitch,
+                               vectors.count};
   const TileSums<Value> sums(tiling, task.rows, vectors.count);
   const Spread spread = spread_over<Walks::kVectors>(vectors, args.y.vectors_adjacent);
   const Value scale = group.scale(spread.vector);
@@ -149,14 +152,16 @@ LOWRANK_DEVICE void up_task(const Args& args, const PhaseArgs& phase, const Grou
       return terms_of<T>(args.problem, group.place, row, spread.vector);
     });
   }
-  fill_partials<Walks, kRagged>(args, group.first_partial, vectors, task.depth, walker.shift(), x, handoff);
+  fill_partials<Walks, kRagged>(args, group.first_partial, vectors, task.depth, walker.shift(), x,
+                                handoff);
   __syncthreads();
   walker.run(x, sums);
   __syncthreads();
   for_each_run<kRows>(spread, task.rows, [&](int row) {
     Run<Value, kRows> total = sums.template total<kRows>(spread.slot, row);
     Run<Value, kRows> extra{};
-    if (args.has_extra[kUp]) extra = *reinterpret_cast<Run<Value, kRows>*>(sums.extra(spread.slot, row));
+    if (args.has_extra[kUp])
+      extra = *reinterpret_cast<Run<Value, kRows>*>(sums.extra(spread.slot, row));
 #pragma unroll
     for (int i = 0; i < kRows; ++i) total.values[i] = total.values[i] * scale + extra.values[i];
     with_operand_type<T>(args.y.type, [&]<class Element>(Element) {
@@ -191,7 +196,8 @@ LOWRANK_DEVICE void run_phase(const Args& args, const Group& group, Handoff& han
       if (tiling.walk == Walk::kManyRows) return by_rows.template operator()<Walk::kManyRows>();
     }
     // A column walk takes any alignment of the factor, so only X can make it ragged.
-    if constexpr (kPhase == kDown || !kRagged) run.template operator()<typename Walks::Columns, kRagged>();
+    if constexpr (kPhase == kDown || !kRagged)
+      run.template operator()<typename Walks::Columns, kRagged>();
   };
   if (LOWRANK_RARELY(tiling.ragged)) return choose.template operator()<true>();
   choose.template operator()<false>();
@@ -207,10 +213,11 @@ LOWRANK_DEVICE void run_phases(const Args& args, const Group& group, Handoff& ha
 }
 
 template <class Walks>
-__global__ __launch_bounds__(kThreads, kBlocksPerSm) void tiled_kernel(const __grid_constant__ Args args) {
+__global__ __launch_bounds__(kThreads,
+                             kBlocksPerSm) void tiled_kernel(const __grid_constant__ Args args) {
   Handoff handoff(args);
   handoff.begin();
-  if (args.first == kDown && args.prefetch[kDown] > 0) prefetch_factor(args, kDown, args.phase[kDown].data);
+  prefetch_b(args);
   run_phases<Walks>(args, PlainGroup<typename Walks::Element, Walks::kVectors>(args), handoff);
 }
 
@@ -219,6 +226,7 @@ __global__ __launch_bounds__(kThreads, kBlocksPerSm) void indexed_kernel(
     const __grid_constant__ Args args, const __grid_constant__ PairTable table) {
   Handoff handoff(args);
   handoff.begin();
+  prefetch_b(args);
   run_phases<Walks>(args, IndexedGroup<typename Walks::Element>(args, table), handoff);
 }
 

@@ -115,8 +115,8 @@ void mma(float (&sum)[4], uint4 a, uint32_t b0, uint32_t b1) {
   const auto join = [](uint64_t low, uint64_t high) { return low | high << 32; };
   const auto& lanes = emulator::exchange({join(a.x, a.y), join(a.z, a.w), join(b0, b1)});
   const auto value = [&](uint32_t lane, int reg, int depth) -> float {
-    const auto bits = static_cast<uint32_t>(
-        lanes[lane * 4 + depth / kPerRegister % 4][reg / 2] >> reg % 2 * 32);
+    const auto bits =
+        static_cast<uint32_t>(lanes[lane * 4 + depth / kPerRegister % 4][reg / 2] >> reg % 2 * 32);
     if constexpr (kPerRegister == 1) {
       return __uint_as_float(bits & 0xffffe000U);
     } else {
@@ -130,7 +130,8 @@ void mma(float (&sum)[4], uint4 a, uint32_t b0, uint32_t b1) {
   for (int i = 0; i < 4; ++i) {
     for (int depth = 0; depth < 8 * kPerRegister; ++depth) {
       const int far = depth / (4 * kPerRegister);
-      sum[i] += value(lane / 4, far * 2 + i / 2, depth) * value(lane % 4 * 2 + i % 2, 4 + far, depth);
+      sum[i] +=
+          value(lane / 4, far * 2 + i / 2, depth) * value(lane % 4 * 2 + i % 2, 4 + far, depth);
     }
   }
 }

@@ -68,7 +68,7 @@ def fit_family(problems: list[list[tuple[float, list[float]]]]) -> tuple[np.ndar
         for t, x, extra in zip(times, terms, emphasis, strict=True):
             chosen = int((x @ weights).argmin())
             losses.append(float(t[chosen] / t.min() - 1))
-            extra[[chosen, t.argmin()]] *= 1 + min(0.3, 3 * losses[-1])
+            extra[[chosen, int(t.argmin())]] *= 1 + min(0.3, 3 * losses[-1])
         if best is None or sum(losses) < sum(best[1]):
             best = weights, losses
     assert best is not None
@@ -86,9 +86,7 @@ def print_fit() -> None:
     print("// Written by benchmarks/fit_costs.py: microseconds for each of cost_terms().")
     for number, name in FAMILIES.items():
         weights, losses = fit_family(list(timings[number].values()))
-        print(
-            f"// {len(losses)} problems: the choice is {np.mean(losses):.1%} slower than the best on average."
-        )
+        print(f"// {len(losses)} problems: on average {np.mean(losses):.1%} behind the best.")
         print(f"constexpr CostTerms {name}{{{', '.join(f'{w:.4g}' for w in weights)}}};")
 
 

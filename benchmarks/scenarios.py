@@ -60,7 +60,7 @@ def streams() -> list[Row]:
 
 
 def prefill() -> list[Row]:
-    """Eight sequences of 512 rows, each with its own adapter, by Timer. The bar is a loop's time."""
+    """Eight sequences of 512 rows, each with its own adapter, by Timer. The bar is a loop's."""
 
     def loop(A: Tensor, B: Tensor, x: Tensor, y: Tensor, index: Tensor) -> None:
         for i in range(len(x)):

@@ -1,4 +1,4 @@
-"""Generates with a different LoRA adapter for each row, before and after lowrank.peft.accelerate."""
+"""Generates with its own LoRA adapter for each row, before and after lowrank.peft.accelerate."""
 
 import argparse
 import time

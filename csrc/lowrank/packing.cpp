@@ -57,7 +57,8 @@ std::optional<Packing> pack_small_batch(const Shape& shape, const Device& device
   lay_out(1);
   if (packing.shared_bytes > device.shared_per_block) return std::nullopt;
   const int64_t spread = ceil_div(shape.batch, int64_t{device.sms} * kBlocksToFillAnSm);
-  lay_out(1 << floor_log2(std::clamp<int64_t>(kBlockBytes / packing.shared_bytes, 1, spread)));
+  const int64_t problems = std::clamp<int64_t>(kBlockBytes / packing.shared_bytes, 1, spread);
+  lay_out(static_cast<int>(std::bit_floor(static_cast<uint64_t>(problems))));
   return packing;
 }
 

@@ -32,7 +32,7 @@ variable_list differentiable_inputs(const Call& call) {
 // Vectors as the rows of one matrix for each problem, or with `merge` of one for all.
 Tensor as_rows(const Call& call, const Tensor& vectors, bool merge) {
   if (vectors.dim() == 1) return vectors.unsqueeze(0);
-  const Tensor rows = call.rows ? vectors : vectors.transpose(-1, -2);
+  Tensor rows = call.rows ? vectors : vectors.transpose(-1, -2);
   if (!merge || rows.dim() == 2) return rows;
   // Not flatten(), which autograd's batched gradients have no rule for.
   const c10::SymIntArrayRef leading = rows.sym_sizes().slice(0, rows.dim() - 1);

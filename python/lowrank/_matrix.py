@@ -75,7 +75,8 @@ class LowRankMatrix:
             return NotImplemented
         if x.shape[-1:] != self.shape[-2:-1]:
             raise RuntimeError(
-                f"lowrank: expected x of shape (..., {self.shape[-2]}) in x @ M, but it has shape {tuple(x.shape)}"
+                f"lowrank: expected x of shape (..., {self.shape[-2]}) in x @ M, "
+                f"but it has shape {tuple(x.shape)}"
             )
         columns = x if x.dim() == 1 else x.mT
         y = matmul(self.B.mT, self.A.mT, columns, middle=self.middle, diagonal=self.added_diagonal)
@@ -145,7 +146,7 @@ class LowRankMatrix:
         return LowRankMatrix(A.contiguous(), B.contiguous(), diagonal=diagonal)
 
     def logdet(self) -> Tensor:
-        """Returns the logarithm of the determinant, which is NaN where a real one is negative."""
+        """Returns the logarithm of the determinant: NaN where a real one is negative."""
         return self._woodbury("logdet").logdet().to(self.dtype)
 
     def to_linear_operator(self) -> Any:
@@ -156,5 +157,5 @@ class LowRankMatrix:
         )
 
     def to_scipy(self) -> Any:
-        """Returns a ``scipy.sparse.linalg.LinearOperator``. Products run on this matrix's device."""
+        """Returns a ``scipy.sparse.linalg.LinearOperator`` that computes on this device."""
         return import_with_extra("_scipy", "scipy").to_scipy(self)

@@ -28,7 +28,8 @@ _ADDS = {operator.add, torch.add, "add"}
 # What may stand between the nodes that become one. Anything else might write to an operand, or
 # turn autocast or gradients on or off.
 _HARMLESS = _PRODUCTS | _MULTIPLIES | _ADDS | {
-    _LINEAR, getattr, operator.getitem, operator.sub, operator.neg, operator.truediv, torch.t, torch.transpose,
+    _LINEAR, getattr, operator.getitem, operator.sub, operator.neg,
+    operator.truediv, torch.t, torch.transpose,
     "t", "transpose", "size", "item", "to", "view", "reshape",
 }  # fmt: skip
 

@@ -13,7 +13,8 @@ def truncated_factors(weight: Tensor, rank: int) -> tuple[Tensor, Tensor]:
     most = min(weight.shape[-2:])
     if not isinstance(rank, int) or not 0 <= rank <= most:
         raise ValueError(
-            f"lowrank: expected rank in [0, {most}] for shape {tuple(weight.shape)}, but got {rank!r}"
+            f"lowrank: expected rank in [0, {most}] for shape {tuple(weight.shape)}, "
+            f"but got {rank!r}"
         )
     if not (weight.is_floating_point() or weight.is_complex()):
         raise TypeError(f"lowrank: expected a floating-point matrix, but got {weight.dtype}")

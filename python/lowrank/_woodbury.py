@@ -13,7 +13,8 @@ class Woodbury:
         self.diagonal = diagonal.to(wide)
         if bool((self.diagonal == 0).any()):
             raise torch.linalg.LinAlgError(
-                "lowrank: Woodbury's identity needs a diagonal without zeros, but diagonal is singular"
+                "lowrank: Woodbury's identity needs a diagonal without zeros, "
+                "but diagonal is singular"
             )
         self.down = B.to(wide)
         self.up = A.to(wide) / self.diagonal.unsqueeze(-1)

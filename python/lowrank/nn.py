@@ -107,5 +107,5 @@ class LowRankLinear(torch.nn.Module):
         with torch.no_grad():
             torch.mm(self.A, self.B, out=layer.weight)  # out= turns autocast off.
         if self.bias is not None:
-            layer.bias = _parameter(self.bias).requires_grad_(self.bias.requires_grad)
+            layer.bias = torch.nn.Parameter(self.bias.detach().clone(), self.bias.requires_grad)
         return layer.train(self.training)

@@ -51,7 +51,7 @@ def succeed(*command, **options):
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
 def test_install_without_nvcc(tmp_path, source):
-    """A new environment borrows this one's packages, and installs the last commit with plain pip."""
+    """A new environment borrows this one's packages, and plain pip installs the last commit."""
     venv.create(tmp_path / "env", with_pip=True)
     python = tmp_path / "env/bin/python"
     (next(tmp_path.glob("env/lib/*/site-packages")) / "borrowed.pth").write_text(

@@ -31,7 +31,13 @@ Load load_of(const Shape& shape, const Device& device, const Plan& plan, Phase p
   const int shared = std::max(plan.tiling[kDown].shared_bytes, plan.tiling[kUp].shared_bytes);
   const double groups = real(busy_groups(shape, plan.group));
   const double blocks = groups * tiling.tasks();
-  const double vectors = real(shape.vectors * shape.batch) / groups;
+  double vectors = real(shape.vectors * shape.batch) / groups;
+  if (phase == kDown && (shape.x.depth_major || !shape.x.contiguous)) {
+    // Interleaved vectors are all read by each group. Others come an element a sector.
+    const bool interleaved =
+        shape.x.depth_major && !shape.indexed && shape.x.line_stride <= kMaxInterleave;
+    vectors = interleaved ? real(shape.x.line_stride) : vectors * 32 / size_of(shape.vector_type);
+  }
   const int weight_size = phase == kDown
                               ? size_of(shape.vector_type)
                               : sum_size_of(shape.factor_type) << plan.tiling[kDown].splits_log2;
@@ -119,6 +125,21 @@ double kernel_microseconds(const Shape& shape, const Device& device, const Plan&
                                                                   : kRegisterTileCosts;
   const CostTerms terms = cost_terms(shape, device, plan);
   return std::inner_product(terms.begin(), terms.end(), weights.begin(), 0.0);
+}
+
+double library_microseconds(const Shape& shape) {
+  const int size = size_of(shape.factor_type);
+  const double elements = real(shape.batch) * real(shape.n + shape.m);
+  const double megabytes = elements * real(shape.k + shape.vectors) * size / kMegabyte;
+  const double megaflops = 2 * elements * real(shape.k * shape.vectors) / 1e6;
+  // Two launches, of which a long B's is split and then summed.
+  const double launches = 4.5 + 2.5 * std::min(1.0, real(shape.m) / 4096);
+  if (size == 4) {  // No tensor cores, and a cast at each end for half-precision vectors.
+    return launches + megabytes / 2 + megaflops / 50 +
+           (shape.vector_type == shape.factor_type ? 0 : 4);
+  }
+  const bool aligned = size == 8 || (shape.factor[kDown].aligned && shape.factor[kUp].aligned);
+  return (launches + megabytes / 2.9) * (aligned ? 1 : 1.3);
 }
 
 }  // namespace lowrank

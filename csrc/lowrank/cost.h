@@ -15,4 +15,7 @@ using CostTerms = std::array<double, 2 * kPhaseTerms + 7>;
 CostTerms cost_terms(const Shape& shape, const Device& device, const Plan& plan);
 double kernel_microseconds(const Shape& shape, const Device& device, const Plan& plan);
 
+// For two cuBLAS calls: near the least that they take, since their time varies widely by shape.
+double library_microseconds(const Shape& shape);
+
 }  // namespace lowrank

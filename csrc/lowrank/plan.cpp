@@ -15,6 +15,23 @@ Plan library(const char* reason) {
   return plan;
 }
 
+// Past this, cuBLAS is faster on all but the smallest factors.
+constexpr int64_t kMostVectors = 256;
+constexpr const char* kCublasWins = "cuBLAS is faster for this many vectors";
+
+bool is_worthwhile(const Shape& shape, const Device& device, const Plan& plan) {
+  if (shape.indexed || (shape.vectors == 1 && shape.batch == 1)) return true;
+  // Without tensor cores, cuBLAS is far from the floor on thin products.
+  const bool thin =
+      shape.vectors <= kFewVectors || (shape.vectors <= kTensorVectors && shape.k <= 64);
+  if (shape.factor_type == DType::kFloat32 && shape.batch == 1 && thin) return true;
+  // A few vectors of a short product are limited by the host, where one launch saves 20 us.
+  const double ours = kernel_microseconds(shape, device, plan);
+  const bool host_bound =
+      shape.vectors <= kTensorVectors && shape.factor_type != DType::kFloat64 && ours < 20;
+  return ours <= library_microseconds(shape) + (host_bound ? 2 : 0);
+}
+
 }  // namespace
 
 Plan make_plan(const Shape& shape, const Device& device) {
@@ -31,9 +48,11 @@ Plan make_plan(const Shape& shape, const Device& device) {
     plan.packing = *packing;
     return plan;
   }
-  if (!shape.indexed && shape.vectors > 256) return library("it is faster for this many vectors");
+  if (!shape.indexed && shape.vectors > kMostVectors) return library(kCublasWins);
   const std::optional<Choice> choice = best_choice(shape, device);
-  if (const auto plan = choice ? plan_of(shape, device, *choice) : std::nullopt) return *plan;
+  if (const auto plan = choice ? plan_of(shape, device, *choice) : std::nullopt) {
+    return is_worthwhile(shape, device, *plan) ? *plan : library(kCublasWins);
+  }
   if (shape.indexed) return generic_plan(shape);
   const bool strided = !shape.factor[kDown].contiguous || !shape.factor[kUp].contiguous;
   return library(strided ? "a factor is neither row- nor column-major"

@@ -11,11 +11,19 @@ if(LOWRANK_CUDA)
   target_link_libraries(_C PRIVATE lowrank_kernels)
   list(APPEND libraries c10_cuda torch_cuda)
 endif()
-list(TRANSFORM libraries REPLACE "(.+)" "${LOWRANK_TORCH_ROOT}/lib/lib\\1${CMAKE_SHARED_LIBRARY_SUFFIX}")
+# conda keeps torch's headers and libraries in the environment's prefix, not in the package.
+set(places "${LOWRANK_TORCH_ROOT}" "${LOWRANK_TORCH_ROOT}/../../../..")
+foreach(name IN LISTS libraries)
+  find_library(${name}_file ${name} PATHS ${places} PATH_SUFFIXES lib NO_DEFAULT_PATH NO_CACHE REQUIRED)
+  target_link_libraries(_C PRIVATE ${${name}_file})
+endforeach()
+find_path(headers ATen/core/Tensor.h PATHS ${places} PATH_SUFFIXES include NO_DEFAULT_PATH NO_CACHE REQUIRED)
+# It must be the pybind11 that torch was built with.
+find_path(pybind11_headers pybind11/pybind11.h PATHS ${places} "${LOWRANK_TORCH_ROOT}/../pybind11"
+  PATH_SUFFIXES include NO_DEFAULT_PATH NO_CACHE REQUIRED)
 
-target_link_libraries(_C PRIVATE lowrank_plan ${libraries})
-target_include_directories(_C SYSTEM PRIVATE
-  ${LOWRANK_TORCH_ROOT}/include ${LOWRANK_TORCH_ROOT}/include/torch/csrc/api/include)
+target_link_libraries(_C PRIVATE lowrank_plan)
+target_include_directories(_C SYSTEM PRIVATE ${headers} ${headers}/torch/csrc/api/include ${pybind11_headers})
 target_compile_definitions(_C PRIVATE _GLIBCXX_USE_CXX11_ABI=${LOWRANK_TORCH_CXX11_ABI})
 target_compile_options(_C PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
 # The static CUDA runtime must not answer for torch's, or the other way round.

@@ -145,6 +145,7 @@ class Case:
 
 def measure(case: Case, thorough: bool, compiled: bool = False) -> dict[str, Any]:
     """One row of results. `thorough` adds warm time, Timer time and the fused schedule."""
+    torch.cuda.empty_cache()  # Each graph leaves a pool behind.
     sets = case.sets()
     case.verify(sets[0])
     ours, eager = case.ours(), case.eager()

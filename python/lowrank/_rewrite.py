@@ -29,7 +29,7 @@ _ADDS = {operator.add, torch.add, "add"}
 # turn autocast or gradients on or off.
 _HARMLESS = _PRODUCTS | _MULTIPLIES | _ADDS | {
     _LINEAR, getattr, operator.getitem, operator.sub, operator.neg,
-    operator.truediv, torch.t, torch.transpose,
+    operator.truediv, torch.t, torch.transpose, torch.ops.aten.numpy_T, torch.ops.aten.mT,
     "t", "transpose", "size", "item", "to", "view", "reshape",
 }  # fmt: skip
 

@@ -17,8 +17,8 @@ from transformers import LlamaConfig, LlamaForCausalLM
 @torch.inference_mode()
 def step_ms(model: Any, batch: int, capture: bool = True, **options: Any) -> report.Row:
     ids = torch.randint(32000, (batch, 1), device="cuda")
-    times = []
-    for _ in range(13):
+    times: list[float] = []
+    while len(times) < 13 or sum(times) < 1000:
         start = time.perf_counter()
         model(ids, **options)
         torch.cuda.synchronize()
@@ -50,6 +50,7 @@ def main() -> None:
     )
     with torch.device("cuda"):
         model = LlamaForCausalLM(shape).bfloat16().eval()
+    step_ms(model, 1, capture=False)  # The first steps of a process are slow.
     steps = {"base, batch 1": step_ms(model, 1), "base, batch 8": step_ms(model, 8)}
 
     def lora() -> LoraConfig:

@@ -83,6 +83,7 @@ def main() -> None:
         )
         rows.append(measure(case, thorough=True, compiled=compiled))
     print(report.table(rows, COLUMNS), end="\n\n")
+    report.save(options.json, {"shapes": rows})
     others = {}
     for scenario in tqdm(scenarios.ALL, desc="scenarios"):
         others[scenario.__name__] = scenario()

@@ -44,7 +44,7 @@ def replay_us(work: Callable[[], object], flush: bool = False) -> float:
         graph.capture_end()
     graph.replay()
     times = []
-    for _ in range(7):
+    for _ in range(9):
         start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         # Either keeps the device busy while the host launches the timed replay.
         _noise(4 * COLD_BYTES).sum() if flush else graph.replay()

@@ -135,8 +135,9 @@ def _split_scale(scale: Any, pairs: int, x: Tensor) -> tuple[Sequence[float], An
         raise ValueError(
             f"lowrank: expected a scale for each of {pairs} pairs, but got {len(scale)}"
         )
-    if all(isinstance(entry, _NUMBERS) for entry in scale):
-        return [float(entry) for entry in scale], None
+    numbers = [float(entry) for entry in scale if isinstance(entry, _NUMBERS)]
+    if len(numbers) == pairs:
+        return numbers, None
     dtype = torch.promote_types(x.dtype, torch.float32)
     entries = [
         entry.to(x.device, dtype)
@@ -163,16 +164,15 @@ def _linear_list(
         raise ValueError(
             f"lowrank: expected A and B of one length, at least 1, but got {len(A)} and {len(B)}"
         )
-    slots, ups, downs = [], [], []
-    for slot, (up, down) in enumerate(zip(A, B, strict=True)):
-        if (up is None) != (down is None):
-            raise ValueError(
-                f"lowrank: expected both or neither of A[{slot}] and B[{slot}] to be None"
-            )
-        if up is not None:
-            slots.append(slot)
-            ups.append(up)
-            downs.append(down)
+    slots = [slot for slot, up in enumerate(A) if up is not None]
+    ups = [up for up in A if up is not None]
+    downs = [down for down in B if down is not None]
+    if len(ups) + len(downs) < 2 * len(A):
+        for slot, down in enumerate(B):
+            if (down is None) != (A[slot] is None):
+                raise ValueError(
+                    f"lowrank: expected both or neither of A[{slot}] and B[{slot}] to be None"
+                )
     numbers, scales = _split_scale(scale, len(A), x)
     arguments = (x, ups, downs, slots, len(A), bias, numbers, scales, add, index)
     traced = is_dynamo_compiling() or has_torch_function_variadic(

@@ -19,21 +19,25 @@ from ._functional import linear
 __all__ = ["REPLACEMENTS", "LoraLayer", "reason_to_skip"]
 
 _HALF = (torch.float16, torch.bfloat16)
+_LINEAR = frozenset([nn.Linear])
+_DROPOUT = frozenset([nn.Identity, nn.Dropout])
 # A captured graph reads its index for as long as it lives, which nothing here can see.
 _captured_indices: dict[int, Tensor] = {}
 
 
-def _is_plain(module: nn.Module, kind: type) -> bool:
-    """Whether leaving out the call of this module leaves out nothing but its arithmetic."""
-    state = module.__dict__
-    return type(module) is kind and not (
-        state["_forward_hooks"]
-        or state["_forward_pre_hooks"]
-        or state["_backward_hooks"]
-        or state["_backward_pre_hooks"]
-        or "forward" in state  # Accelerate's hooks, as in offloading.
-        or "_hf_hook" in state
-    )
+def _plain_states(modules: list[nn.Module], kinds: frozenset[type]) -> list[dict[str, Any]] | None:
+    """The modules' attributes, if leaving out their calls leaves out nothing but arithmetic."""
+    states = [module.__dict__ for module in modules if type(module) in kinds]
+    for state in states:
+        if (
+            state["_forward_hooks"]
+            or state["_forward_pre_hooks"]
+            or state["_backward_hooks"]
+            or state["_backward_pre_hooks"]
+            or "forward" in state  # Accelerate's hooks, as in offloading.
+        ):
+            return None
+    return states if len(states) == len(modules) else None
 
 
 def _has_global_hooks() -> bool:
@@ -69,82 +73,79 @@ def _index_of(names: Sequence[str], device: torch.device) -> tuple[list[str], Te
 
 
 class FusedLinear(Linear):
-    """PEFT's LoRA layer, with one launch for an adapter or for a whole mixed batch."""
+    """PEFT's LoRA layer, with one launch for an adapter or for a whole mixed batch.
+
+    It reads the modules' dictionaries directly: ModuleDict, Module.__getattr__ and PEFT's
+    properties would together take several times as long as the launch.
+    """
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         names = kwargs.get("adapter_names")
         unusual = args or len(kwargs) > ("adapter_names" in kwargs)
         result = None
-        if not (unusual or self.disable_adapters or self.merged or _has_global_hooks()):
+        if not (unusual or self._disable_adapters or self.merged_adapters or _has_global_hooks()):
             result = self._active(x) if names is None else self._mixed(x, names)
         return super().forward(x, *args, **kwargs) if result is None else result
 
-    def _pairs(self, names: Sequence[str], x: Tensor) -> list[Any] | None:
-        """(A, B, bias, dropout) or None for each name. None if any adapter needs PEFT's code."""
-        # ModuleDict and Module.__getattr__ would take longer than the launch.
-        downs, ups, dropouts = (
-            self._modules[key]._modules for key in ("lora_A", "lora_B", "lora_dropout")
+    def _weights(self, names: list[str], x: Tensor) -> tuple[list[Any], list[Any]] | None:
+        """Each adapter's A and B in turn, and their biases. None if any needs PEFT's code."""
+        ups, downs = self._modules["lora_B"]._modules, self._modules["lora_A"]._modules
+        states = _plain_states(
+            [part for name in names for part in (ups[name], downs[name])], _LINEAR
         )
-        pairs: list[Any] = []
-        for name in names:
-            if name not in downs:
-                pairs.append(None)
-                continue
-            down, up, dropout = downs[name], ups[name], dropouts[name]
-            if name in self.lora_variant or not (
-                _is_plain(down, nn.Linear) and _is_plain(up, nn.Linear)
-            ):
-                return None
-            # FSDP keeps weights as plain attributes.
-            A, B = up._parameters.get("weight"), down._parameters.get("weight")
-            if (
-                A is None
-                or B is None
-                or A.dtype != B.dtype
-                or down._parameters.get("bias") is not None
-            ):
-                return None
-            if A.dtype != x.dtype and not (A.dtype == torch.float32 and x.dtype in _HALF):
-                return None
-            idle = _is_plain(dropout, nn.Identity) or (
-                not dropout.training and _is_plain(dropout, nn.Dropout)
-            )
-            pairs.append((A, B, up._parameters.get("bias"), None if idle else dropout))
-        return pairs
+        if not states or (self.lora_variant and any(name in self.lora_variant for name in names)):
+            return None
+        parameters = [state["_parameters"] for state in states]
+        try:
+            weights = [own["weight"] for own in parameters]
+            biases = [own["bias"] for own in parameters]
+        except KeyError:  # FSDP keeps them as plain attributes.
+            return None
+        dtype, *others = {weight.dtype for weight in weights}
+        if others or not (dtype == x.dtype or (dtype == torch.float32 and x.dtype in _HALF)):
+            return None
+        return weights, biases
 
     def _active(self, x: Tensor) -> Tensor | None:
-        names = self.active_adapters
-        pairs = self._pairs(names, x)
-        if pairs is None:
+        held = self._modules["lora_A"]._modules
+        names = [name for name in self.active_adapters if name in held]
+        found = self._weights(names, x)
+        if found is None or any(bias is not None for bias in found[1][1::2]):
             return None
+        weights, biases = found
         result = self._modules["base_layer"](x)
-        for name, pair in zip(names, pairs, strict=True):
-            if pair is not None:
-                A, B, bias, dropout = pair
-                scale = self.scaling[name]
-                inputs = x if dropout is None else dropout(x)
-                result = _add_to(
-                    result, inputs, A, B, None if bias is None else bias * scale, scale, None
-                )
+        for i, name in enumerate(names):
+            scale, bias = self.scaling[name], biases[2 * i]
+            inputs = x if self._is_without_dropout([name]) else self.lora_dropout[name](x)
+            bias = None if bias is None else bias * scale
+            result = _add_to(result, inputs, weights[2 * i], weights[2 * i + 1], bias, scale, None)
         return result
 
+    def _is_without_dropout(self, names: list[str]) -> bool:
+        dropouts = self._modules["lora_dropout"]._modules
+        states = _plain_states([dropouts[name] for name in names], _DROPOUT)
+        return states is not None and not [s for s in states if s["training"] and "p" in s]
+
     def _mixed(self, x: Tensor, names: Sequence[str]) -> Tensor | None:
-        if x.dim() < 2 or len(names) != len(x) or not names:
+        if x.dim() < 2 or len(names) != x.shape[0] or not names:
             return None
         unique, index = _index_of(names, x.device)
-        pairs = self._pairs(unique, x)
-        present = [pair for pair in pairs or () if pair is not None]
-        if pairs is None or not present:
-            return None
-        dtype = present[0][0].dtype
-        if any(
-            A.dtype != dtype or bias is not None or dropout is not None
-            for A, _, bias, dropout in present
+        held = self._modules["lora_A"]._modules
+        present = [name for name in unique if name in held]
+        found = self._weights(present, x)
+        if (
+            found is None
+            or [b for b in found[1] if b is not None]
+            or not self._is_without_dropout(present)
         ):
             return None
-        ups = [pair and pair[0] for pair in pairs]
-        downs = [pair and pair[1] for pair in pairs]
-        scales = [self.scaling.get(name, 0.0) for name in unique]
+        ups, downs = found[0][::2], found[0][1::2]
+        if len(present) < len(unique):
+            for slot in [slot for slot, name in enumerate(unique) if name not in held]:
+                ups.insert(slot, None)
+                downs.insert(slot, None)
+        scaling = self.scaling
+        scales = [scaling.get(name, 0.0) for name in unique]
         return _add_to(self._modules["base_layer"](x), x, ups, downs, None, scales, index)
 
 
@@ -152,11 +153,12 @@ def _add_to(
     result: Tensor, x: Tensor, A: Any, B: Any, bias: Tensor | None, scale: Any, index: Tensor | None
 ) -> Tensor:
     """Never in place: a hook on the base layer may hold its output."""
-    kind = x.device.type
-    autocast = kind != "meta" and torch.is_autocast_enabled(kind)
-    if result.dtype == (torch.get_autocast_dtype(kind) if autocast else x.dtype):
-        return linear(x, A, B, bias, scale=scale, add=result, index=index)
-    return (result + linear(x, A, B, bias, scale=scale, index=index)).to(result.dtype)
+    dtype = result.dtype
+    if dtype == x.dtype or (not x.is_meta and torch.is_autocast_enabled(x.device.type)):
+        total = linear(x, A, B, bias, scale=scale, add=result, index=index)
+    else:
+        total = result + linear(x, A, B, bias, scale=scale, index=index)
+    return total if total.dtype == dtype else total.to(dtype)
 
 
 class _WithoutAdapterParts:

@@ -31,7 +31,7 @@ build: $(ENVIRONMENT)
 	echo $(CURDIR)/python > "$$($(RUN) -c 'import site; print(site.getsitepackages()[0])')/lowrank.pth"
 	touch $@
 
-# Rewrites the figures that docs/performance.md and the README quote.
+# Measures the figures that docs/performance.md and the README quote.
 bench-all: build
 	$(RUN) benchmarks/suite.py --json benchmarks/results/suite.json
 	$(RUN) benchmarks/sweep.py --json benchmarks/results/sweep.json

@@ -31,7 +31,7 @@ def main() -> None:
         places = [place + (i - 1.5) * 0.21 for place in range(len(rows))]
         bars = axes.bar(places, [row[key] for row in rows], 0.2, label=label, color=colour)
         if key == "cold":
-            axes.bar_label(bars, fmt="%.1f", fontsize=8, color=colour)
+            axes.bar_label(bars, fmt="%.1f", label_type="center", rotation=90, color="white")
     labels = ["{} x {}\nk = {} {}".format(*row["case"].replace(",", "").split()) for row in rows]
     axes.set_xticks(range(len(rows)), labels, fontsize=7.5)
     axes.set_ylabel("microseconds (lower is better)")

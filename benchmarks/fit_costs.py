@@ -13,7 +13,7 @@ from collections import defaultdict
 import numpy as np
 from scipy.optimize import nnls
 
-FAMILIES = {1: "kShuffleCosts", 2: "kRegisterTileCosts", 3: "kTensorCoreCosts"}
+MODELS = 6  # As cost_model() counts them.
 
 
 def print_problems(count: int, seed: int) -> None:
@@ -46,7 +46,14 @@ def print_problems(count: int, seed: int) -> None:
         print(n, k, m, vectors, factor_type, vector_type, layout, pairs)
 
 
-def fit_family(problems: list[list[tuple[float, list[float]]]]) -> tuple[np.ndarray, list[float]]:
+def solve(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """Least squares without negative weights, by way of the much smaller normal equations."""
+    gram = left.T @ left
+    root = np.linalg.cholesky(gram + np.diag(1e-6 * gram.diagonal() + 1e-9))
+    return nnls(root.T, np.linalg.solve(root, left.T @ right), maxiter=10000)[0]
+
+
+def fit(problems: list[list[tuple[float, np.ndarray]]]) -> tuple[np.ndarray, list[float]]:
     """Returns the weights, and for each problem how much slower than the best their choice is.
 
     Only differences within a problem decide a choice, and only those between good plans, so these
@@ -63,7 +70,7 @@ def fit_family(problems: list[list[tuple[float, list[float]]]]) -> tuple[np.ndar
             share = weight**2 / (weight**2).sum()
             left.append((x - 0.8 * share @ x) * weight[:, None])
             right.append((t - 0.8 * share @ t) * weight)
-        weights = nnls(np.concatenate(left), np.concatenate(right), maxiter=10000)[0]
+        weights = solve(np.concatenate(left), np.concatenate(right))
         losses = []
         for t, x, extra in zip(times, terms, emphasis, strict=True):
             chosen = int((x @ weights).argmin())
@@ -76,18 +83,20 @@ def fit_family(problems: list[list[tuple[float, list[float]]]]) -> tuple[np.ndar
 
 
 def print_fit() -> None:
-    timings: dict[int, dict[str, list[tuple[float, list[float]]]]] = defaultdict(
-        lambda: defaultdict(list)
-    )
+    timings: dict[str, list[tuple[float, np.ndarray]]] = defaultdict(list)
     for line in sys.stdin:
-        problem, _, time, _, role, family, terms = (part.strip() for part in line.split("|"))
+        problem, _, time, _, role, model, terms = (part.strip() for part in line.split("|"))
         if role in ("planned", "tiles"):
-            timings[int(family)][problem].append((float(time), [float(t) for t in terms.split()]))
+            # The models compete for a problem, so they are fitted together.
+            values = np.outer(np.eye(MODELS)[int(model)], np.array(terms.split(), dtype=float))
+            timings[problem].append((float(time), values.ravel()))
+    weights, losses = fit(list(timings.values()))
     print("// Written by benchmarks/fit_costs.py: microseconds for each of cost_terms().")
-    for number, name in FAMILIES.items():
-        weights, losses = fit_family(list(timings[number].values()))
-        print(f"// {len(losses)} problems: on average {np.mean(losses):.1%} behind the best.")
-        print(f"constexpr CostTerms {name}{{{', '.join(f'{w:.4g}' for w in weights)}}};")
+    print(f"// {len(losses)} problems: on average {np.mean(losses):.1%} behind the best.")
+    print(f"constexpr std::array<CostTerms, {MODELS}> kCostWeights{{{{")
+    for row in weights.reshape(MODELS, -1):
+        print(f"    {{{', '.join(f'{w:.4g}' for w in row)}}},")
+    print("}};")
 
 
 def main() -> None:

@@ -13,6 +13,7 @@
 #include <random>
 #include <sstream>
 #include <stdexcept>
+#include <utility>
 
 #include "floor.h"
 #include "lowrank/choice.h"
@@ -24,7 +25,7 @@ namespace {
 
 constexpr int64_t kPoolBytes = int64_t{2} << 30;
 constexpr int64_t kFlushBytes = int64_t{128} << 20;
-constexpr Device kH100{132, 228 << 10, 227 << 10, 90, true};
+constexpr Device kH100{132, 228 << 10, 227 << 10, 90, true, {132, 66, 30, 15, 7}};
 
 void check(cudaError_t error) {
   if (error != cudaSuccess) throw std::runtime_error(cudaGetErrorString(error));
@@ -69,13 +70,15 @@ std::istream& operator>>(std::istream& in, Spec& s) {
 
 Choice read_choice(std::istream& in) {
   Choice c;
-  in >> c.group >> c.down_rows >> c.splits >> c.up_rows;
+  in >> c.group >> c.standalone;
+  for (Cut& cut : c.cut) in >> cut.rows >> cut.splits >> cut.peers;
   return c;
 }
 
 std::string text_of(const Choice& c) {
   std::ostringstream out;
-  out << c.group << ' ' << c.down_rows << ' ' << c.splits << ' ' << c.up_rows;
+  out << c.group << ' ' << c.standalone;
+  for (const Cut& cut : c.cut) out << "  " << cut.rows << ' ' << cut.splits << ' ' << cut.peers;
   return out.str();
 }
 
@@ -136,28 +139,25 @@ class Bench {
  private:
   using Measure = std::function<double(const Choice&, const std::string&)>;
 
-  // From the planner's own choice: each down phase, then each up phase.
+  // In each menu, from the planner's own choice. What it thinks far worse than that is not timed.
   void search(const Shape& shape, const Measure& measure) const {
-    Choice best = best_choice(shape, target_.device).value_or(Choice{});
-    double least = measure(best, "planned");
-    measure(best, "fused");
-    const auto attempt = [&](const Choice& choice) {
-      const double time = measure(choice, "tiles");
-      if (time < least) best = choice;
-      least = std::min(least, time);
-    };
-    const std::vector<Choice> all = choices(shape, target_.device);
-    for (const Choice start = best; const Choice& choice : all) {
-      Choice mixed = choice;
-      mixed.up_rows = start.up_rows;
-      attempt(mixed);
+    constexpr double kMostRatio = 1.6;
+    const Device& device = target_.device;
+    const std::optional<Choice> planned = best_choice(shape, device);
+    if (!planned) return;
+    Offer best{*planned, measure(*planned, "planned")};
+    for (const Menu& menu : menus(shape, device)) {
+      Offer start = best_offer(shape, device, menu);
+      const double most = kMostRatio * std::exchange(start.microseconds, measure(start.choice, "tiles"));
+      if (start.microseconds > kMostRatio * best.microseconds) continue;
+      const Offer found = descend(menu, start, [&](const Choice& choice) {
+        const std::optional<Plan> plan = plan_of(shape, device, choice);
+        const bool hopeful = plan && kernel_microseconds(shape, device, *plan) < most;
+        return hopeful ? measure(choice, "tiles") : Offer{}.microseconds;
+      });
+      best = std::ranges::min(best, found, {}, &Offer::microseconds);
     }
-    for (const Choice start = best; const Choice& choice : all) {
-      Choice mixed = start;
-      mixed.up_rows = choice.up_rows;
-      attempt(mixed);
-    }
-    measure(best, "fused");
+    measure(best.choice, "fused");
   }
 
   // The least microseconds a call, each after a tick and on its own input set.
@@ -209,7 +209,7 @@ void print_terms(const std::string& line) {
   const Shape shape = shape_of(spec.place(base, &spec));
   const std::optional<Plan> plan = plan_of(shape, kH100, choice);
   if (!plan) return;
-  std::cout << line << " | " << static_cast<int>(plan->family) << " |";
+  std::cout << line << " | " << cost_model(*plan) << " |";
   for (const double term : cost_terms(shape, kH100, *plan)) std::cout << ' ' << term;
   std::cout << '\n';
 }

@@ -28,22 +28,20 @@ struct Load {
 
 Load load_of(const Shape& shape, const Device& device, const Plan& plan, Phase phase) {
   const Tiling& tiling = plan.tiling[phase];
-  const int shared = std::max(plan.tiling[kDown].shared_bytes, plan.tiling[kUp].shared_bytes);
   const double groups = real(busy_groups(shape, plan.group));
-  const double blocks = groups * tiling.tasks();
+  const double blocks = groups * plan.blocks(phase);
+  const int sms = usable_sms(device, plan.standalone ? plan.cluster_log2 : tiling.peers_log2);
   double vectors = real(shape.vectors * shape.batch) / groups;
   if (phase == kDown && (shape.x.depth_major || !shape.x.contiguous)) {
     // Interleaved vectors are all read by each group. Others come an element a sector.
-    const bool interleaved =
-        shape.x.depth_major && !shape.indexed && shape.x.line_stride <= kMaxInterleave;
-    vectors = interleaved ? real(shape.x.line_stride) : vectors * 32 / size_of(shape.vector_type);
+    vectors = shape.interleaved ? real(shape.x.line_stride) : vectors * 32 / size_of(shape.vector_type);
   }
   const int weight_size = phase == kDown
                               ? size_of(shape.vector_type)
-                              : sum_size_of(shape.factor_type) << plan.tiling[kDown].splits_log2;
+                              : sum_size_of(shape.factor_type) << plan.partials_log2;
   const double rows = real(std::min<int64_t>(tiling.tile_rows, shape.rows(phase)));
-  return {blocks, std::ceil(blocks / (device.sms * resident_blocks(device, shared))),
-          std::ceil(blocks / device.sms), rows * tiling.segment * size_of(shape.factor_type),
+  return {blocks, std::ceil(blocks / (sms * resident_blocks(device, plan))),
+          std::ceil(blocks / sms), rows * tiling.segment * size_of(shape.factor_type),
           vectors * tiling.segment * weight_size};
 }
 
@@ -59,7 +57,7 @@ std::array<double, kPhaseTerms> phase_terms(const Shape& shape, const Device& de
   const double words = real(work.words) * octets;
   const double vector_words = std::ceil(vector_bytes / (kThreads * kWordBytes));
   const bool scattered =
-      phase == kDown ? tiling.ragged : tiling.ragged || plan.tiling[kDown].splits_log2 > 0;
+      phase == kDown ? tiling.ragged : tiling.ragged || plan.partials_log2 > 0;
   const int store_rows =
       plan.family == Family::kShuffle ? kThreads : 4 * kThreads >> ceil_log2(plan.group);
   const double stores = ceil_div<int>(tiling.tile_rows, store_rows);
@@ -70,7 +68,7 @@ std::array<double, kPhaseTerms> phase_terms(const Shape& shape, const Device& de
   const double megabytes = blocks * tile_bytes / kMegabyte;
   return {
       blocks / device.sms,
-      real(tiling.tasks()) * plan.grid_y * real(plan.grid_z) / device.sms,  // With the idle ones.
+      real(plan.blocks(phase)) * plan.grid_y * real(plan.grid_z) / device.sms,  // With the idle ones.
       waves - 1,
       per_sm - 1,
       per_sm * tile_bytes * device.sms / kMegabyte,
@@ -88,6 +86,11 @@ std::array<double, kPhaseTerms> phase_terms(const Shape& shape, const Device& de
       scattered ? per_sm * vector_words : 0,
       waves * stores,
       waves * stores * tiling.parts_log2,
+      tiling.peers_log2 > 0 ? waves : 0,
+      tiling.peers_log2 > 0 ? waves * stores : 0,
+      waves * tiling.peers_log2,
+      std::ceil(blocks / device.sms) * words,
+      tiling.ragged ? waves : 0,
   };
 }
 
@@ -96,8 +99,7 @@ std::array<double, kPhaseTerms> phase_terms(const Shape& shape, const Device& de
 CostTerms cost_terms(const Shape& shape, const Device& device, const Plan& plan) {
   const Load down = load_of(shape, device, plan, kDown);
   const Load up = load_of(shape, device, plan, kUp);
-  const int shared = std::max(plan.tiling[kDown].shared_bytes, plan.tiling[kUp].shared_bytes);
-  const double slots = device.sms * resident_blocks(device, shared);
+  const double slots = device.sms * resident_blocks(device, plan);
   const double held = std::min<double>(
       up.tile_bytes, words_in_flight(plan.family, shape.indexed) * kThreads * kWordBytes);
   const double a_bytes = up.blocks * up.tile_bytes;
@@ -113,16 +115,25 @@ CostTerms cost_terms(const Shape& shape, const Device& device, const Plan& plan)
       std::clamp((down.blocks + up.blocks - slots) / up.blocks, 0.0, 1.0),
       real(plan.gather_log2),
       shape.indexed ? 1.0 : 0.0,
+      plan.partials_log2 > 0 ? 1.0 : 0.0,
+      // What each block of a standalone plan receives, and sends.
+      plan.standalone ? real(plan.group * shape.k << plan.partials_log2) / 1000 : 0,
+      real(plan.cluster_log2),
+      // Shared memory is taken from L1, which holds the loads in flight.
+      factor_bytes / kMegabyte * plan.shared_bytes / device.shared_per_sm,
   };
   std::ranges::copy(phase_terms(shape, device, plan, kDown), terms.end() - 2 * kPhaseTerms);
   std::ranges::copy(phase_terms(shape, device, plan, kUp), terms.end() - kPhaseTerms);
   return terms;
 }
 
+int cost_model(const Plan& plan) {
+  return 2 * (static_cast<int>(plan.family) - static_cast<int>(Family::kShuffle)) +
+         (plan.standalone ? 1 : 0);
+}
+
 double kernel_microseconds(const Shape& shape, const Device& device, const Plan& plan) {
-  const CostTerms& weights = plan.family == Family::kShuffle      ? kShuffleCosts
-                             : plan.family == Family::kTensorCore ? kTensorCoreCosts
-                                                                  : kRegisterTileCosts;
+  const CostTerms& weights = kCostWeights.at(cost_model(plan));
   const CostTerms terms = cost_terms(shape, device, plan);
   return std::inner_product(terms.begin(), terms.end(), weights.begin(), 0.0);
 }

@@ -8,10 +8,11 @@
 
 namespace lowrank {
 
-inline constexpr size_t kPhaseTerms = 18;
-using CostTerms = std::array<double, 2 * kPhaseTerms + 7>;
+inline constexpr size_t kPhaseTerms = 23;
+using CostTerms = std::array<double, 2 * kPhaseTerms + 11>;
 
-// For the tiled kernel.
+// For the tiled kernel. Each of its families has two sets of weights, the second for standalone plans.
+int cost_model(const Plan& plan);
 CostTerms cost_terms(const Shape& shape, const Device& device, const Plan& plan);
 double kernel_microseconds(const Shape& shape, const Device& device, const Plan& plan);
 

@@ -41,12 +41,14 @@ std::string describe(const Shape& shape, const Plan& plan, const Launches& launc
       text << (phase == kDown ? "\nB v: " : "\nA (B v): ") << tiling.row_tiles << " x "
            << (1 << tiling.splits_log2) << " tiles of " << tiling.tile_rows << " x "
            << tiling.segment << ", " << name_of(shape.factor[phase]);
+      if (plan.standalone && phase == kDown) text << ", in every cluster";
     }
   }
   for (int i = 0; i < launches.count; ++i) {
     const Launch& launch = launches.launch[i];
     text << "\nlaunch: " << plan.grid_z * plan.grid_y * launch.grid_x << " blocks of "
-         << launch.threads << " threads, " << launch.shared_bytes << " bytes of shared memory";
+         << launch.threads * launch.teams << " threads, " << plan.shared_bytes << " bytes of shared memory";
+    if (launch.cluster > 0) text << ", in clusters of " << launch.cluster;
   }
   text << "\nscratch: " << plan.scratch_bytes << " bytes";
   return text.str();

@@ -10,7 +10,7 @@ namespace {
 
 constexpr int64_t kMaxGridZ = 65535;
 
-// Raises a kernel's limit on shared memory, once for each device.
+// Raises a kernel's limits on shared memory and on clusters, once for each device.
 cudaError_t prepare(const Kernel& kernel, const Device& device) {
   int ordinal = 0;
   cudaError_t error = cudaGetDevice(&ordinal);
@@ -20,14 +20,39 @@ cudaError_t prepare(const Kernel& kernel, const Device& device) {
   }
   error = cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                device.shared_per_block);
+  if (error == cudaSuccess && device.has_clusters()) {
+    error = cudaFuncSetAttribute(kernel.function, cudaFuncAttributeNonPortableClusterSizeAllowed, 1);
+  }
   if (error == cudaSuccess) kernel.prepared.fetch_or(bit, std::memory_order_release);
   return error;
+}
+
+cudaLaunchAttribute cluster_attribute(unsigned blocks) {
+  cudaLaunchAttribute attribute{cudaLaunchAttributeClusterDimension};
+  attribute.val.clusterDim = {blocks, 1, 1};
+  return attribute;
+}
+
+// A block that takes all the shared memory has an SM to itself. A size that the device refuses
+// counts as none.
+void count_clusters(Device& device) {
+  const Kernel& kernel = guard_kernel_entry();
+  const bool prepared = prepare(kernel, device) == cudaSuccess;
+  for (int size_log2 = 0; prepared && size_log2 <= kMaxClusterLog2; ++size_log2) {
+    cudaLaunchAttribute attribute = cluster_attribute(1U << size_log2);
+    const cudaLaunchConfig_t config{dim3(1U << size_log2), dim3(kThreads),
+                                    static_cast<size_t>(device.shared_per_block), nullptr, &attribute, 1};
+    int count = 0;
+    if (cudaOccupancyMaxActiveClusters(&count, kernel.function, &config) != cudaSuccess) break;
+    device.clusters[size_log2] = count;
+  }
+  cudaGetLastError();
 }
 
 // `extra` is the kernel's second parameter, if it has one.
 cudaError_t launch_grid(const Kernel& kernel, const Plan& plan, const Launch& launch, Args& args,
                         void* extra, const Target& target) {
-  std::array<cudaLaunchAttribute, 2> attributes{};
+  std::array<cudaLaunchAttribute, 3> attributes{};
   unsigned count = 0;
   if (launch.dependent) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
@@ -37,6 +62,7 @@ cudaError_t launch_grid(const Kernel& kernel, const Plan& plan, const Launch& la
     attributes[count].id = cudaLaunchAttributeCooperative;
     attributes[count++].val.cooperative = 1;
   }
+  if (launch.cluster > 0) attributes[count++] = cluster_attribute(launch.cluster);
   args.first = launch.first;
   args.last = launch.last;
   std::array<void*, 2> parameters{&args, extra};
@@ -45,7 +71,7 @@ cudaError_t launch_grid(const Kernel& kernel, const Plan& plan, const Launch& la
        args.first_z += kMaxGridZ) {
     const dim3 grid(launch.grid_x, plan.grid_y, std::min(kMaxGridZ, plan.grid_z - args.first_z));
     const cudaLaunchConfig_t config{
-        grid,          dim3(launch.threads), static_cast<size_t>(launch.shared_bytes),
+        grid,          dim3(launch.threads, launch.teams), static_cast<size_t>(plan.shared_bytes),
         target.stream, attributes.data(),    count};
     error = cudaLaunchKernelExC(&config, kernel.function, parameters.data());
   }
@@ -86,6 +112,7 @@ cudaError_t query_device(Device& device) {
   if (error != cudaSuccess) cudaGetLastError();
   device.cooperative = cooperative != 0;
   device.target = attributes.ptxVersion;
+  if (error == cudaSuccess && device.has_clusters()) count_clusters(device);
   return error;
 }
 
@@ -111,7 +138,8 @@ cudaError_t launch_guard(const Problem& problem, const Matrix& narrow, const Tar
   Plan plan;
   plan.grid_z = problem.batch[0] * problem.batch[1];
   const auto blocks = static_cast<int>(ceil_div<int64_t>(problem.vectors, kWarps));
-  const Launch launch{blocks, kThreads, kWarps, kDown, kDown};
+  plan.shared_bytes = kWarps;
+  const Launch launch{blocks, kThreads, kDown, kDown};
   Args args = make_args(problem, Shape{}, plan, nullptr);
   Matrix parameter = narrow;
   return launch_grid(guard_kernel_entry(), plan, launch, args, &parameter, target);

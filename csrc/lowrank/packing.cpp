@@ -1,6 +1,6 @@
-#include <algorithm>
+#include "lowrank/packing.h"
 
-#include "lowrank/tiling.h"
+#include <algorithm>
 
 namespace lowrank {
 namespace {
@@ -18,7 +18,7 @@ Image image_of(int problems, int bytes, bool aligned) {
 
 }  // namespace
 
-std::optional<Packing> pack_small_batch(const Shape& shape, const Device& device) {
+std::optional<Plan> small_batch_plan(const Shape& shape, const Device& device) {
   // Beyond this a problem gives a block of the tiled kernels enough to do.
   constexpr int64_t kMostProblemBytes = int64_t{20} << 10;
   // Six or more blocks fit an SM, so some are always loading.
@@ -37,7 +37,8 @@ std::optional<Packing> pack_small_batch(const Shape& shape, const Device& device
     return std::nullopt;
   }
 
-  Packing packing;
+  Plan plan{Family::kSmallBatch};
+  Packing& packing = plan.packing;
   const int width = shape.vectors == 1 ? 1 : kSmallTile;
   packing.vector_tiles = Divisor(ceil_div(static_cast<int>(shape.vectors), width));
   for (const Phase phase : {kDown, kUp}) {
@@ -47,19 +48,19 @@ std::optional<Packing> pack_small_batch(const Shape& shape, const Device& device
   packing.middle_pitch = (static_cast<int>(shape.k) * packing.vector_tiles.value | 1) * width;
   const auto lay_out = [&](int problems) {
     packing.problems = problems;
-    packing.shared_bytes = problems * packing.middle_pitch * sum_size;
+    plan.shared_bytes = problems * packing.middle_pitch * sum_size;
     for (size_t i = 0; i < operands.size(); ++i) {
       packing.image[i] = image_of(problems, static_cast<int>(operands[i].span) * size,
                                   operands[i].problems_aligned);
-      packing.shared_bytes += packing.image[i].bytes;
+      plan.shared_bytes += packing.image[i].bytes;
     }
   };
   lay_out(1);
-  if (packing.shared_bytes > device.shared_per_block) return std::nullopt;
+  if (plan.shared_bytes > device.shared_per_block) return std::nullopt;
   const int64_t spread = ceil_div(shape.batch, int64_t{device.sms} * kBlocksToFillAnSm);
-  const int64_t problems = std::clamp<int64_t>(kBlockBytes / packing.shared_bytes, 1, spread);
+  const int64_t problems = std::clamp<int64_t>(kBlockBytes / plan.shared_bytes, 1, spread);
   lay_out(static_cast<int>(std::bit_floor(static_cast<uint64_t>(problems))));
-  return packing;
+  return plan;
 }
 
 }  // namespace lowrank

@@ -4,7 +4,7 @@
 
 #include "lowrank/choice.h"
 #include "lowrank/cost.h"
-#include "lowrank/tiling.h"
+#include "lowrank/packing.h"
 
 namespace lowrank {
 namespace {
@@ -42,12 +42,7 @@ Plan make_plan(const Shape& shape, const Device& device) {
       (!shape.indexed && std::min(shape.k, shape.m) == 0)) {
     return library("a size is 0");
   }
-  if (const std::optional<Packing> packing = pack_small_batch(shape, device)) {
-    Plan plan;
-    plan.family = Family::kSmallBatch;
-    plan.packing = *packing;
-    return plan;
-  }
+  if (const std::optional<Plan> plan = small_batch_plan(shape, device)) return *plan;
   if (!shape.indexed && shape.vectors > kMostVectors) return library(kCublasWins);
   const std::optional<Choice> choice = best_choice(shape, device);
   if (const auto plan = choice ? plan_of(shape, device, *choice) : std::nullopt) {

@@ -4,9 +4,14 @@
 
 namespace lowrank {
 
-int resident_blocks(const Device& device, int shared_bytes) {
+int usable_sms(const Device& device, int cluster_log2) {
+  return cluster_log2 == 0 ? device.sms : device.clusters[cluster_log2] << cluster_log2;
+}
+
+int resident_blocks(const Device& device, const Plan& plan) {
   constexpr int kReservedBytes = 1024;  // The driver's share of each block.
-  return std::clamp(device.shared_per_sm / (shared_bytes + kReservedBytes), 1, kBlocksPerSm);
+  return std::clamp(device.shared_per_sm / (plan.shared_bytes + kReservedBytes), 1,
+                    plan.standalone ? 1 : kBlocksPerSm);
 }
 
 Launches launches_of(const Shape& shape, const Plan& plan, const Device& device,
@@ -17,24 +22,24 @@ Launches launches_of(const Shape& shape, const Plan& plan, const Device& device,
   const bool starts_early = dependent && schedule == Schedule::kFused;
   if (plan.family == Family::kSmallBatch) {
     const auto blocks = static_cast<int>(ceil_div<int64_t>(shape.batch, plan.packing.problems));
-    return {
-        {Launch{blocks, kSmallThreads, plan.packing.shared_bytes, kDown, kUp, false, starts_early}},
-        1};
+    return {{Launch{blocks, kSmallThreads, kDown, kUp, 0, starts_early}}, 1};
   }
-  const Tiling& down = plan.tiling[kDown];
-  const Tiling& up = plan.tiling[kUp];
-  // Two kernels share an SM only if the driver gives both the same division of L1, so both ask
-  // for the larger amount of shared memory.
-  const int shared = std::max(down.shared_bytes, up.shared_bytes);
-  const int blocks = std::max(down.tasks(), up.tasks());
-  const int64_t capacity = int64_t{device.sms} * resident_blocks(device, shared);
+  const int cluster = 1 << plan.cluster_log2;
+  if (plan.standalone) {
+    return {{Launch{plan.blocks(kUp), kThreads, kDown, kDown, cluster, starts_early, false, 2}}, 1};
+  }
+  const auto if_several = [](int size) { return size > 1 ? size : 0; };
+  const int blocks = round_up(std::max(plan.blocks(kDown), plan.blocks(kUp)), cluster);
+  const int capacity = usable_sms(device, plan.cluster_log2) * resident_blocks(device, plan);
   if (schedule == Schedule::kFused && device.cooperative &&
       plan.grid_z * plan.grid_y * blocks <= capacity) {
-    return {{Launch{blocks, kThreads, shared, kDown, kUp, true, starts_early}}, 1};
+    return {{Launch{blocks, kThreads, kDown, kUp, if_several(cluster), starts_early, true}}, 1};
   }
-  return {{Launch{down.tasks(), kThreads, shared, kDown, kDown, false, starts_early},
-           Launch{up.tasks(), kThreads, shared, kUp, kUp, false, dependent}},
-          2};
+  const auto only = [&](Phase phase, bool early) {
+    const int peers = 1 << plan.tiling[phase].peers_log2;
+    return Launch{plan.blocks(phase), kThreads, phase, phase, if_several(peers), early};
+  };
+  return {{only(kDown, starts_early), only(kUp, dependent)}, 2};
 }
 
 }  // namespace lowrank

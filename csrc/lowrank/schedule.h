@@ -16,11 +16,12 @@ enum class Schedule : uint8_t {
 struct Launch {
   int grid_x = 0;
   int threads = kThreads;
-  int shared_bytes = 0;
   Phase first = kDown;
   Phase last = kUp;
-  bool cooperative = false;
+  int cluster = 0;         // Blocks; 0 without clusters.
   bool dependent = false;  // It may start before the kernel ahead of it has ended.
+  bool cooperative = false;
+  int teams = 1;  // Each of `threads`. Of two, the second runs the phase after the first's.
 };
 
 struct Launches {
@@ -31,7 +32,10 @@ struct Launches {
 // kFused gives the chained launches when the grid cannot be resident all at once.
 Launches launches_of(const Shape& shape, const Plan& plan, const Device& device, Schedule schedule);
 
-// Blocks of the tiled kernels that an SM holds at once.
-int resident_blocks(const Device& device, int shared_bytes);
+// The SMs that clusters of this size can fill.
+int usable_sms(const Device& device, int cluster_log2);
+
+// Blocks of a tiled kernel that an SM holds at once.
+int resident_blocks(const Device& device, const Plan& plan);
 
 }  // namespace lowrank

@@ -86,6 +86,9 @@ Shape shape_of(const Problem& problem) {
   if (problem.vectors == 1) vectors.row_stride = 0;
   shape.x = layout_of(vectors, problem.vectors, problem.m,
                       is_depth_major(vectors, problem.vectors, problem.m));
+  shape.interleaved = !shape.indexed && problem.vectors > 1 && problem.x.col_stride == 1 &&
+                      problem.x.row_stride >= problem.vectors &&
+                      problem.x.row_stride <= kMaxInterleave;
   return shape;
 }
 

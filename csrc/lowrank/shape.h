@@ -11,6 +11,9 @@ namespace lowrank {
 // The widest load, and the unit of every alignment here.
 inline constexpr int kWordBytes = 16;
 
+// Vectors that are columns are read by words while their rows are no longer than this.
+inline constexpr int kMaxInterleave = 64;
+
 // An operand is a set of lines, each running along its most nearly contiguous dimension.
 struct Layout {
   int64_t line_stride = 0;   // In elements. For a list, the bits of all its strides.
@@ -34,6 +37,7 @@ struct Shape {
   Layout x;
   DType factor_type = DType::kFloat32;
   DType vector_type = DType::kFloat32;
+  bool interleaved = false;  // X's rows are short runs of adjacent vectors.
   bool indexed = false;
   bool flat_batch = true;  // One stride leads from each problem to the next.
 

@@ -6,7 +6,6 @@
 namespace lowrank {
 namespace {
 
-constexpr int kLineBytes = 128;
 constexpr int kWarpLog2 = 5;
 constexpr int kWarpsLog2 = kThreadsLog2 - kWarpLog2;
 constexpr int kMaxSums = 2048;  // That a row walk leaves for one vector.
@@ -121,7 +120,8 @@ WalkWork walk_work(const Shape& shape, const Plan& plan, Phase phase, const Tili
 }
 
 std::optional<Tiling> tile(const Shape& shape, const Device& device, const Plan& plan, Phase phase,
-                           int tile_rows, int splits) {
+                           const Cut& cut, int offset) {
+  const auto [tile_rows, splits, peers] = cut;
   const int size = size_of(shape.factor_type);
   const int sum_size = sum_size_of(shape.factor_type);
   const int weight_size = phase == kDown ? size : sum_size;
@@ -140,6 +140,8 @@ std::optional<Tiling> tile(const Shape& shape, const Device& device, const Plan&
   tiling.row_tiles = static_cast<int>(std::max<int64_t>(1, tiles)) << tiling.period_log2;
   tiling.segment = static_cast<int>(segment);
   tiling.splits_log2 = floor_log2(splits);
+  tiling.peers_log2 = floor_log2(peers);
+  tiling.share_log2 = ceil_log2(std::max(4, ceil_div(tile_rows, peers)));
   tiling.ragged = is_ragged(shape, phase);
   if (shape.factor[phase].depth_major) {
     choose_column_walk(shape, plan, phase, tiling);
@@ -155,11 +157,18 @@ std::optional<Tiling> tile(const Shape& shape, const Device& device, const Plan&
       (tiling.segment + (tiling.ragged ? 2 * per_word(shape) : 0)) * weight_size;
   tiling.vector_pitch = staggered(vector_bytes, by_quads ? kQuad * kWordBytes : kWordBytes);
   tiling.sums_pitch = static_cast<int16_t>(staggered(tile_rows, 4));
-  tiling.sums_offset = kGroupListBytes + plan.group * tiling.vector_pitch;
-  tiling.shared_bytes = tiling.sums_offset +
-                        ((1 << tiling.parts_log2) + 1) * plan.group * tiling.sums_pitch * sum_size;
-  if (tiling.shared_bytes > device.shared_per_block) return std::nullopt;
+  tiling.vectors_offset = offset;
+  tiling.sums_offset = offset + plan.group * tiling.vector_pitch;
   return tiling;
+}
+
+int shared_end(const Shape& shape, const Plan& plan, const Tiling& tiling) {
+  // The last part holds what the epilogue combines with the total.
+  const int own = tiling.sums_pitch << tiling.parts_log2;
+  const int rest = tiling.peers_log2 == 0
+                       ? tiling.sums_pitch
+                       : ((1 << tiling.peers_log2) + 1) * tiling.shares_pitch();
+  return tiling.sums_offset + plan.group * (own + rest) * sum_size_of(shape.factor_type);
 }
 
 }  // namespace lowrank

@@ -1,20 +1,20 @@
-// The geometry of the kernels: tiles, threads and shared memory.
+// The geometry of the tiled kernel: tiles, threads and shared memory.
 #pragma once
 
-#include <bit>
 #include <optional>
 
 #include "lowrank/plan.h"
 
 namespace lowrank {
 
-constexpr uint8_t floor_log2(int64_t value) {
-  return static_cast<uint8_t>(std::bit_width(static_cast<uint64_t>(value)) - 1);
-}
+// How a phase is cut into tasks.
+struct Cut {
+  int rows = 0;
+  int splits = 1;
+  int peers = 1;
 
-constexpr uint8_t ceil_log2(int64_t value) {
-  return value <= 1 ? 0 : static_cast<uint8_t>(floor_log2(value - 1) + 1);
-}
+  bool operator==(const Cut&) const = default;
+};
 
 // The heights that a tile may have.
 struct RowLimits {
@@ -25,9 +25,13 @@ struct RowLimits {
 
 RowLimits row_limits(const Shape& shape, Family family, Phase phase);
 
-// One phase of a plan whose family and group are set. Empty if shared memory is too small.
+// One phase of a plan whose family and group are set, using shared memory from `offset` on. Empty
+// if its vectors alone would not fit.
 std::optional<Tiling> tile(const Shape& shape, const Device& device, const Plan& plan, Phase phase,
-                           int tile_rows, int splits);
+                           const Cut& cut, int offset);
+
+// Where the shared memory of such a phase ends.
+int shared_end(const Shape& shape, const Plan& plan, const Tiling& tiling);
 
 // What one thread does for a task.
 struct WalkWork {
@@ -37,8 +41,5 @@ struct WalkWork {
 };
 
 WalkWork walk_work(const Shape& shape, const Plan& plan, Phase phase, const Tiling& tiling);
-
-// Empty unless the shape is a batch of small problems that are compact in memory.
-std::optional<Packing> pack_small_batch(const Shape& shape, const Device& device);
 
 }  // namespace lowrank

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <random>
 
-#include "lowrank/problem.h"
+#include "lowrank/choice.h"
 
 namespace lowrank::testing {
 
@@ -20,6 +20,16 @@ struct Draw {
     const double exponent = std::uniform_real_distribution(0.0, std::log(most + 1.0))(random);
     const auto value = static_cast<int>(std::exp(exponent));
     return one_in(2) && most >= 8 ? (value + 7) / 8 * 8 : value;
+  }
+
+  template <class T>
+  const T& one_of(const std::vector<T>& all) {
+    return all[between(0, static_cast<int>(all.size()) - 1)];
+  }
+
+  Choice choice(const std::vector<Menu>& menus) {
+    const Menu& menu = one_of(menus);
+    return {menu.group, menu.standalone, {one_of(menu.cuts[kDown]), one_of(menu.cuts[kUp])}};
   }
 };
 

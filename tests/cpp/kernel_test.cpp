@@ -233,18 +233,15 @@ class Kernels : public ::testing::Test {
                    describe(shape, plan, launches_of(shape, plan, device_, Schedule::kFused)));
       const std::vector<char> fused = problem.run(plan, device_, Schedule::kFused);
       problem.verify();
-      if (plan.scratch_bytes > 0) {
-        EXPECT_TRUE(fused == problem.run(plan, device_, Schedule::kChained));
-      }
+      EXPECT_TRUE(fused == problem.run(plan, device_, Schedule::kChained));
     }
   }
 
  private:
   std::optional<Plan> random_plan(Draw& draw, const Shape& shape) const {
-    std::vector<Choice> all = choices(shape, device_);
-    std::ranges::shuffle(all, draw.random);
-    for (const Choice& choice : all) {
-      if (const std::optional<Plan> plan = plan_of(shape, device_, choice)) return *plan;
+    const std::vector<Menu> all = menus(shape, device_);
+    for (int attempt = 0; attempt < 100 && !all.empty(); ++attempt) {
+      if (const std::optional<Plan> plan = plan_of(shape, device_, draw.choice(all))) return *plan;
     }
     return std::nullopt;
   }

@@ -1,6 +1,8 @@
 // What must hold of every plan, on any device. No GPU is needed.
 #include <gtest/gtest.h>
 
+#include <utility>
+
 #include "draw.h"
 #include "lowrank/describe.h"
 #include "lowrank/schedule.h"
@@ -9,14 +11,17 @@
 namespace lowrank::testing {
 namespace {
 
-constexpr Device kH100{132, 228 << 10, 227 << 10, 90, true};
+constexpr Device kH100{132, 228 << 10, 227 << 10, 90, true, {132, 66, 30, 15, 7}};
 
 Device draw_device(Draw& draw) {
   constexpr std::array kDevices{
       kH100, Device{40, 64 << 10, 64 << 10, 75, true}, Device{108, 164 << 10, 163 << 10, 80, true},
-      Device{128, 100 << 10, 99 << 10, 89, false}, Device{170, 100 << 10, 99 << 10, 120, true}};
+      Device{128, 100 << 10, 99 << 10, 89, false}, Device{170, 100 << 10, 99 << 10, 120, true, {170, 85, 40, 20}}};
   Device device = kDevices.at(draw.between(0, kDevices.size() - 1));
   if (draw.one_in(2)) device.sms = draw.size(200);
+  for (int size = 1; int& count : device.clusters) {
+    count = std::min(count, device.sms / std::exchange(size, 2 * size));
+  }
   return device;
 }
 
@@ -58,24 +63,31 @@ void expect_sound_tiling(const Shape& shape, const Plan& plan, Phase phase) {
   const int64_t apart = tiling.walk == Walk::kColumns ? 1 << tiling.parts_log2 : period;
   EXPECT_EQ(apart * shape.factor[phase].line_stride * size_of(shape.factor_type) % kWordBytes, 0);
   EXPECT_EQ(tiling.sums_offset % kWordBytes, 0);
-  const int sums = plan.group * tiling.sums_pitch * sum_size_of(shape.factor_type);
-  EXPECT_LE(tiling.sums_offset + (sums << tiling.parts_log2), tiling.shared_bytes);
+  EXPECT_LE(shared_end(shape, plan, tiling), plan.shared_bytes);
+  EXPECT_GE(1 << (tiling.share_log2 + tiling.peers_log2), tiling.tile_rows);
+  // Only a cluster can add up the splits of the up phase.
+  EXPECT_EQ(tiling.splits_log2 - tiling.peers_log2, phase == kDown ? plan.partials_log2 : 0);
 }
 
 void expect_launches_fit(const Shape& shape, const Plan& plan, const Device& device) {
   for (const Schedule schedule : {Schedule::kFused, Schedule::kChained}) {
     const Launches launches = launches_of(shape, plan, device, schedule);
+    const Launch& last = launches.launch[launches.count - 1];
     EXPECT_EQ(launches.launch[0].first, kDown);
-    EXPECT_EQ(launches.launch[launches.count - 1].last, kUp);
+    EXPECT_EQ(last.last + last.teams - 1, kUp);
+    EXPECT_GE(last.grid_x, plan.tiling[kUp].tasks());
+    EXPECT_GE(plan.standalone ? last.cluster : launches.launch[0].grid_x, plan.tiling[kDown].tasks());
+    EXPECT_LE(plan.shared_bytes, device.shared_per_block);
     for (const Launch& launch : std::span(launches.launch).first(launches.count)) {
       EXPECT_GT(launch.grid_x, 0);
-      EXPECT_LE(launch.shared_bytes, device.shared_per_block);
-      EXPECT_GE(launch.grid_x, plan.tiling[launch.first].tasks());
-      EXPECT_GE(launch.grid_x, plan.tiling[launch.last].tasks());
+      if (launch.cluster > 0) {
+        EXPECT_GT(device.clusters.at(floor_log2(launch.cluster)), 0);
+        EXPECT_EQ(launch.grid_x % launch.cluster, 0);
+      }
       if (!launch.cooperative) continue;
       EXPECT_TRUE(schedule == Schedule::kFused && device.cooperative);
       EXPECT_LE(plan.grid_z * plan.grid_y * launch.grid_x,
-                device.sms * resident_blocks(device, launch.shared_bytes));
+                device.sms * resident_blocks(device, plan));
     }
   }
 }
@@ -108,6 +120,7 @@ TEST(Planner, PicksTheFamilyByVectorsAndType) {
   };
   Device turing = kH100;
   turing.target = 75;
+  turing.clusters = {};
   EXPECT_EQ(family(1, DType::kFloat64), Family::kShuffle);
   EXPECT_EQ(family(2, DType::kBFloat16), Family::kTensorCore);
   EXPECT_EQ(family(16, DType::kFloat16), Family::kTensorCore);

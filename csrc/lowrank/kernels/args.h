@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstddef>
 #include <cstdint>
 
 #include "lowrank/plan.h"
@@ -20,7 +21,8 @@ struct Source {
   int depth = 0;
 };
 
-struct PhaseArgs : Source {
+struct PhaseArgs {
+  Source source;
   Tiling tiling;
 };
 
@@ -53,36 +55,38 @@ struct Args {
   int vectors = 0;
   int prefetch_bytes = 0;
   int prefetch_share = 0;  // Of each block.
+  int partials_offset = 0;  // 0 unless the plan is standalone.
   Phase first = kDown;
   Phase last = kUp;
   uint8_t group = 1;
+  uint8_t partials_log2 = 0;
   uint8_t gather_log2 = 0;
+  uint8_t standalone_log2 = 0;  // Of such a plan's cluster.
   bool batched = false;
   bool keeps = false;
   std::array<bool, 2> has_extra{};  // By phase: `middle`; the terms added to the result.
-  int64_t first_z = 0;              // A grid is cut into slices along z, which holds only 65535.
   std::array<PhaseArgs, 2> phase{};
   End x;
   End y;
   IndexArgs index;
+  int64_t first_z = 0;  // A grid is cut into slices along z, which holds only 65535.
   // A launch serves this part of a list.
   int first_pair = 0;
   int listed_pairs = 0;
 
   Problem problem;
   Packing packing;
+
+  constexpr bool standalone() const { return partials_offset != 0; }
 };
 
 // Parameters start 16 bytes into a line, and 48 precede the phases, so each is one whole line.
-static_assert(sizeof(PhaseArgs) == 64);
+static_assert(sizeof(PhaseArgs) == 64 && offsetof(Args, phase) == 48);
 
 using PairTable = std::array<Pair, kPairsPerLaunch>;
 
 inline Args make_args(const Problem& problem, const Shape& shape, const Plan& plan, void* scratch) {
-  const auto end_of = [&](const Matrix& matrix) {
-    const bool interleaved = matrix.col_stride == 1 &&
-                             matrix.row_stride >= std::max<int64_t>(2, problem.vectors) &&
-                             matrix.row_stride <= kMaxInterleave;
+  const auto end_of = [&](const Matrix& matrix, bool interleaved) {
     const uint32_t reciprocal =
         interleaved ? Divisor(static_cast<int>(matrix.row_stride)).magic : 0;
     return End{matrix.data,
@@ -95,6 +99,9 @@ inline Args make_args(const Problem& problem, const Shape& shape, const Plan& pl
   };
   Args args{scratch, problem.scale, plan.rank_pitch, static_cast<int>(problem.vectors)};
   args.group = static_cast<uint8_t>(plan.group);
+  args.partials_offset = plan.partials_offset;
+  args.partials_log2 = plan.partials_log2;
+  args.standalone_log2 = plan.standalone ? plan.cluster_log2 : 0;
   args.gather_log2 = plan.gather_log2;
   args.batched = shape.batch > 1;
   args.keeps = problem.kept.data != nullptr;
@@ -111,13 +118,12 @@ inline Args make_args(const Problem& problem, const Shape& shape, const Plan& pl
         plan.tiling[phase]};
   }
   if (plan.prefetch_bytes > 0) {
-    constexpr int kLineBytes = 128;
     args.prefetch_bytes = plan.prefetch_bytes;
     args.prefetch_share = round_up(
-        ceil_div(plan.prefetch_bytes, plan.tiling[kDown].tasks() * plan.grid_y), kLineBytes);
+        ceil_div(plan.prefetch_bytes, plan.blocks(kDown) * plan.grid_y), kLineBytes);
   }
-  args.x = end_of(problem.x);
-  args.y = end_of(problem.y);
+  args.x = end_of(problem.x, shape.interleaved);
+  args.y = end_of(problem.y, false);
   if (const Index& index = problem.index; index.data != nullptr) {
     const int size = size_of(problem.factor[kDown].type);
     args.index = {

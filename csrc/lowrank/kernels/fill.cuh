@@ -1,11 +1,9 @@
-// How the vectors reach shared memory: X in the down phase, and B X in the up phase. They are put
-// `shift` elements in, which is how far the factor's rows start into their first word, and zeros
-// fill the first and last words.
+// How the vectors reach shared memory. They are put `shift` elements in, which is how far the
+// factor's rows start into their first word, and zeros fill the first and last words.
 #pragma once
 
 #include <cstring>
 
-#include "lowrank/kernels/handoff.cuh"
 #include "lowrank/kernels/task.cuh"
 
 namespace lowrank {
@@ -60,10 +58,10 @@ class ScatterFill {
         pitch_(shared.pitch),
         slots_(vectors.count) {
     const int size = sizeof(T) == 4 ? size_of(x.type) : sizeof(T);
-    const int depth = max(task.depth, 0);
+    const int depth = task.depth;
     pad_with_zeros<T>(shared[spread_.slot], shift, depth, spread_);
     count_ = spread_.active ? depth : 0;
-    interleaved_ = kVectors > 1 && x.interleaved && !vectors.listed;
+    interleaved_ = kVectors > 1 && x.interleaved;
     if (interleaved_) {
       const int width = static_cast<int>(x.row_stride);
       const int step = static_cast<int>(__umulhi(kThreads, x.reciprocal)) * width;
@@ -140,7 +138,7 @@ class ScatterFill {
 
   template <class Element>
   LOWRANK_DEVICE void copy_strided() const {
-#pragma unroll 4
+#pragma unroll 8
     for (int at = spread_.first; at < count_; at += spread_.step) {
       to_[at] = static_cast<T>(reinterpret_cast<const Element*>(from_)[at * x_.row_stride]);
     }
@@ -156,88 +154,6 @@ class ScatterFill {
   int count_;  // Elements in the run.
   int words_;
   uint4 held_[kLoads];
-};
-
-// The splits' partial sums of B X in scratch memory. The splits of a word are summed by `sharers`
-// neighbouring lanes, so the order is [vector][split / sharers][word][split % sharers].
-template <class Value>
-class Partials {
- public:
-  static constexpr int kValues = kPerWord<Value>;
-
-  LOWRANK_DEVICE Partials(const Args& args, int64_t vector)
-      : sharers_log2_(args.gather_log2),
-        layers_(1 << (args.phase[kDown].tiling.splits_log2 - args.gather_log2)),
-        layer_(args.rank_pitch << args.gather_log2),
-        data_(static_cast<Value*>(args.scratch) + vector * layers_ * layer_) {}
-
-  LOWRANK_DEVICE Value* at(int split, int row) const {
-    const int sharer = split & ((1 << sharers_log2_) - 1);
-    const auto word = static_cast<unsigned>(row) / kValues;
-    return data_ + (split >> sharers_log2_) * layer_ +
-           ((word << sharers_log2_) + sharer) * kValues + static_cast<unsigned>(row) % kValues;
-  }
-
-  // Waits for the down phase, and sums the splits into shared memory. A thread has
-  // kWords x kLayers loads in flight. finish(value) is the last that happens to each sum.
-  template <int kWords, int kLayers, bool kShifted, class Finish>
-  LOWRANK_DEVICE void gather(Value* to, int rank, const Spread& spread, Handoff& handoff,
-                             Finish finish) const {
-    const int items = ceil_div(rank, kValues) << sharers_log2_;
-    const int end = spread.active ? items : 0;
-    int base = 0;
-    handoff.wait();
-#pragma unroll 1
-    do {
-      const int first = base + spread.first;
-      uint4 loaded[kWords][kLayers] = {};
-#pragma unroll
-      for (int i = 0; i < kWords * kLayers; ++i) {
-        const int item = first + i / kLayers * spread.step;
-        if (item < end && i % kLayers < layers_) {
-          loaded[i / kLayers][i % kLayers] =
-              ptx::load_fresh(data_ + i % kLayers * layer_ + item * kValues);
-        }
-      }
-      Value sum[kWords][kValues];
-#pragma unroll
-      for (int i = 0; i < kWords * kLayers; ++i) {
-        Value values[kValues];
-        unpack<Value>(loaded[i / kLayers][i % kLayers], values);
-#pragma unroll
-        for (int e = 0; e < kValues; ++e) {
-          sum[i / kLayers][e] = i % kLayers == 0 ? values[e] : sum[i / kLayers][e] + values[e];
-        }
-      }
-#pragma unroll 1
-      for (int bit = 1; LOWRANK_RARELY(bit >> sharers_log2_ == 0); bit *= 2) {
-#pragma unroll
-        for (int i = 0; i < kWords * kValues; ++i) {
-          Value& value = sum[i / kValues][i % kValues];
-          value += __shfl_xor_sync(kWholeWarp, value, bit);
-        }
-      }
-#pragma unroll
-      for (int i = 0; i < kWords; ++i) {
-        const int item = first + i * spread.step;
-        const int at = (item >> sharers_log2_) * kValues;
-        const bool mine = item < end && (item & ((1 << sharers_log2_) - 1)) == 0;
-#pragma unroll
-        for (int e = 0; e < kValues; ++e) {
-          sum[i][e] = finish(sum[i][e]);
-          if (kShifted && mine && at + e < rank) to[at + e] = sum[i][e];
-        }
-        if (!kShifted && mine) *reinterpret_cast<uint4*>(to + at) = pack(sum[i]);
-      }
-      base += kWords * spread.step;
-    } while (LOWRANK_RARELY(base < items));
-  }
-
- private:
-  int sharers_log2_;
-  int layers_;
-  int layer_;
-  Value* data_;
 };
 
 }  // namespace lowrank

@@ -27,30 +27,29 @@ __global__ __launch_bounds__(kThreads, kBlocksPerSm) void generic_kernel(
     const __grid_constant__ Args args, const __grid_constant__ PairTable table) {
   using Value = Sum<T>;
   const Problem& problem = args.problem;
-  Handoff handoff(args);
-  handoff.begin();
-  const IndexedGroup<T> group(args, table);
+  Team team(args);
+  const IndexedGroup<T> group(args, table, team);
   // Calls visit(source, task, vector, its B X) for each vector of the group.
   const auto for_each_vector = [&](Phase phase, auto visit) {
-    const Source source = group.source(phase, args.phase[phase]);
-    const Task task = task_of<kUp, false>(source, args.phase[phase].tiling);
-    group.for_each_turn(phase, [&](const PhaseArgs&, const Vectors& vectors) {
+    const Source source = group.source(phase, args.phase[phase].source);
+    const Task task = task_of<false>(source, args.phase[phase].tiling, blockIdx.x);
+    group.for_each_turn(team, phase, [&](const PhaseArgs&, const Vectors& vectors) {
       for (int slot = 0; slot < vectors.count; ++slot) {
-        visit(source, task, vectors[slot], Partials<Value>(args, vectors[slot]).at(0, 0));
+        visit(source, task, vectors[slot], Partials<Value>(args, vectors[slot], {}).at(0, 0));
       }
     });
   };
-  if (args.first == kDown) {
+  if (team.first() == kDown) {
     for_each_vector(kDown, [&](const Source& source, const Task& task, int vector, Value* t) {
       plain_product<T>(
           source, task.row, task.row + task.rows,
           [&](int at) { return read<T>(problem.x, Place{}.offset(problem.x, at, vector)); },
           [&](int row, Value sum) { t[row] = sum; });
     });
-    handoff.arrive();
+    team.finish_down();
   }
-  if (args.last != kUp) return;
-  handoff.wait();
+  if (team.last() != kUp) return;
+  team.await_down(0);
   for_each_vector(kUp, [&](const Source& source, const Task& task, int vector, Value* t) {
     plain_product<T>(
         source, task.row, task.row + task.rows, [&](int at) { return t[at]; },
@@ -59,7 +58,7 @@ __global__ __launch_bounds__(kThreads, kBlocksPerSm) void generic_kernel(
                    sum * group.scale(vector) + terms_of<T>(problem, {}, row, vector));
         });
     if (args.keeps && blockIdx.x == 0) {
-      keep<T>(problem, {}, t, source.depth, {0, vector, thread_id(), kThreads, true});
+      keep<T>(problem, {}, t, task, args.phase[kUp].tiling.segment, {0, vector, thread_id(), kThreads, true});
     }
   });
 }

@@ -1,11 +1,12 @@
 // Which factors and which vectors a block works on. A group has:
 //   source(phase, first)     its factor, given the first of the batch or the stack
-//   for_each_turn(phase, f)  calls f(phase's parameters, vectors) for each set of vectors that a
+//   for_each_turn(..., f)    calls f(phase's parameters, vectors) for each set of vectors that a
 //                            task multiplies at once
 //   scale(vector)            what multiplies the product
 #pragma once
 
 #include "lowrank/kernels/task.cuh"
+#include "lowrank/kernels/team.cuh"
 #include "lowrank/kernels/terms.cuh"
 
 namespace lowrank {
@@ -34,8 +35,8 @@ class PlainGroup {
   }
 
   template <class Visit>
-  LOWRANK_DEVICE void for_each_turn(Phase phase, Visit visit) const {
-    if constexpr (kVectors == 1) return visit(args_.phase[phase], Vectors{});
+  LOWRANK_DEVICE void for_each_turn(const Team& /*team*/, Phase phase, Visit visit) const {
+    if constexpr (kVectors == 1) return visit(args_.phase[phase], Vectors{static_cast<int>(blockIdx.y)});
     const int first = static_cast<int>(blockIdx.y) * args_.group;
     visit(args_.phase[phase], Vectors{first, min(int{args_.group}, args_.vectors - first)});
   }
@@ -61,8 +62,10 @@ class IndexedGroup {
   static constexpr int64_t x_offset = 0;
   static constexpr int64_t y_offset = 0;
 
-  LOWRANK_DEVICE IndexedGroup(const Args& args, const PairTable& table)
-      : args_(args), table_(table) {
+  LOWRANK_DEVICE IndexedGroup(const Args& args, const PairTable& table, const Team& team)
+      : args_(args),
+        table_(table),
+        list_(shared_at<uint8_t>(kMailboxesBytes + team.first() * kGroupListBytes)) {
     const int slot = static_cast<int>(blockIdx.y >> args.index.copies_log2);
     const int slots = static_cast<int>(gridDim.y >> args.index.copies_log2);
     const bool by_vector = slots == min(args.vectors, kIndexWindow);
@@ -73,20 +76,20 @@ class IndexedGroup {
 
     const bool match = thread_id() <= last && max(mine, kNoPair) == pair_;
     const unsigned matches = __ballot_sync(kWholeWarp, match);
-    uint8_t* found = shared_at<uint8_t>(kIndexWindow);
+    uint8_t* found = list_ + kIndexWindow;
     if (lane_id() == 0) found[warp_id()] = static_cast<uint8_t>(__popc(matches));
-    __syncthreads();
-    const uint64_t counts = *shared_at<uint64_t>(kIndexWindow);
+    team.sync(team.first());
+    const uint64_t counts = *reinterpret_cast<uint64_t*>(found);
     const int before = sum_of_bytes(counts & ((uint64_t{1} << 8 * warp_id()) - 1));
     if (match)
-      list()[before + __popc(matches & ((1U << lane_id()) - 1))] =
+      list_[before + __popc(matches & ((1U << lane_id()) - 1))] =
           static_cast<uint8_t>(thread_id());
-    __syncthreads();
+    team.sync(team.first());
 
     const bool listed =
         static_cast<unsigned>(pair_ - args.first_pair) < static_cast<unsigned>(args.listed_pairs);
     const bool serves = pair_ == kNoPair ? args.first_pair == 0 : listed || args.listed_pairs == 0;
-    count_ = serves && (!by_vector || list()[0] == slot) ? sum_of_bytes(counts) : 0;
+    count_ = serves && (!by_vector || list_[0] == slot) ? sum_of_bytes(counts) : 0;
   }
 
   LOWRANK_DEVICE Source source(Phase phase, Source source) const {
@@ -106,20 +109,20 @@ class IndexedGroup {
   }
 
   template <class Visit>
-  LOWRANK_DEVICE void for_each_turn(Phase phase, Visit visit) const {
+  LOWRANK_DEVICE void for_each_turn(const Team& team, Phase phase, Visit visit) const {
     const int size = args_.group;
     const int copies = 1 << args_.index.copies_log2;
     int start = (static_cast<int>(blockIdx.y) & (copies - 1)) * size;
     if (start >= count_) return;
 #pragma unroll 1
-    while (true) {
+    for (int turn = 0;; ++turn) {
       // The offset is 0. If the compiler knew, it would compute every address of every walk ahead
       // of the loop, and spill them.
       const PhaseArgs& phase_args = args_.phase[phase + (start >> 30)];
-      visit(phase_args, Vectors{first(), min(size, count_ - start), list() + start});
+      visit(phase_args, Vectors{first(), min(size, count_ - start), list_ + start, turn});
       start += copies * size;
       if (!LOWRANK_RARELY(start < count_)) break;
-      __syncthreads();
+      team.end_turn(phase);
     }
   }
 
@@ -137,8 +140,6 @@ class IndexedGroup {
  private:
   static constexpr int kNoPair = -1;
   static constexpr int kOutOfRange = -2;
-
-  static LOWRANK_DEVICE uint8_t* list() { return shared_at<uint8_t>(0); }
 
   // Each byte is at most 32.
   static LOWRANK_DEVICE int sum_of_bytes(uint64_t bytes) {
@@ -163,6 +164,7 @@ class IndexedGroup {
 
   const Args& args_;
   const PairTable& table_;
+  uint8_t* list_;
   int pair_;
   int count_;
 };

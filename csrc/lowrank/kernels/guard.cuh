@@ -14,7 +14,7 @@ __global__ __launch_bounds__(kThreads) void guard_kernel(const __grid_constant__
   const Problem& problem = args.problem;
   const Place place = place_of(args, args.first_z + blockIdx.z);
   const int64_t first = int64_t{blockIdx.x} * kWarps;
-  Handoff(args).begin();
+  const Team team(args);
 
   bool finite = true;
   if (first + warp_id() < problem.vectors) {
@@ -35,14 +35,14 @@ __global__ __launch_bounds__(kThreads) void guard_kernel(const __grid_constant__
       return static_cast<float*>(problem.kept.data)[place.offset(problem.kept, row, vector)];
     };
     plain_product<T>(
-        source_at<T>(args, kDown, place), 0, args.phase[kDown].rows,
+        source_at<T>(args, kDown, place), 0, args.phase[kDown].source.rows,
         [&](int64_t at) { return read<T>(problem.x, place.offset(problem.x, at, vector)); },
         [&](int row, float sum) {
           const Matrix& middle = problem.middle;
           wide(row) = middle.data ? sum * read<T>(middle, place.offset(middle, row)) : sum;
         });
     __syncthreads();
-    plain_product<T>(source_at<T>(args, kUp, place), 0, args.phase[kUp].rows, wide,
+    plain_product<T>(source_at<T>(args, kUp, place), 0, args.phase[kUp].source.rows, wide,
                      [&](int row, float sum) {
                        const float terms = terms_of<T>(problem, place, row, vector);
                        write<T>(problem.y, place.offset(problem.y, row, vector),

@@ -7,6 +7,7 @@
 #include <cuda_fp16.h>
 
 #include <cstdint>
+#include <cstring>
 #include <type_traits>
 
 namespace lowrank::ptx {
@@ -24,6 +25,15 @@ const void* handle_of() {
 }
 
 __device__ inline uint32_t thread_number() { return threadIdx.x; }
+
+// The shuffle tells the compiler that a warp never diverges on it.
+__device__ inline uint32_t team_number() { return __shfl_sync(0xffffffffU, threadIdx.y, 0); }
+
+// __syncthreads() for one team of a block.
+template <int kThreads>
+__device__ inline void sync_team(uint32_t barrier) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
+}
 
 __device__ inline char* shared_memory() {
   extern __shared__ uint4 dynamic_shared[];
@@ -52,12 +62,12 @@ __device__ inline uint4 load_shared_by_many(const void* global) {
   return word;
 }
 
-// A word that another block has just written.
-__device__ inline uint4 load_fresh(const void* global) {
+// A word that another block has just written, to global or to shared memory.
+__device__ inline uint4 load_fresh(const void* address) {
   uint4 word;
-  asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+  asm volatile("ld.relaxed.gpu.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(word.x), "=r"(word.y), "=r"(word.z), "=r"(word.w)
-               : "l"(global)
+               : "l"(address)
                : "memory");
   return word;
 }
@@ -118,6 +128,77 @@ __device__ inline GridToken grid_arrive() {
 __device__ inline void grid_wait(GridToken token) {
   cooperative_groups::this_grid().barrier_wait(static_cast<GridToken&&>(token));
 }
+
+// Clusters. No plan uses them before sm_90.
+#if __CUDA_ARCH__ >= 900
+#define LOWRANK_CLUSTER_ASM(...) asm volatile(__VA_ARGS__)
+#else
+#define LOWRANK_CLUSTER_ASM(...) __trap()
+#endif
+
+__device__ inline uint32_t cluster_rank() {
+  uint32_t rank = 0;
+  LOWRANK_CLUSTER_ASM("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+// A barrier that orders only the opening of mailboxes. To order all else would cost 0.4 us.
+__device__ inline void meet_cluster() {
+  LOWRANK_CLUSTER_ASM("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
+__device__ inline void sync_cluster() {
+  LOWRANK_CLUSTER_ASM("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+// A mailbox counts the bytes that other blocks send to this block's shared memory.
+__device__ inline void open_mailbox(uint64_t* mailbox) {
+  LOWRANK_CLUSTER_ASM("mbarrier.init.shared.b64 [%0], 1; fence.mbarrier_init.release.cluster;" ::"r"(
+                          shared_address(mailbox))
+                      : "memory");
+}
+
+// One thread says how many bytes make a delivery. They may have come already.
+__device__ inline void expect_delivery(uint64_t* mailbox, uint32_t bytes) {
+  LOWRANK_CLUSTER_ASM("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(
+                          shared_address(mailbox)),
+                      "r"(bytes)
+                      : "memory");
+}
+
+// Deliveries are numbered from 0.
+__device__ inline void await_delivery(uint64_t* mailbox, uint32_t number) {
+  LOWRANK_CLUSTER_ASM(
+      "{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1;"
+      "@!done bra again; }" ::"r"(shared_address(mailbox)),
+      "r"(number % 2)
+      : "memory");
+}
+
+// Writes 4, 8 or 16 bytes to the block of that rank, at the place that `shared` has in this one.
+template <int kBytes>
+__device__ inline void send(uint32_t rank, void* shared, const void* value, uint64_t* mailbox) {
+  uint32_t bits[4] = {};
+  memcpy(bits, value, kBytes);
+#define LOWRANK_SEND(type, operand)                                                               \
+  LOWRANK_CLUSTER_ASM(                                                                            \
+      "{ .reg .b32 to, box; mapa.shared::cluster.u32 to, %1, %0;"                                 \
+      "mapa.shared::cluster.u32 box, %2, %0;"                                                     \
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes." type " [to], " operand        \
+      ", [box]; }" ::"r"(rank),                                                                   \
+      "r"(shared_address(shared)), "r"(shared_address(mailbox)), "r"(bits[0]), "r"(bits[1]),      \
+      "r"(bits[2]), "r"(bits[3])                                                                  \
+      : "memory")
+  if constexpr (kBytes == 4) {
+    LOWRANK_SEND("b32", "%3");
+  } else if constexpr (kBytes == 8) {
+    LOWRANK_SEND("v2.b32", "{%3, %4}");
+  } else {
+    LOWRANK_SEND("v4.b32", "{%3, %4, %5, %6}");
+  }
+#undef LOWRANK_SEND
+}
+#undef LOWRANK_CLUSTER_ASM
 
 struct Tf32 {};
 

@@ -1,7 +1,9 @@
-// Sums across the lanes of a warp and the warps of a block, always in the same order.
+// Sums across the lanes of a warp, the warps of a team and the blocks of a cluster, always in the
+// same order.
 #pragma once
 
-#include "lowrank/kernels/elements.cuh"
+#include "lowrank/kernels/task.cuh"
+#include "lowrank/kernels/team.cuh"
 
 namespace lowrank {
 
@@ -33,18 +35,22 @@ LOWRANK_DEVICE void butterfly(Value* values, int bit, int end, Emit emit, int fi
   }
 }
 
-// The sums that the warps of a block leave in shared memory, as [part][slot][row]. One more part
-// holds what the epilogue combines with their total.
+// Sums in shared memory, as [part][slot][row]. One more part holds what the epilogue combines with
+// their total.
 template <class Value>
 class TileSums {
  public:
-  LOWRANK_DEVICE TileSums(const Tiling& tiling, int rows, int slots)
-      : data_(shared_at<Value>(tiling.sums_offset)),
-        pitch_(tiling.sums_pitch),
-        part_pitch_(slots * tiling.sums_pitch),
-        parts_(1 << tiling.parts_log2),
+  LOWRANK_DEVICE TileSums(Value* data, int pitch, int parts_log2, int rows, int slots)
+      : data_(data),
+        pitch_(pitch),
+        part_pitch_(slots * pitch),
+        parts_(1 << parts_log2),
         rows_(rows),
         slots_(slots) {}
+
+  LOWRANK_DEVICE Value* at(int part, int slot, int row) const {
+    return data_ + part * part_pitch_ + slot * pitch_ + row;
+  }
 
   // Drops what is outside the tile.
   LOWRANK_DEVICE void put(int part, int slot, int row, Value sum) const {
@@ -72,16 +78,81 @@ class TileSums {
   }
 
  private:
-  LOWRANK_DEVICE Value* at(int part, int slot, int row) const {
-    return data_ + part * part_pitch_ + slot * pitch_ + row;
-  }
-
   Value* data_;
   int pitch_;
   int part_pitch_;
   int parts_;
   int rows_;
   int slots_;
+};
+
+// From the sums that a team's warps leave to the totals that it finishes. A block without peers
+// finishes its whole tile. Peers each finish a share of the rows, and send the others theirs.
+template <class Value, int kRows>
+class Totals {
+ public:
+  const TileSums<Value> warps;
+  const int row;  // The first that this block finishes. The others follow as the task's do.
+  const int rows;
+
+  LOWRANK_DEVICE Totals(const Tiling& tiling, const Task& task, const Vectors& vectors)
+      : warps(shared_at<Value>(tiling.sums_offset), tiling.sums_pitch, tiling.parts_log2, task.rows,
+              vectors.count),
+        row(task.row + (peer_of(tiling, task) << tiling.share_log2) * task.row_step),
+        rows(max(0, min(task.rows - (peer_of(tiling, task) << tiling.share_log2),
+                        1 << tiling.share_log2))),
+        tiling_(tiling),
+        task_(task),
+        vectors_(vectors),
+        last_(tiling.peers_log2 == 0 ? warps
+                                     : TileSums<Value>(warps.extra(0, 0), tiling.shares_pitch(),
+                                                       tiling.peers_log2, rows, vectors.count)) {}
+
+  // Puts value(row of the problem) beside each total, while the factor is on its way.
+  template <class ValueOf>
+  LOWRANK_DEVICE void stage_extra(const Spread& spread, ValueOf value) const {
+    for_each_run<kRows>(spread, rows, [&](int at) {
+      Run<Value, kRows> run;
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) {
+        run.values[i] = value(row + min(at + i, rows - 1) * task_.row_step);
+      }
+      *reinterpret_cast<Run<Value, kRows>*>(last_.extra(spread.slot, at)) = run;
+    });
+  }
+
+  // Waits for the warps, and for the peers.
+  LOWRANK_DEVICE void collect(const Team& team, Phase phase, const Spread& spread) const {
+    team.sync(phase);
+    if (!LOWRANK_RARELY(tiling_.peers_log2 > 0)) return;
+    const int peer = peer_of(tiling_, task_);
+    const int first_peer = static_cast<int>(ptx::cluster_rank()) - peer;
+    for_each_run<kRows>(spread, task_.rows, [&](int at) {
+      team.send(phase, first_peer + (at >> tiling_.share_log2),
+                last_.at(peer, spread.slot, at & ((1 << tiling_.share_log2) - 1)),
+                warps.template total<kRows>(spread.slot, at));
+    });
+    const int bytes = round_up(rows, kRows) * vectors_.count * int{sizeof(Value)};
+    team.receive(phase, vectors_.turn, bytes << tiling_.peers_log2);
+  }
+
+  LOWRANK_DEVICE Run<Value, kRows> total(int slot, int at) const {
+    return last_.template total<kRows>(slot, at);
+  }
+
+  LOWRANK_DEVICE Run<Value, kRows> extra(int slot, int at) const {
+    return *reinterpret_cast<const Run<Value, kRows>*>(last_.extra(slot, at));
+  }
+
+ private:
+  static LOWRANK_DEVICE int peer_of(const Tiling& tiling, const Task& task) {
+    return task.split & ((1 << tiling.peers_log2) - 1);
+  }
+
+  const Tiling& tiling_;
+  const Task& task_;
+  const Vectors& vectors_;
+  const TileSums<Value> last_;
 };
 
 }  // namespace lowrank

@@ -2,7 +2,7 @@
 // memory and finishes them there, so no block waits for another.
 #pragma once
 
-#include "lowrank/kernels/handoff.cuh"
+#include "lowrank/kernels/team.cuh"
 #include "lowrank/kernels/terms.cuh"
 
 namespace lowrank {
@@ -110,7 +110,7 @@ __global__ __launch_bounds__(kSmallThreads) void small_batch_kernel(
   auto* const middle = reinterpret_cast<Value*>(x_at + x_image.bytes);
   const int middle_row = packing.vector_tiles.value * kVectors;
 
-  Handoff(args).begin();
+  const Team team(args);
   const auto b =
       stage_batch<T>(problem.factor[kDown], problem.k, problem.m, b_image, b_at, first, count);
   const auto x = stage_batch<T>(problem.x, problem.m, vectors, x_image, x_at, first, count);

@@ -15,20 +15,19 @@ struct Task {
   const char* corner;  // The factor's element (row, start).
 };
 
-template <Phase kPhase, bool kPeriodic>
-LOWRANK_DEVICE Task task_of(const Source& source, const Tiling& tiling) {
+template <bool kPeriodic>
+LOWRANK_DEVICE Task task_of(const Source& source, const Tiling& tiling, unsigned number) {
   const int period_log2 = kPeriodic ? tiling.period_log2 : 0;
-  const int splits_log2 = kPhase == kDown ? tiling.splits_log2 : 0;
-  const int tile = static_cast<int>(blockIdx.x >> splits_log2);
+  const int tile = static_cast<int>(number >> tiling.splits_log2);
   Task task;
   task.row_step = 1 << period_log2;
   task.row =
       ((tile >> period_log2) * tiling.tile_rows << period_log2) + (tile & (task.row_step - 1));
   task.rows =
       min(int{tiling.tile_rows}, (source.rows - task.row + task.row_step - 1) >> period_log2);
-  task.split = static_cast<int>(blockIdx.x) & ((1 << splits_log2) - 1);
+  task.split = static_cast<int>(number) & ((1 << tiling.splits_log2) - 1);
   task.start = task.split * tiling.segment;
-  task.depth = kPhase == kDown ? min(tiling.segment, source.depth - task.start) : source.depth;
+  task.depth = max(0, min(tiling.segment, source.depth - task.start));
   task.corner = source.data + uint64_t{static_cast<uint32_t>(task.row)} * source.row_bytes +
                 uint64_t{static_cast<uint32_t>(task.start)} * source.col_bytes;
   return task;
@@ -36,7 +35,7 @@ LOWRANK_DEVICE Task task_of(const Source& source, const Tiling& tiling) {
 
 template <class T>
 LOWRANK_DEVICE Source source_at(const Args& args, Phase phase, Place place) {
-  Source source = args.phase[phase];
+  Source source = args.phase[phase].source;
   source.data += place.offset(args.problem.factor[phase], 0) * int64_t{sizeof(T)};
   return source;
 }
@@ -46,6 +45,7 @@ struct Vectors {
   int first = 0;
   int count = 1;
   const uint8_t* listed = nullptr;
+  int turn = 0;  // How many tasks the team has done before.
 
   LOWRANK_DEVICE int operator[](int i) const { return first + (listed ? listed[i] : i); }
 };
@@ -62,7 +62,7 @@ struct Spread {
 // With `vectors_adjacent`, neighbouring threads take neighbouring vectors, not positions.
 template <int kVectors>
 LOWRANK_DEVICE Spread spread_over(const Vectors& vectors, bool vectors_adjacent) {
-  if constexpr (kVectors == 1) return {0, 0, thread_id(), kThreads, true};
+  if constexpr (kVectors == 1) return {0, vectors.first, thread_id(), kThreads, true};
   const int slots_log2 = 32 - __clz(vectors.count - 1);
   const int step = kThreads >> slots_log2;
   const int slot = vectors_adjacent ? thread_id() & ((1 << slots_log2) - 1)
@@ -71,12 +71,29 @@ LOWRANK_DEVICE Spread spread_over(const Vectors& vectors, bool vectors_adjacent)
   return {slot, vectors[min(slot, vectors.count - 1)], first, step, slot < vectors.count};
 }
 
+// Calls visit(row) for the first of each run of kRows rows that is this thread's.
+template <int kRows, class Visit>
+LOWRANK_DEVICE void for_each_run(const Spread& spread, int rows, Visit visit) {
+  int row = spread.first * kRows;
+  if (!spread.active || row >= rows) return;
+#pragma unroll 1
+  do {
+    visit(row);
+    row += spread.step * kRows;
+  } while (LOWRANK_RARELY(row < rows));
+}
+
 // A task's part of the vectors in shared memory, placed to match the words of the factor.
 template <class Weight>
 struct SharedVectors {
   char* data;
   int pitch;
   int count;
+
+  LOWRANK_DEVICE SharedVectors(const Tiling& tiling, const Vectors& vectors)
+      : data(shared_at<char>(tiling.vectors_offset)),
+        pitch(tiling.vector_pitch),
+        count(vectors.count) {}
 
   // Slots past the last repeat it. Their sums are dropped.
   LOWRANK_DEVICE Weight* operator[](int slot) const {
@@ -89,8 +106,8 @@ struct SharedVectors {
 LOWRANK_DEVICE void prefetch_b(const Args& args) {
   const int start = args.prefetch_share * static_cast<int>(blockIdx.y * gridDim.x + blockIdx.x);
   const int bytes = min(args.prefetch_share, args.prefetch_bytes - start);
-  if (args.first == kDown && bytes > 0 && thread_id() == kThreads - 1) {
-    const char* data = args.phase[kDown].data;
+  if (bytes > 0 && thread_id() == kThreads - 1) {
+    const char* data = args.phase[kDown].source.data;
     ptx::prefetch_range(data - lead_of(data) + start, bytes);
   }
 }

@@ -2,8 +2,8 @@
 // either or both. It lives for a few thousand cycles, so each walk gets a straight copy of it.
 #pragma once
 
-#include "lowrank/kernels/fill.cuh"
 #include "lowrank/kernels/groups.cuh"
+#include "lowrank/kernels/partials.cuh"
 #include "lowrank/kernels/reduce.cuh"
 
 namespace lowrank {
@@ -12,177 +12,128 @@ namespace lowrank {
 template <class Walks>
 inline constexpr int kStoreRows = Walks::kVectors == 1 ? 1 : 4;
 
-// Calls visit(row) for the first of each run of kRows rows that is this thread's.
-template <int kRows, class Visit>
-LOWRANK_DEVICE void for_each_run(const Spread& spread, int rows, Visit visit) {
-  int row = spread.first * kRows;
-  if (!spread.active || row >= rows) return;
-#pragma unroll 1
-  do {
-    visit(row);
-    row += spread.step * kRows;
-  } while (LOWRANK_RARELY(row < rows));
-}
-
-// Puts value(row of the problem) beside each of this thread's sums, while the factor is on its way.
-template <int kRows, class Value, class ValueOf>
-LOWRANK_DEVICE void stage_extra(const TileSums<Value>& sums, const Spread& spread, const Task& task,
-                                ValueOf value) {
-  for_each_run<kRows>(spread, task.rows, [&](int row) {
-    Run<Value, kRows> run;
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-      run.values[i] = value(task.row + min(row + i, task.rows - 1) * task.row_step);
-    }
-    *reinterpret_cast<Run<Value, kRows>*>(sums.extra(spread.slot, row)) = run;
-  });
-}
-
 template <class Walks, class Walker, bool kRagged, class Group>
 LOWRANK_DEVICE void down_task(const Args& args, const PhaseArgs& phase, const Group& group,
-                              const Vectors& vectors) {
+                              const Vectors& vectors, const Team& team) {
   using T = typename Walks::Element;
   using Value = Sum<T>;
   constexpr int kRows = kStoreRows<Walks>;
+  constexpr bool kPeriodic = kRagged && Walker::kByRows;
   const Tiling& tiling = phase.tiling;
-  const Source source = group.source(kDown, phase);
-  const Task task = task_of < kDown, kRagged && Walker::kByRows > (source, tiling);
-  if (task.rows <= 0) return;
-  const SharedVectors<T> x{shared_at<char>(kGroupListBytes), tiling.vector_pitch, vectors.count};
+  const Source source = group.source(kDown, phase.source);
+  const int ranks = 1 << args.standalone_log2;
+  const Task task =
+      task_of<kPeriodic>(source, tiling, args.standalone() ? blockIdx.x & (ranks - 1) : blockIdx.x);
+  if (LOWRANK_RARELY(task.rows <= 0)) return team.meet(kDown, vectors.turn);
+  const SharedVectors<T> x(tiling, vectors);
   Walker walker(source, task, tiling);
   using Fill =
       std::conditional_t<kRagged, ScatterFill<T, Walks::kVectors>, WordFill<T, Walks::kVectors>>;
   Fill fill(args.x, group.x_offset, task, vectors, walker.shift(), x);
   walker.load();
 
-  const TileSums<Value> sums(tiling, task.rows, vectors.count);
+  const Totals<Value, kRows> totals(tiling, task, vectors);
   const Spread spread = spread_over<Walks::kVectors>(vectors, false);
-  const Partials<Value> partials(args, group.first_partial + spread.vector);
+  const Partials<Value> partials(args, group.first_partial, spread);
+  team.meet(kDown, vectors.turn);
   fill.finish();
   if (LOWRANK_RARELY(args.has_extra[kDown])) {
     const Matrix& middle = args.problem.middle;
-    stage_extra<kRows>(sums, spread, task,
+    totals.stage_extra(spread,
                        [&](int row) { return read<T>(middle, group.place.offset(middle, row)); });
   }
-  __syncthreads();
-  walker.run(x, sums);
-  __syncthreads();
-  for_each_run<kRows>(spread, task.rows, [&](int row) {
-    Run<Value, kRows> total = sums.template total<kRows>(spread.slot, row);
+  team.sync(kDown);
+  walker.run(x, totals.warps);
+  totals.collect(team, kDown, spread);
+  // In a standalone plan, a thread for each block of the cluster takes each run.
+  for_each_run<kRows>(spread, round_up(totals.rows, kRows) * ranks, [&](int item) {
+    const int at = (item / kRows >> args.standalone_log2) * kRows;
+    Run<Value, kRows> total = totals.total(spread.slot, at);
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
       Value& value = total.values[i];
-      if (args.has_extra[kDown]) value *= sums.extra(spread.slot, row)[i];
-      // Without splits, the up phase copies B X as it is.
+      if (args.has_extra[kDown]) value *= totals.extra(spread.slot, at).values[i];
+      // In one part, the up phase takes B X as it is.
       if constexpr (Walks::kRoundsToTf32) {
-        if (tiling.splits_log2 == 0) value = ptx::round_to_tf32(value);
+        if (args.partials_log2 == 0) value = ptx::round_to_tf32(value);
       }
     }
-    // Neighbouring rows are whole words of the scratch memory, whose padding may hold anything.
-    if (kRows == kPerWord<Value> && task.row_step == 1) {
-      *reinterpret_cast<Run<Value, kRows>*>(partials.at(task.split, task.row + row)) = total;
-      return;
-    }
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-      if (row + i < task.rows)
-        *partials.at(task.split, task.row + (row + i) * task.row_step) = total.values[i];
-    }
+    put_partials(args, team, partials, item / kRows & (ranks - 1), task.split >> tiling.peers_log2,
+                 totals.row + at * task.row_step, task.row_step, totals.rows - at, total);
   });
 }
 
-// Waits for B X, and brings it to shared memory.
-template <class Walks, bool kShifted, class Value>
-LOWRANK_DEVICE void fill_partials(const Args& args, int64_t first_partial, const Vectors& vectors,
-                                  int rank, int shift, const SharedVectors<Value>& x,
-                                  Handoff& handoff) {
-  const Spread spread = spread_over<Walks::kVectors>(vectors, false);
-  const Partials<Value> partials(args, first_partial + spread.vector);
-  Value* to = x[spread.slot];
-  if constexpr (kShifted) pad_with_zeros<typename Walks::Element>(to, shift, rank, spread);
-  const auto finish = [](Value value) {
-    if constexpr (Walks::kRoundsToTf32) return ptx::round_to_tf32(value);
-    return value;
-  };
-  constexpr GatherShape kHeld = gather_shape(Walks::kVectors == 1);
-  if (Walks::kVectors > 1 && !kShifted && args.phase[kDown].tiling.splits_log2 == 0) {
-    handoff.wait();
-    start_word_copies(to, partials.at(0, 0), rank, spread);
-    ptx::await_copies<0>();
-  } else {
-    partials.template gather<kHeld.words, kHeld.layers, kShifted>(to + shift, rank, spread, handoff,
-                                                                  finish);
-  }
-}
-
-// Copies B X out for the backward pass, with zeros past the rank.
+// Copies a task's part of B X out for the backward pass, with zeros past the rank.
 template <class T>
-LOWRANK_DEVICE void keep(const Problem& problem, Place place, const Sum<T>* from, int rank,
-                         const Spread& spread) {
-#pragma unroll 1
-  for (int row = spread.first; spread.active && row < problem.k; row += spread.step) {
-    static_cast<Kept<T>*>(problem.kept.data)[place.offset(problem.kept, row, spread.vector)] =
-        static_cast<Kept<T>>(row < rank ? from[row] : 0);
-  }
+LOWRANK_DEVICE void keep(const Problem& problem, Place place, const Sum<T>* from, const Task& task,
+                         int segment, const Spread& spread) {
+  const int rows = min(segment, static_cast<int>(problem.k) - task.start);
+  for_each_run<1>(spread, rows, [&](int row) {
+    const int64_t offset = place.offset(problem.kept, task.start + row, spread.vector);
+    static_cast<Kept<T>*>(problem.kept.data)[offset] =
+        static_cast<Kept<T>>(row < task.depth ? from[row] : 0);
+  });
 }
 
 template <class Walks, class Walker, bool kRagged, class Group>
 LOWRANK_DEVICE void up_task(const Args& args, const PhaseArgs& phase, const Group& group,
-                            const Vectors& vectors, Handoff& handoff) {
+                            const Vectors& vectors, const Team& team) {
   using T = typename Walks::Element;
   using Value = Sum<T>;
   constexpr int kRows = kStoreRows<Walks>;
   const Tiling& tiling = phase.tiling;
-  const Source source = group.source(kUp, phase);
-  const Task task = task_of<kUp, kRagged>(source, tiling);
-  if (task.rows <= 0) return;
+  const Source source = group.source(kUp, phase.source);
+  const Task task = task_of<kRagged>(source, tiling, blockIdx.x);
+  if (LOWRANK_RARELY(task.rows <= 0)) {
+    team.meet(kUp, vectors.turn);
+    if (args.standalone()) receive_partials<Value>(args, team, vectors, task.depth);
+    return;
+  }
   Walker walker(source, task, tiling);
   walker.load();
 
-  const SharedVectors<Value> x{shared_at<char>(kGroupListBytes), tiling.vector_pitch,
-                               vectors.count};
-  const TileSums<Value> sums(tiling, task.rows, vectors.count);
+  const SharedVectors<Value> x(tiling, vectors);
+  const Totals<Value, kRows> totals(tiling, task, vectors);
   const Spread spread = spread_over<Walks::kVectors>(vectors, args.y.vectors_adjacent);
   const Value scale = group.scale(spread.vector);
   const int64_t corner =
-      group.y_offset + spread.vector * args.y.vector_stride + task.row * args.y.row_stride;
+      group.y_offset + spread.vector * args.y.vector_stride + totals.row * args.y.row_stride;
   const int64_t stride = args.y.row_stride * task.row_step;
   if (LOWRANK_RARELY(args.has_extra[kUp])) {
-    stage_extra<kRows>(sums, spread, task, [&](int row) {
+    totals.stage_extra(spread, [&](int row) {
       return terms_of<T>(args.problem, group.place, row, spread.vector);
     });
   }
-  fill_partials<Walks, kRagged>(args, group.first_partial, vectors, task.depth, walker.shift(), x,
-                                handoff);
-  __syncthreads();
-  walker.run(x, sums);
-  __syncthreads();
-  for_each_run<kRows>(spread, task.rows, [&](int row) {
-    Run<Value, kRows> total = sums.template total<kRows>(spread.slot, row);
+  team.meet(kUp, vectors.turn);
+  fill_partials<Walks, kRagged>(args, team, group.first_partial, vectors, task, walker.shift(), x);
+  team.sync(kUp);
+  walker.run(x, totals.warps);
+  totals.collect(team, kUp, spread);
+  for_each_run<kRows>(spread, totals.rows, [&](int at) {
+    Run<Value, kRows> total = totals.total(spread.slot, at);
     Run<Value, kRows> extra{};
-    if (args.has_extra[kUp])
-      extra = *reinterpret_cast<Run<Value, kRows>*>(sums.extra(spread.slot, row));
+    if (args.has_extra[kUp]) extra = totals.extra(spread.slot, at);
 #pragma unroll
     for (int i = 0; i < kRows; ++i) total.values[i] = total.values[i] * scale + extra.values[i];
     with_operand_type<T>(args.y.type, [&]<class Element>(Element) {
-      Element* to = static_cast<Element*>(args.y.data) + corner + row * stride;
-      store_run<kRows>(to, stride, task.rows - row, total.values);
+      Element* to = static_cast<Element*>(args.y.data) + corner + at * stride;
+      store_run<kRows>(to, stride, totals.rows - at, total.values);
     });
   });
-  if (LOWRANK_RARELY(args.keeps && blockIdx.x == 0)) {
-    keep<T>(args.problem, group.place, x[spread.slot] + walker.shift(), task.depth, spread);
+  if (LOWRANK_RARELY(args.keeps && task.row == 0)) {
+    keep<T>(args.problem, group.place, x[spread.slot] + walker.shift(), task, tiling.segment, spread);
   }
 }
 
 template <class Walks, Phase kPhase, class Group>
-LOWRANK_DEVICE void run_phase(const Args& args, const Group& group, Handoff& handoff) {
+LOWRANK_DEVICE void run_phase(const Args& args, const Group& group, const Team& team) {
   const Tiling& tiling = args.phase[kPhase].tiling;
   const auto run = [&]<class Walker, bool kRagged>() {
-    group.for_each_turn(kPhase, [&](const PhaseArgs& phase, const Vectors& vectors) {
+    group.for_each_turn(team, kPhase, [&](const PhaseArgs& phase, const Vectors& vectors) {
       if constexpr (kPhase == kDown) {
-        down_task<Walks, Walker, kRagged>(args, phase, group, vectors);
+        down_task<Walks, Walker, kRagged>(args, phase, group, vectors, team);
       } else {
-        up_task<Walks, Walker, kRagged>(args, phase, group, vectors, handoff);
+        up_task<Walks, Walker, kRagged>(args, phase, group, vectors, team);
       }
     });
   };
@@ -204,30 +155,28 @@ LOWRANK_DEVICE void run_phase(const Args& args, const Group& group, Handoff& han
 }
 
 template <class Walks, class Group>
-LOWRANK_DEVICE void run_phases(const Args& args, const Group& group, Handoff& handoff) {
-  if (args.first == kDown) {
-    run_phase<Walks, kDown>(args, group, handoff);
-    handoff.arrive();
+LOWRANK_DEVICE void run_phases(const Args& args, const Group& group, Team& team) {
+  if (team.first() == kDown) {
+    run_phase<Walks, kDown>(args, group, team);
+    team.finish_down();
   }
-  if (args.last == kUp) run_phase<Walks, kUp>(args, group, handoff);
+  if (team.last() == kUp) run_phase<Walks, kUp>(args, group, team);
+}
+
+// A block of two teams leaves each thread as many registers as two blocks of one do.
+template <class Walks>
+__global__ __launch_bounds__(kBlocksPerSm * kThreads, 1) void tiled_kernel(const __grid_constant__ Args args) {
+  Team team(args);
+  if (team.first() == kDown) prefetch_b(args);
+  run_phases<Walks>(args, PlainGroup<typename Walks::Element, Walks::kVectors>(args), team);
 }
 
 template <class Walks>
-__global__ __launch_bounds__(kThreads,
-                             kBlocksPerSm) void tiled_kernel(const __grid_constant__ Args args) {
-  Handoff handoff(args);
-  handoff.begin();
-  prefetch_b(args);
-  run_phases<Walks>(args, PlainGroup<typename Walks::Element, Walks::kVectors>(args), handoff);
-}
-
-template <class Walks>
-__global__ __launch_bounds__(kThreads, kBlocksPerSm) void indexed_kernel(
+__global__ __launch_bounds__(kBlocksPerSm * kThreads, 1) void indexed_kernel(
     const __grid_constant__ Args args, const __grid_constant__ PairTable table) {
-  Handoff handoff(args);
-  handoff.begin();
-  prefetch_b(args);
-  run_phases<Walks>(args, IndexedGroup<typename Walks::Element>(args, table), handoff);
+  Team team(args);
+  if (team.first() == kDown) prefetch_b(args);
+  run_phases<Walks>(args, IndexedGroup<typename Walks::Element>(args, table, team), team);
 }
 
 }  // namespace lowrank

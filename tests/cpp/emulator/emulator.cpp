@@ -64,12 +64,30 @@ struct Warp {
   std::array<Lanes, 2> lanes{};
 };
 
-struct Block {
-  explicit Block(const cudaLaunchConfig_t& config)
-      : shared(config.dynamicSmemBytes), gate{config.blockDim.x}, warps(config.blockDim.x / 32) {}
-  Fenced shared;
+struct Mailbox {
+  uint32_t deliveries = 0;
+  int64_t due = 0;  // Bytes.
+  bool expecting = false;
+};
+
+struct Block;
+
+struct Cluster {
   Gate gate;
-  std::vector<Warp> warps;
+  std::vector<Block*> blocks;
+};
+
+struct Block {
+  Block(const cudaLaunchConfig_t& config, Cluster* cluster)
+      : shared(config.dynamicSmemBytes),
+        teams(config.blockDim.y, {config.blockDim.x}),
+        warps(config.blockDim.y, std::vector<Warp>(config.blockDim.x / 32)),
+        cluster(cluster) {}
+  Fenced shared;
+  std::vector<Gate> teams;
+  std::vector<std::vector<Warp>> warps;
+  std::map<ptrdiff_t, Mailbox> mailboxes;
+  Cluster* cluster;
 };
 
 using Copies = std::vector<std::pair<void*, const void*>>;
@@ -84,10 +102,11 @@ struct Thread {
   std::vector<Copies> committed;
 };
 
-// The blocks that are resident together: one, or a cooperative grid.
-struct Team {
+// The blocks that are resident together: a cluster, or a cooperative grid.
+struct Wave {
   Entry entry = nullptr;
   void** parameters = nullptr;
+  std::deque<Cluster> clusters;
   std::deque<Block> blocks;
   std::vector<Thread> threads;
   Gate gate;
@@ -95,7 +114,7 @@ struct Team {
   uint64_t progress = 0;
 };
 
-Team* team = nullptr;
+Wave* wave = nullptr;
 Thread* current = nullptr;
 jmp_buf scheduler;
 std::map<void*, std::unique_ptr<Fenced>> allocations;
@@ -106,9 +125,9 @@ void yield() {
 }
 
 void thread_main() {
-  team->entry(team->parameters);
+  wave->entry(wave->parameters);
   current->done = true;
-  ++team->progress;
+  ++wave->progress;
   _longjmp(scheduler, 1);
 }
 
@@ -127,8 +146,8 @@ void resume(Thread& thread, size_t number) {
   setcontext(&context);
 }
 
-void run(Team& running) {
-  team = &running;
+void run(Wave& running) {
+  wave = &running;
   running.gate.members = running.threads.size();
   for (bool unfinished = true; unfinished;) {
     const uint64_t before = running.progress;
@@ -139,14 +158,38 @@ void run(Team& running) {
     }
     if (unfinished && running.progress == before) fail("deadlock");
   }
-  team = nullptr;
+  for (const Block& block : running.blocks) {
+    for (const auto& [offset, mailbox] : block.mailboxes) {
+      if (mailbox.due != 0) fail("a block ended without its mail");
+    }
+  }
+  wave = nullptr;
+}
+
+Warp& own_warp() {
+  return current->block->warps[current->position.team][current->position.thread / 32];
+}
+
+Mailbox& mailbox_of(Block& block, const uint64_t* address) {
+  const auto found = block.mailboxes.find(reinterpret_cast<const char*>(address) - shared_memory());
+  if (found == block.mailboxes.end()) fail("the mailbox is not open");
+  return found->second;
+}
+
+void count(Mailbox& mailbox, int64_t bytes) {
+  ++wave->progress;
+  mailbox.due += bytes;
+  if (!mailbox.expecting || mailbox.due != 0) return;
+  mailbox.expecting = false;
+  ++mailbox.deliveries;
 }
 
 Gate& gate_of(Scope scope) {
-  if (scope == Scope::kWarp) return current->block->warps[current->position.thread / 32].gate;
-  if (scope == Scope::kBlock) return current->block->gate;
-  if (!team->cooperative) fail("the launch does not allow this barrier");
-  return team->gate;
+  if (scope == Scope::kWarp) return own_warp().gate;
+  if (scope == Scope::kTeam) return current->block->teams[current->position.team];
+  if (scope == Scope::kCluster) return current->block->cluster->gate;
+  if (!wave->cooperative) fail("the launch does not allow this barrier");
+  return wave->gate;
 }
 
 }  // namespace
@@ -157,7 +200,7 @@ char* shared_memory() { return current->block->shared.data(); }
 uint32_t arrive(Scope scope) {
   Gate& gate = gate_of(scope);
   const uint32_t token = gate.generation;
-  ++team->progress;
+  ++wave->progress;
   if (++gate.arrived == gate.members) {
     gate.arrived = 0;
     ++gate.generation;
@@ -169,8 +212,29 @@ void wait(Scope scope, uint32_t token) {
   while (gate_of(scope).generation == token) yield();
 }
 
+void open_mailbox(uint64_t* mailbox) {
+  current->block->mailboxes[reinterpret_cast<char*>(mailbox) - shared_memory()] = {};
+}
+
+void expect_delivery(uint64_t* mailbox, uint32_t bytes) {
+  Mailbox& own = mailbox_of(*current->block, mailbox);
+  own.expecting = true;
+  count(own, bytes);
+}
+
+void await_delivery(uint64_t* mailbox, uint32_t number) {
+  while (mailbox_of(*current->block, mailbox).deliveries % 2 == number % 2) yield();
+}
+
+void send(uint32_t rank, void* shared, const void* value, int bytes, uint64_t* mailbox) {
+  if (reinterpret_cast<uintptr_t>(shared) % bytes != 0) fail("misaligned send");
+  Block& block = *current->block->cluster->blocks.at(rank);
+  std::memcpy(block.shared.data() + (static_cast<char*>(shared) - shared_memory()), value, bytes);
+  count(mailbox_of(block, mailbox), -bytes);
+}
+
 const Lanes& exchange(const std::array<uint64_t, 4>& mine) {
-  Warp& warp = current->block->warps[current->position.thread / 32];
+  Warp& warp = own_warp();
   Lanes& lanes = warp.lanes[warp.gate.generation % 2];
   lanes[current->position.thread % 32] = mine;
   wait(Scope::kWarp, arrive(Scope::kWarp));
@@ -206,20 +270,27 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* fu
   const dim3 grid = config->gridDim;
   const unsigned blocks = grid.x * grid.y * grid.z;
   bool cooperative = false;
+  unsigned cluster = 1;
   for (const cudaLaunchAttribute& attribute : std::span(config->attrs, config->numAttrs)) {
     cooperative |= attribute.id == cudaLaunchAttributeCooperative;
+    if (attribute.id == cudaLaunchAttributeClusterDimension) cluster = attribute.val.clusterDim.x;
   }
-  if (blocks == 0) return cudaErrorInvalidConfiguration;
-  const unsigned together = cooperative ? blocks : 1;
-  if (cooperative && blocks > 2 * kSms) return cudaErrorCooperativeLaunchTooLarge;
+  if (blocks == 0 || grid.x % cluster != 0) return cudaErrorInvalidConfiguration;
+  const unsigned together = cooperative ? blocks : cluster;
+  if (cooperative && blocks > 2 * std::max<unsigned>(kSms, cluster)) return cudaErrorCooperativeLaunchTooLarge;
   for (unsigned first = 0; first < blocks; first += together) {
-    Team running{reinterpret_cast<Entry>(const_cast<void*>(function)), parameters};
+    Wave running{reinterpret_cast<Entry>(const_cast<void*>(function)), parameters};
     running.cooperative = cooperative;
     for (unsigned i = first; i < first + together; ++i) {
-      Block& block = running.blocks.emplace_back(*config);
+      if (i % cluster == 0) running.clusters.emplace_back();
+      Cluster& own = running.clusters.back();
+      Block& block = running.blocks.emplace_back(*config, &own);
+      own.blocks.push_back(&block);
       const dim3 where(i % grid.x, i / grid.x % grid.y, i / grid.x / grid.y);
-      for (unsigned thread = 0; thread < config->blockDim.x; ++thread) {
-        running.threads.push_back({{thread, where, grid}, &block});
+      const dim3 size = config->blockDim;
+      for (unsigned thread = 0; thread < size.x * size.y; ++thread, ++own.gate.members) {
+        running.threads.push_back(
+            {{thread % size.x, thread / size.x, i % cluster, where, grid}, &block});
       }
     }
     run(running);
@@ -239,6 +310,13 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int /*d
 
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* /*function*/) {
   attributes->ptxVersion = 90;
+  return cudaSuccess;
+}
+
+// There is always room for one, so that every size is tested.
+cudaError_t cudaOccupancyMaxActiveClusters(int* clusters, const void* /*function*/,
+                                           const cudaLaunchConfig_t* config) {
+  *clusters = std::max(1U, emulator::kSms / config->attrs[0].val.clusterDim.x);
   return cudaSuccess;
 }
 

@@ -13,6 +13,8 @@ using Entry = void (*)(void** parameters);
 
 struct Position {
   uint32_t thread = 0;
+  uint32_t team = 0;
+  uint32_t rank = 0;  // Of the block, in its cluster.
   dim3 block;
   dim3 grid;
 };
@@ -20,7 +22,7 @@ struct Position {
 // What each lane of a warp passes to an exchange.
 using Lanes = std::array<std::array<uint64_t, 4>, 32>;
 
-enum class Scope : uint8_t { kWarp, kBlock, kGrid };
+enum class Scope : uint8_t { kWarp, kTeam, kCluster, kGrid };
 
 const Position& position();
 char* shared_memory();
@@ -35,6 +37,13 @@ const Lanes& exchange(const std::array<uint64_t, 4>& mine);
 void start_copy(void* to, const void* from);
 void commit_copies();
 void await_copies(int pending);
+
+// The mailboxes of ptx.cuh. It stops the program to send to one that is not open, or to end a block
+// that has not received all that it is sent.
+void open_mailbox(uint64_t* mailbox);
+void expect_delivery(uint64_t* mailbox, uint32_t bytes);
+void await_delivery(uint64_t* mailbox, uint32_t number);
+void send(uint32_t rank, void* shared, const void* value, int bytes, uint64_t* mailbox);
 
 // Stops the program unless an address is a multiple of 16.
 void require_aligned(const void* pointer);

@@ -42,7 +42,7 @@ inline uint32_t __umulhi(uint32_t a, uint32_t b) { return uint64_t{a} * b >> 32;
 inline int __clz(int value) { return std::countl_zero(static_cast<uint32_t>(value)); }
 inline int __popc(uint32_t value) { return std::popcount(value); }
 inline void __syncthreads() {
-  emulator::wait(emulator::Scope::kBlock, emulator::arrive(emulator::Scope::kBlock));
+  emulator::wait(emulator::Scope::kTeam, emulator::arrive(emulator::Scope::kTeam));
 }
 
 template <class T>
@@ -60,7 +60,10 @@ inline unsigned __ballot_sync(unsigned, bool vote) {
 
 namespace ptx {
 
+using emulator::await_delivery;
 using emulator::commit_copies;
+using emulator::expect_delivery;
+using emulator::open_mailbox;
 using emulator::shared_memory;
 
 inline constexpr bool kHasTensorCores = true;
@@ -80,6 +83,12 @@ const void* handle_of() {
 }
 
 inline uint32_t thread_number() { return emulator::position().thread; }
+
+inline uint32_t team_number() { return emulator::position().team; }
+template <int kThreads>
+void sync_team(uint32_t /*barrier*/) {
+  __syncthreads();
+}
 
 inline uint4 load_once(const void* pointer) {
   emulator::require_aligned(pointer);
@@ -106,6 +115,16 @@ inline GridToken grid_arrive() {
   return emulator::arrive(emulator::Scope::kGrid);
 }
 inline void grid_wait(GridToken token) { emulator::wait(emulator::Scope::kGrid, token); }
+
+inline uint32_t cluster_rank() { return emulator::position().rank; }
+inline void sync_cluster() {
+  emulator::wait(emulator::Scope::kCluster, emulator::arrive(emulator::Scope::kCluster));
+}
+inline void meet_cluster() { sync_cluster(); }
+template <int kBytes>
+void send(uint32_t rank, void* shared, const void* value, uint64_t* mailbox) {
+  emulator::send(rank, shared, value, kBytes, mailbox);
+}
 
 struct Tf32 {};
 

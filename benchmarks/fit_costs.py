@@ -25,17 +25,17 @@ def print_problems(count: int, seed: int) -> None:
 
     for _ in range(count):
         whole = draw.random() < 0.6
-        least = draw.choice([8, 1000, 2000])
+        least = draw.choice([8, 8, 1000, 2000])
         most = draw.choice([30000, 30000, 12000, 200000])
         n, m = size(least, most, whole), size(least, most, whole)
         k = size(
             draw.choice([1, 8, 16]),
-            max(16, min(2048, 2**25 // (n + m))),
+            max(16, min(2048, n, m, 2**25 // (n + m))),
             whole and draw.random() < 0.8,
         )
         factor_type = vector_type = draw.choice([0, 0, 1, 1, 1])
         vectors = draw.choice([1, 1, size(2, 16, False), size(2, 16, False), size(4, 64, False)])
-        layout = draw.choice([0, 0, 0, 1, 2, 3]) | draw.choice([0, 4])
+        layout = draw.choice([0, 0, 1, 2, 3]) | draw.choice([0, 4])
         pairs = 0
         if draw.random() < 0.15:
             n, m, k = size(512, 12000, True), size(512, 12000, True), size(8, 64, True)

@@ -72,18 +72,14 @@ def _spaced_us(function: Callable[..., object], sets: Sets, calls: int, flush: b
     return replay_us(work, flush) / calls
 
 
-@functools.cache
-def _ticks_us(calls: int, flush: bool) -> float:
-    return _spaced_us(lambda: None, [()], calls, flush)
-
-
 def graph_us(function: Callable[..., object], sets: Sets) -> float:
     """What a call adds between two tiny kernels: cold with sets_for() sets, warm with one."""
     torch.cuda.synchronize()
     with torch.cuda.stream(_capture_stream()):
         function(*sets[0])
     calls, flush = max(len(sets), LEAST_CALLS), len(sets) == MOST_SETS
-    return _spaced_us(function, sets, calls, flush) - _ticks_us(calls, flush)
+    # The ticks are timed anew, since the gap between kernels changes within a process's life.
+    return _spaced_us(function, sets, calls, flush) - _spaced_us(lambda: None, [()], calls, flush)
 
 
 @functools.cache

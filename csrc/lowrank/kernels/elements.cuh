@@ -36,6 +36,11 @@ LOWRANK_DEVICE T* shared_at(int offset) {
   return reinterpret_cast<T*>(ptx::shared_memory() + offset);
 }
 
+// `count` is not negative, which halves the instructions.
+LOWRANK_DEVICE int64_t times(int count, int64_t stride) {
+  return static_cast<uint32_t>(count) * stride;
+}
+
 // The bytes by which an address is past the start of its word.
 LOWRANK_DEVICE int lead_of(const void* pointer) {
   return static_cast<int>(reinterpret_cast<uintptr_t>(pointer) % kWordBytes);
@@ -130,6 +135,23 @@ struct alignas(sizeof(T) * kCount < kWordBytes ? sizeof(T) * kCount : kWordBytes
     return run;
   }
 };
+
+template <int kCount, class T>
+LOWRANK_DEVICE void read_run(const T* from, Sum<T>* values) {
+  if constexpr (sizeof(T) == 2 && kCount > 1) {
+    const auto pairs = *reinterpret_cast<const Run<uint32_t, kCount / 2>*>(from);
+#pragma unroll
+    for (int i = 0; i < kCount; i += 2) {
+      const float2 pair = widen_pair<T>(pairs.values[i / 2]);
+      values[i] = pair.x;
+      values[i + 1] = pair.y;
+    }
+  } else {
+    const auto run = *reinterpret_cast<const Run<T, kCount>*>(from);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[i] = static_cast<Sum<T>>(run.values[i]);
+  }
+}
 
 // Stores the first `count` values, `stride` elements apart.
 template <int kCount, class T, class Value>

@@ -13,11 +13,12 @@ LOWRANK_DEVICE void start_word_copies(T* to, const T* from, int count, const Spr
   constexpr int kUnroll = 4;
   const int step = spread.step * kPerWord<T>;
   int at = spread.active ? spread.first * kPerWord<T> : count;
+  const char* next = ptx::opaque(reinterpret_cast<const char*>(from + static_cast<unsigned>(at)));
 #pragma unroll 1
   do {
 #pragma unroll
-    for (int i = 0; i < kUnroll; ++i, at += step) {
-      if (at < count) ptx::copy_word(to + at, from + at);
+    for (int i = 0; i < kUnroll; ++i, at += step, next += spread.step * unsigned{kWordBytes}) {
+      if (at < count) ptx::copy_word(to + at, next);
     }
   } while (LOWRANK_RARELY(at < count));
   ptx::commit_copies();
@@ -39,7 +40,7 @@ class WordFill {
   LOWRANK_DEVICE WordFill(const End& x, int64_t offset, const Task& task, const Vectors& vectors,
                           int /*shift*/, const SharedVectors<T>& shared) {
     const Spread spread = spread_over<kVectors>(vectors, false);
-    const T* from = static_cast<const T*>(x.data) + offset + spread.vector * x.vector_stride;
+    const T* from = static_cast<const T*>(x.data) + offset + times(spread.vector, x.vector_stride);
     start_word_copies(shared[spread.slot], from + task.start, task.depth, spread);
   }
 
@@ -70,7 +71,7 @@ class ScatterFill {
     }
     to_ = shared[spread_.slot] + shift;
     from_ = static_cast<const char*>(x.data) +
-            (offset + spread_.vector * x.vector_stride + task.start * x.row_stride) * size;
+            (offset + times(spread_.vector, x.vector_stride) + times(task.start, x.row_stride)) * size;
     const bool by_words = (interleaved_ || x.row_stride == 1) && depth > 0 && count_ > 0;
     words_ = by_words ? ceil_div(lead_of(from_) + count_ * size, kWordBytes) : 0;
     load(spread_.first);
@@ -138,9 +139,20 @@ class ScatterFill {
 
   template <class Element>
   LOWRANK_DEVICE void copy_strided() const {
-#pragma unroll 8
-    for (int at = spread_.first; at < count_; at += spread_.step) {
-      to_[at] = static_cast<T>(reinterpret_cast<const Element*>(from_)[at * x_.row_stride]);
+    constexpr int kAtOnce = 8;
+    const int64_t step = times(spread_.step, x_.row_stride);
+    const Element* from = reinterpret_cast<const Element*>(from_) + times(spread_.first, x_.row_stride);
+#pragma unroll 1
+    for (int at = spread_.first; at < count_; at += kAtOnce * spread_.step) {
+      Element values[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i, from += step) {
+        if (at + i * spread_.step < count_) values[i] = *from;
+      }
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        if (at + i * spread_.step < count_) to_[at + i * spread_.step] = static_cast<T>(values[i]);
+      }
     }
   }
 

@@ -31,9 +31,9 @@ __global__ __launch_bounds__(kThreads, kBlocksPerSm) void generic_kernel(
   const IndexedGroup<T> group(args, table, team);
   // Calls visit(source, task, vector, its B X) for each vector of the group.
   const auto for_each_vector = [&](Phase phase, auto visit) {
-    const Source source = group.source(phase, args.phase[phase].source);
+    const Source source = group.source(args, phase);
     const Task task = task_of<false>(source, args.phase[phase].tiling, blockIdx.x);
-    group.for_each_turn(team, phase, [&](const PhaseArgs&, const Vectors& vectors) {
+    group.for_each_turn(team, phase, [&](const Args&, const Vectors& vectors) {
       for (int slot = 0; slot < vectors.count; ++slot) {
         visit(source, task, vectors[slot], Partials<Value>(args, vectors[slot], {}).at(0, 0));
       }

@@ -1,7 +1,7 @@
 // Which factors and which vectors a block works on. A group has:
-//   source(phase, first)     its factor, given the first of the batch or the stack
-//   for_each_turn(..., f)    calls f(phase's parameters, vectors) for each set of vectors that a
-//                            task multiplies at once
+//   source(args, phase)      its factor
+//   for_each_turn(..., f)    calls f(args, vectors) for each set of vectors that a task multiplies
+//                            at once
 //   scale(vector)            what multiplies the product
 #pragma once
 
@@ -30,15 +30,15 @@ class PlainGroup {
     }
   }
 
-  LOWRANK_DEVICE Source source(Phase phase, const Source& first) const {
-    return LOWRANK_RARELY(args_.batched) ? source_at<T>(args_, phase, place) : first;
+  LOWRANK_DEVICE Source source(const Args& args, Phase phase) const {
+    return LOWRANK_RARELY(args.batched) ? source_at<T>(args, phase, place) : args.phase[phase].source;
   }
 
   template <class Visit>
-  LOWRANK_DEVICE void for_each_turn(const Team& /*team*/, Phase phase, Visit visit) const {
-    if constexpr (kVectors == 1) return visit(args_.phase[phase], Vectors{static_cast<int>(blockIdx.y)});
+  LOWRANK_DEVICE void for_each_turn(const Team& /*team*/, Phase /*phase*/, Visit visit) const {
+    if constexpr (kVectors == 1) return visit(args_, Vectors{static_cast<int>(blockIdx.y)});
     const int first = static_cast<int>(blockIdx.y) * args_.group;
-    visit(args_.phase[phase], Vectors{first, min(int{args_.group}, args_.vectors - first)});
+    visit(args_, Vectors{first, min(int{args_.group}, args_.vectors - first)});
   }
 
   LOWRANK_DEVICE Sum<T> scale(int /*vector*/) const {
@@ -70,8 +70,11 @@ class IndexedGroup {
     const int slots = static_cast<int>(gridDim.y >> args.index.copies_log2);
     const bool by_vector = slots == min(args.vectors, kIndexWindow);
     const int last = min(kIndexWindow, args.vectors - first()) - 1;
-    const int mine = entry(first() + min(thread_id(), last));
-    const int leader = entry(first() + min(slot, last));
+    const int2 entries[] = {load(first() + min(thread_id(), last)), load(first() + min(slot, last))};
+    // Only now, or the index would wait behind B.
+    if (team.first() == kDown) prefetch_b(args);
+    const int mine = pair_of(entries[0]);
+    const int leader = pair_of(entries[1]);
     pair_ = by_vector ? max(leader, kNoPair) : slot == slots - 1 ? kNoPair : args.first_pair + slot;
 
     const bool match = thread_id() <= last && max(mine, kNoPair) == pair_;
@@ -92,18 +95,19 @@ class IndexedGroup {
     count_ = serves && (!by_vector || list_[0] == slot) ? sum_of_bytes(counts) : 0;
   }
 
-  LOWRANK_DEVICE Source source(Phase phase, Source source) const {
+  LOWRANK_DEVICE Source source(const Args& args, Phase phase) const {
+    Source source = args.phase[phase].source;
     int& rank = phase == kDown ? source.rows : source.depth;
     if (pair_ == kNoPair) {
       rank = 0;
-    } else if (LOWRANK_RARELY(args_.listed_pairs > 0)) {
-      const Pair& pair = table_[pair_ - args_.first_pair];
+    } else if (LOWRANK_RARELY(args.listed_pairs > 0)) {
+      const Pair& pair = table_[pair_ - args.first_pair];
       source.data = static_cast<const char*>(pair.factor[phase].data);
       source.row_bytes = pair.factor[phase].row_stride * int64_t{sizeof(T)};
       source.col_bytes = pair.factor[phase].col_stride * int64_t{sizeof(T)};
       rank = static_cast<int>(pair.rank);
     } else {
-      source.data += pair_ * args_.index.pair_bytes[phase];
+      source.data += times(pair_, args.index.pair_bytes[phase]);
     }
     return source;
   }
@@ -118,8 +122,7 @@ class IndexedGroup {
     for (int turn = 0;; ++turn) {
       // The offset is 0. If the compiler knew, it would compute every address of every walk ahead
       // of the loop, and spill them.
-      const PhaseArgs& phase_args = args_.phase[phase + (start >> 30)];
-      visit(phase_args, Vectors{first(), min(size, count_ - start), list_ + start, turn});
+      visit((&args_)[turn >> 30], Vectors{first(), min(size, count_ - start), list_ + start, turn});
       start += copies * size;
       if (!LOWRANK_RARELY(start < count_)) break;
       team.end_turn(phase);
@@ -129,7 +132,7 @@ class IndexedGroup {
   // An index out of range cannot raise without stalling the stream, so its result is NaN.
   LOWRANK_DEVICE Sum<T> scale(int vector) const {
     if (LOWRANK_RARELY(pair_ == kNoPair))
-      return entry(vector) == kNoPair ? 0 : static_cast<Sum<T>>(NAN);
+      return pair_of(load(vector)) == kNoPair ? 0 : static_cast<Sum<T>>(NAN);
     auto scale = static_cast<Sum<T>>(args_.scale);
     if (LOWRANK_RARELY(args_.has_extra[kUp])) scale = scale_of<T>(args_.problem, pair_);
     if (!LOWRANK_RARELY(args_.listed_pairs > 0)) return scale;
@@ -152,14 +155,19 @@ class IndexedGroup {
     return static_cast<int>(args_.first_z + blockIdx.z) * kIndexWindow;
   }
 
-  LOWRANK_DEVICE int entry(int vector) const {
+  // The two halves of a vector's entry.
+  LOWRANK_DEVICE int2 load(int vector) const {
     const IndexArgs& index = args_.index;
     const uint64_t number = __umul64hi(static_cast<uint32_t>(2 * vector), index.reciprocal);
-    const char* address = index.data + static_cast<uint32_t>(number) * index.stride_bytes;
-    const int low = *reinterpret_cast<const int*>(address);
-    const int high = *reinterpret_cast<const int*>(address + index.high_offset);
-    const bool fits = index.high_offset == 0 || high == low >> 31;
-    return fits && low >= kNoPair && low < index.pairs ? low : kOutOfRange;
+    const char* address = index.data + times(static_cast<int>(number), index.stride_bytes);
+    return {*reinterpret_cast<const int*>(address),
+            *reinterpret_cast<const int*>(address + index.high_offset)};
+  }
+
+  LOWRANK_DEVICE int pair_of(int2 entry) const {
+    const auto [low, high] = entry;
+    const bool fits = args_.index.high_offset == 0 || high == low >> 31;
+    return fits && low >= kNoPair && low < args_.index.pairs ? low : kOutOfRange;
   }
 
   const Args& args_;

@@ -24,6 +24,18 @@ const void* handle_of() {
   return reinterpret_cast<const void*>(kFunction);
 }
 
+// Hides where a value came from. The compiler would compute all that follows from it ahead of the
+// loops that rarely repeat, and leave the arithmetic no registers.
+__device__ inline const char* opaque(const char* pointer) {
+  asm volatile("" : "+l"(pointer));
+  return pointer;
+}
+
+__device__ inline int opaque(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 __device__ inline uint32_t thread_number() { return threadIdx.x; }
 
 // The shuffle tells the compiler that a warp never diverges on it.

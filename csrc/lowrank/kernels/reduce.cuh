@@ -52,10 +52,11 @@ class TileSums {
     return data_ + part * part_pitch_ + slot * pitch_ + row;
   }
 
-  // Drops what is outside the tile.
-  LOWRANK_DEVICE void put(int part, int slot, int row, Value sum) const {
+  // A sum, or a run of them. It is dropped if it begins outside the tile.
+  template <class Sums>
+  LOWRANK_DEVICE void put(int part, int slot, int row, const Sums& sums) const {
     if (static_cast<unsigned>(row) < static_cast<unsigned>(rows_) && slot < slots_) {
-      *at(part, slot, row) = sum;
+      *reinterpret_cast<Sums*>(at(part, slot, row)) = sums;
     }
   }
 
@@ -66,11 +67,10 @@ class TileSums {
     using Rows = Run<Value, kRows>;
     const Value* first = at(0, slot, row);
     Rows sum = *reinterpret_cast<const Rows*>(first);
-    if (kRows > 1 && parts_ == 1) return sum;
 #pragma unroll
     for (int part = 1; part < kWarps; ++part) {
-      Rows more{};
-      if (part < parts_) more = *reinterpret_cast<const Rows*>(first + part * part_pitch_);
+      if ((part & (part - 1)) == 0 && part == parts_) break;
+      const Rows more = *reinterpret_cast<const Rows*>(first + part * part_pitch_);
 #pragma unroll
       for (int i = 0; i < kRows; ++i) sum.values[i] += more.values[i];
     }

@@ -21,16 +21,16 @@ class ShuffleRowWalk : public RowTile<T, kRagged> {
         teams_(kThreads >> tiling.lanes_log2),
         team_(thread_id() >> tiling.lanes_log2) {}
 
-  LOWRANK_DEVICE void load(int row = 0, int word = 0) {
+  LOWRANK_DEVICE void load(int row = 0, int position = 0) {
     row += team_;
-    word += lane_;
-    const char* corner = this->data + row * this->line_bytes + word * kWordBytes;
-    const int64_t row_step = teams_ * this->line_bytes;
+    position += lane_;
+    const char* corner = this->unwrapped(row, position);
+    const int64_t row_step = times(teams_, this->line_bytes);
 #pragma unroll
     for (int j = 0; j < kCols; ++j) {
-      const bool inside = word + j * lanes_ < this->words;
+      const bool inside = position + j * lanes_ < this->words;
       if (kRows > 1 && !inside) break;
-      const char* address = corner + j * lanes_ * kWordBytes;
+      const char* address = corner + static_cast<unsigned>(j == 0 ? this->wrap(position) : j * lanes_) * kWordBytes;
 #pragma unroll
       for (int i = 0; i < kRows; ++i, address += row_step) {
         if (inside && row + i * teams_ < this->rows) held_[j][i] = ptx::load_once(address);
@@ -44,13 +44,13 @@ class ShuffleRowWalk : public RowTile<T, kRagged> {
 #pragma unroll 1
     do {
       Sum<T> sum[kRows * kVectors] = {};
-      int word = 0;
+      int position = 0;
 #pragma unroll 1
       while (true) {
-        multiply(x, word + lane_, sum);
-        word += kCols * lanes_;
-        if (!LOWRANK_RARELY(word < this->words)) break;
-        load(row, word);
+        multiply(x, position + lane_, sum);
+        position += kCols * lanes_;
+        if (!LOWRANK_RARELY(position < this->words)) break;
+        load(row, position);
       }
       const int first = row + team_;
       row += kRows * teams_;
@@ -68,11 +68,12 @@ class ShuffleRowWalk : public RowTile<T, kRagged> {
 
   // Rows past the tile's end hold whatever the registers held. Their sums are dropped.
   template <class Weight>
-  LOWRANK_DEVICE void multiply(const SharedVectors<Weight>& x, int word, Sum<T>* sum) {
+  LOWRANK_DEVICE void multiply(const SharedVectors<Weight>& x, int position, Sum<T>* sum) {
 #pragma unroll
-    for (int j = 0; j < kCols; ++j, word += lanes_) {
-      if (word >= this->words) break;
-      this->template trim<kRows>(word, held_[j]);
+    for (int j = 0; j < kCols; ++j, position += lanes_) {
+      if (position >= this->words) break;
+      const int word = position - this->rotation + (j == 0 ? this->wrap(position) : 0);
+      if (j == 0) this->template trim<kRows>(word, held_[j]);
 #pragma unroll
       for (int v = 0; v < kVectors; ++v) {
         Sum<T> weights[kValues];

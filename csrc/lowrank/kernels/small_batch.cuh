@@ -14,6 +14,12 @@ struct SharedBatch {
   int problem_stride;
   int row_stride;
   int col_stride;
+
+  // Whether its rows can be read kSmallTile elements at a time.
+  LOWRANK_DEVICE bool has_runs(int cols) const {
+    return col_stride == 1 && (problem_stride | row_stride | cols) % kSmallTile == 0 &&
+           lead_of(data) % alignof(Run<T, kSmallTile>) == 0;
+  }
 };
 
 // Each matrix keeps its place within a word, so that any alignment arrives by aligned copies.
@@ -40,6 +46,50 @@ LOWRANK_DEVICE SharedBatch<T> stage_batch(const Matrix& matrix, int64_t rows, in
           static_cast<int>(matrix.col_stride)};
 }
 
+// A thread's part of a product: `left` points to the rows of its factor, `right` to its vectors.
+template <int kVectors, class T, class X>
+struct SmallTile {
+  const T* left[kSmallTile];
+  const X* right[kVectors];
+  Sum<T> sum[kSmallTile][kVectors] = {};
+
+  // Any strides. It begins at the depth `at`, and goes round.
+  LOWRANK_DEVICE void add_by_elements(int depth, int at, int left_stride, int right_stride) {
+#pragma unroll 2
+    for (int left_over = depth; left_over > 0; --left_over) {
+      Sum<T> weight[kVectors];
+#pragma unroll
+      for (int j = 0; j < kVectors; ++j) weight[j] = static_cast<Sum<T>>(right[j][at * right_stride]);
+#pragma unroll
+      for (int i = 0; i < kSmallTile; ++i) add(i, left[i][at * left_stride], weight);
+      at = kVectors == 1 && at + 1 == depth ? 0 : at + 1;
+    }
+  }
+
+  // A quarter of the loads. In half precision the instructions are the limit, not the bytes.
+  LOWRANK_DEVICE void add_by_runs(int depth, int right_stride) {
+#pragma unroll 1
+    for (int at = 0; at < depth; at += kSmallTile) {
+      Sum<T> values[kSmallTile][kSmallTile];
+#pragma unroll
+      for (int i = 0; i < kSmallTile; ++i) read_run<kSmallTile>(left[i] + at, values[i]);
+#pragma unroll
+      for (int e = 0; e < kSmallTile; ++e) {
+        Sum<T> weight[kVectors];
+        read_run<kVectors>(right[0] + (at + e) * right_stride, weight);
+#pragma unroll
+        for (int i = 0; i < kSmallTile; ++i) add(i, values[i][e], weight);
+      }
+    }
+  }
+
+  template <class Element>
+  LOWRANK_DEVICE void add(int row, Element value, const Sum<T>* weight) {
+#pragma unroll
+    for (int j = 0; j < kVectors; ++j) sum[row][j] += static_cast<Sum<T>>(value) * weight[j];
+  }
+};
+
 // Calls emit(problem, row, vector, sums) with kVectors neighbouring elements of `factor` x `x`.
 // Neighbouring threads take neighbouring rows, which spreads them over the banks.
 template <int kVectors, class T, class X, class Emit>
@@ -51,6 +101,7 @@ LOWRANK_DEVICE void multiply_batch(const Args& args, Phase phase, int count,
   const auto rows = static_cast<int>(args.problem.rows(phase));
   const auto depth = static_cast<int>(args.problem.depth(phase));
   const auto vectors = static_cast<int>(args.problem.vectors);
+  const bool by_runs = kVectors > 1 && factor.has_runs(depth) && x.has_runs(vectors);
 #pragma unroll 1
   for (int item = thread_id(); item < count * row_tiles.value * vector_tiles.value;
        item += kSmallThreads) {
@@ -58,38 +109,27 @@ LOWRANK_DEVICE void multiply_batch(const Args& args, Phase phase, int count,
     const int problem = row_tiles.divide(strip);
     const int row = strip - problem * row_tiles.value;
     const int vector = (item - strip * vector_tiles.value) * kVectors;
-    const T* left[kSmallTile];
-    const X* right[kVectors];
+    SmallTile<kVectors, T, X> tile;
 #pragma unroll
     for (int i = 0; i < kSmallTile; ++i) {
-      left[i] = factor.data + problem * factor.problem_stride +
+      tile.left[i] = factor.data + problem * factor.problem_stride +
                 min(row + i * row_tiles.value, rows - 1) * factor.row_stride;
     }
+    const X* right = x.data + problem * x.problem_stride;
+    if (by_runs) {
+      tile.right[0] = right + vector;
+      tile.add_by_runs(depth, x.row_stride);
+    } else {
 #pragma unroll
-    for (int j = 0; j < kVectors; ++j) {
-      right[j] = x.data + problem * x.problem_stride + min(vector + j, vectors - 1) * x.col_stride;
-    }
-    Sum<T> sum[kSmallTile][kVectors] = {};
-    // With one vector a warp holds many rows, which would meet in one bank if they kept step.
-    int at = kVectors == 1 ? row * ceil_div<int>(4, sizeof(T)) % depth : 0;
-#pragma unroll 2
-    for (int left_over = depth; left_over > 0; --left_over) {
-      Sum<T> weight[kVectors];
-#pragma unroll
-      for (int j = 0; j < kVectors; ++j)
-        weight[j] = static_cast<Sum<T>>(right[j][at * x.row_stride]);
-#pragma unroll
-      for (int i = 0; i < kSmallTile; ++i) {
-        const auto value = static_cast<Sum<T>>(left[i][at * factor.col_stride]);
-#pragma unroll
-        for (int j = 0; j < kVectors; ++j) sum[i][j] += value * weight[j];
-      }
-      at = kVectors == 1 && at + 1 == depth ? 0 : at + 1;
+      for (int j = 0; j < kVectors; ++j) tile.right[j] = right + min(vector + j, vectors - 1) * x.col_stride;
+      // With one vector a warp holds many rows, which would meet in one bank if they kept step.
+      const int first = kVectors == 1 ? row * ceil_div<int>(4, sizeof(T)) % depth : 0;
+      tile.add_by_elements(depth, first, factor.col_stride, x.row_stride);
     }
 #pragma unroll
     for (int i = 0; i < kSmallTile; ++i) {
       if (row + i * row_tiles.value < rows)
-        emit(problem, row + i * row_tiles.value, vector, sum[i]);
+        emit(problem, row + i * row_tiles.value, vector, tile.sum[i]);
     }
   }
 }

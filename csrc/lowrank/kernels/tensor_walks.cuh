@@ -30,12 +30,12 @@ class SlabSums {
     for (int i = 0; i < 4 * kOctets; ++i) sum_[i / 4][i % 4] += other.sum_[i / 4][i % 4];
   }
 
-  // `upper` and `lower` are the tile's numbers for the two rows that this quad supplied.
-  LOWRANK_DEVICE void put(const TileSums<float>& sums, int part, int upper, int lower) const {
+  // Calls emit(slot, upper, lower) with the sums of the two rows that this quad supplied.
+  template <class Emit>
+  LOWRANK_DEVICE void for_each(Emit emit) const {
 #pragma unroll
-    for (int i = 0; i < 4 * kOctets; ++i) {
-      const int slot = i / 4 * 8 + lane_in_quad() * 2 + i % 2;
-      sums.put(part, slot, i % 4 < 2 ? upper : lower, sum_[i / 4][i % 4]);
+    for (int i = 0; i < 2 * kOctets; ++i) {
+      emit(i / 2 * 8 + lane_in_quad() * 2 + i % 2, sum_[i / 2][i % 2], sum_[i / 2][i % 2 + 2]);
     }
   }
 
@@ -47,7 +47,7 @@ LOWRANK_DEVICE uint32_t part_of_word(uint4 word, int i) {
   return i == 0 ? word.x : i == 1 ? word.y : i == 2 ? word.z : word.w;
 }
 
-// Row-major: a step is four words of each of a slab's 16 rows. The warps that share a slab take
+// Row-major: a step is four words of each of a slab's 16 rows, and a quad has two neighbours. The warps that share a slab take
 // neighbouring runs of steps. With several slabs a thread, each is done in one round.
 template <class T, int kOctets, int kHeld, Walk kWalk, bool kRagged>
 class TensorRowWalk : public RowTile<T, kRagged> {
@@ -72,19 +72,21 @@ class TensorRowWalk : public RowTile<T, kRagged> {
       for (int s = 0; s < kSlabs; ++s, top += slab_step_) {
         if (s > 0 && top >= this->rows) return;
         SlabSums<kOctets> slab[kChains];
-        int word = first_;
+        int position = first_;
 #pragma unroll 1
         while (true) {
-          multiply(held_[s], x, word, slab);
-          word += 4 * kSteps;
-          if (kSlabs > 1 || !LOWRANK_RARELY(word < last_)) break;
-          load(top, word);
+          multiply(held_[s], x, position, slab);
+          position += 4 * kSteps;
+          if (kSlabs > 1 || !LOWRANK_RARELY(position < last_)) break;
+          load(top, position);
         }
         if (s == kSlabs - 1 && LOWRANK_RARELY(top + slab_step_ < this->rows)) {
           load(top + slab_step_, first_);
         }
         if constexpr (kChains > 1) slab[0] += slab[1];
-        slab[0].put(sums, part_, top + quad_id(), top + quad_id() + 8);
+        slab[0].for_each([&](int slot, float upper, float lower) {
+          sums.put(part_, slot, top + 2 * quad_id(), Run<float, 2>{upper, lower});
+        });
       }
     }
   }
@@ -94,19 +96,26 @@ class TensorRowWalk : public RowTile<T, kRagged> {
   static constexpr int kSlabs = walk_shape(kWalk, true, kHeld).rows;
   static constexpr int kSteps = walk_shape(kWalk, true, kHeld).words;
 
-  LOWRANK_DEVICE void load(int top, int word) {
-    int row = top + quad_id();
-    word += lane_in_quad();
-    const char* upper = this->data + row * this->line_bytes + word * kWordBytes;
+  // Long rows go on in pairs of steps, so that the instructions of the two can overlap.
+  LOWRANK_DEVICE bool ends_before(int step, int start) const {
+    return step > 0 && (step % 2 == 0 || kSlabs > 1) && start + 4 * step >= last_;
+  }
+
+  LOWRANK_DEVICE void load(int top, int start) {
+    const int position = ptx::opaque(start + lane_in_quad());
+    const int left = last_ - position;
+    const char* upper = this->unwrapped(top + 2 * quad_id(), position);
 #pragma unroll
-    for (int s = 0; s < kSlabs; ++s, row += slab_step_, upper += slab_step_ * this->line_bytes) {
-      const char* lower = upper + 8 * this->line_bytes;
+    for (int s = 0; s < kSlabs; ++s, top += slab_step_, upper += times(slab_step_, this->line_bytes)) {
+      if (s > 0 && top >= this->rows) break;
+      const int rows = this->rows - top - 2 * quad_id();
+      const char* lower = ptx::opaque(upper + this->line_bytes);
 #pragma unroll
       for (int j = 0; j < kSteps; ++j) {
-        const bool inside = word + 4 * j < last_;
-        const int at = 4 * j * kWordBytes;
-        held_[s][j][0] = inside && row < this->rows ? ptx::load_once(upper + at) : uint4{};
-        held_[s][j][1] = inside && row + 8 < this->rows ? ptx::load_once(lower + at) : uint4{};
+        if (kSlabs == 1 && ends_before(j, start)) break;
+        const unsigned at = (j == 0 ? this->wrap(position) : 4 * j) * kWordBytes;
+        held_[s][j][0] = 4 * j < left && rows > 0 ? ptx::load_once(upper + at) : uint4{};
+        held_[s][j][1] = 4 * j < left && rows > 1 ? ptx::load_once(lower + at) : uint4{};
       }
     }
   }
@@ -117,16 +126,18 @@ class TensorRowWalk : public RowTile<T, kRagged> {
     constexpr int kWords = sizeof(Weight) / sizeof(T);  // Of a vector, for one of the factor.
     const uint4* vector[] = {reinterpret_cast<const uint4*>(x[quad_id()]),
                              reinterpret_cast<const uint4*>(x[quad_id() + 8])};
+    const int position = start + lane_in_quad();
+    const int left = last_ - position;
 #pragma unroll
     for (int j = 0; j < kSteps; ++j) {
-      if (j > 0 && (j % 2 == 0 || kSlabs > 1) && start + 4 * j >= last_) break;
-      const int word = start + 4 * j + lane_in_quad();
-      this->template trim<2>(word, held[j]);
+      if (ends_before(j, start)) break;
+      const int word = position - this->rotation + (j == 0 ? this->wrap(position) : 4 * j);
+      if (j == 0) this->template trim<2>(word, held[j]);
       uint4 weights[2][kWords] = {};
 #pragma unroll
       for (int i = 0; i < kWords; ++i) {
-        if (word < last_) weights[0][i] = vector[0][word * kWords + i];
-        if (word < last_ && kOctets > 1) weights[1][i] = vector[1][word * kWords + i];
+        if (4 * j < left) weights[0][i] = vector[0][word * kWords + i];
+        if (4 * j < left && kOctets > 1) weights[1][i] = vector[1][word * kWords + i];
       }
       const auto [upper, lower] = held[j];
 #pragma unroll
@@ -201,7 +212,12 @@ class TensorColumnWalk : public ColumnTile<T> {
       load(done);
     }
 #pragma unroll
-    for (int i = 0; i < 4; ++i) slab[i].put(sums, part_, this->row + 2 * i, this->row + 2 * i + 1);
+    for (int i = 0; i < 4; ++i) {
+      slab[i].for_each([&](int slot, float upper, float lower) {
+        sums.put(part_, slot, this->row + 2 * i, upper);
+        sums.put(part_, slot, this->row + 2 * i + 1, lower);
+      });
+    }
   }
 
  private:

@@ -13,14 +13,14 @@ template <class Walks>
 inline constexpr int kStoreRows = Walks::kVectors == 1 ? 1 : 4;
 
 template <class Walks, class Walker, bool kRagged, class Group>
-LOWRANK_DEVICE void down_task(const Args& args, const PhaseArgs& phase, const Group& group,
+LOWRANK_DEVICE void down_task(const Args& args, const Group& group,
                               const Vectors& vectors, const Team& team) {
   using T = typename Walks::Element;
   using Value = Sum<T>;
   constexpr int kRows = kStoreRows<Walks>;
   constexpr bool kPeriodic = kRagged && Walker::kByRows;
-  const Tiling& tiling = phase.tiling;
-  const Source source = group.source(kDown, phase.source);
+  const Tiling& tiling = args.phase[kDown].tiling;
+  const Source source = group.source(args, kDown);
   const int ranks = 1 << args.standalone_log2;
   const Task task =
       task_of<kPeriodic>(source, tiling, args.standalone() ? blockIdx.x & (ranks - 1) : blockIdx.x);
@@ -47,7 +47,8 @@ LOWRANK_DEVICE void down_task(const Args& args, const PhaseArgs& phase, const Gr
   totals.collect(team, kDown, spread);
   // In a standalone plan, a thread for each block of the cluster takes each run.
   for_each_run<kRows>(spread, round_up(totals.rows, kRows) * ranks, [&](int item) {
-    const int at = (item / kRows >> args.standalone_log2) * kRows;
+    const unsigned run = static_cast<unsigned>(item) / kRows;
+    const int at = static_cast<int>(run >> args.standalone_log2) * kRows;
     Run<Value, kRows> total = totals.total(spread.slot, at);
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
@@ -58,7 +59,7 @@ LOWRANK_DEVICE void down_task(const Args& args, const PhaseArgs& phase, const Gr
         if (args.partials_log2 == 0) value = ptx::round_to_tf32(value);
       }
     }
-    put_partials(args, team, partials, item / kRows & (ranks - 1), task.split >> tiling.peers_log2,
+    put_partials(args, team, partials, run & (ranks - 1), task.split >> tiling.peers_log2,
                  totals.row + at * task.row_step, task.row_step, totals.rows - at, total);
   });
 }
@@ -76,13 +77,13 @@ LOWRANK_DEVICE void keep(const Problem& problem, Place place, const Sum<T>* from
 }
 
 template <class Walks, class Walker, bool kRagged, class Group>
-LOWRANK_DEVICE void up_task(const Args& args, const PhaseArgs& phase, const Group& group,
+LOWRANK_DEVICE void up_task(const Args& args, const Group& group,
                             const Vectors& vectors, const Team& team) {
   using T = typename Walks::Element;
   using Value = Sum<T>;
   constexpr int kRows = kStoreRows<Walks>;
-  const Tiling& tiling = phase.tiling;
-  const Source source = group.source(kUp, phase.source);
+  const Tiling& tiling = args.phase[kUp].tiling;
+  const Source source = group.source(args, kUp);
   const Task task = task_of<kRagged>(source, tiling, blockIdx.x);
   if (LOWRANK_RARELY(task.rows <= 0)) {
     team.meet(kUp, vectors.turn);
@@ -97,8 +98,8 @@ LOWRANK_DEVICE void up_task(const Args& args, const PhaseArgs& phase, const Grou
   const Spread spread = spread_over<Walks::kVectors>(vectors, args.y.vectors_adjacent);
   const Value scale = group.scale(spread.vector);
   const int64_t corner =
-      group.y_offset + spread.vector * args.y.vector_stride + totals.row * args.y.row_stride;
-  const int64_t stride = args.y.row_stride * task.row_step;
+      group.y_offset + times(spread.vector, args.y.vector_stride) + times(totals.row, args.y.row_stride);
+  const int64_t stride = times(task.row_step, args.y.row_stride);
   if (LOWRANK_RARELY(args.has_extra[kUp])) {
     totals.stage_extra(spread, [&](int row) {
       return terms_of<T>(args.problem, group.place, row, spread.vector);
@@ -116,7 +117,7 @@ LOWRANK_DEVICE void up_task(const Args& args, const PhaseArgs& phase, const Grou
 #pragma unroll
     for (int i = 0; i < kRows; ++i) total.values[i] = total.values[i] * scale + extra.values[i];
     with_operand_type<T>(args.y.type, [&]<class Element>(Element) {
-      Element* to = static_cast<Element*>(args.y.data) + corner + at * stride;
+      Element* to = static_cast<Element*>(args.y.data) + corner + times(at, stride);
       store_run<kRows>(to, stride, totals.rows - at, total.values);
     });
   });
@@ -129,11 +130,11 @@ template <class Walks, Phase kPhase, class Group>
 LOWRANK_DEVICE void run_phase(const Args& args, const Group& group, const Team& team) {
   const Tiling& tiling = args.phase[kPhase].tiling;
   const auto run = [&]<class Walker, bool kRagged>() {
-    group.for_each_turn(team, kPhase, [&](const PhaseArgs& phase, const Vectors& vectors) {
+    group.for_each_turn(team, kPhase, [&](const Args& own, const Vectors& vectors) {
       if constexpr (kPhase == kDown) {
-        down_task<Walks, Walker, kRagged>(args, phase, group, vectors, team);
+        down_task<Walks, Walker, kRagged>(own, group, vectors, team);
       } else {
-        up_task<Walks, Walker, kRagged>(args, phase, group, vectors, team);
+        up_task<Walks, Walker, kRagged>(own, group, vectors, team);
       }
     });
   };
@@ -175,7 +176,6 @@ template <class Walks>
 __global__ __launch_bounds__(kBlocksPerSm * kThreads, 1) void indexed_kernel(
     const __grid_constant__ Args args, const __grid_constant__ PairTable table) {
   Team team(args);
-  if (team.first() == kDown) prefetch_b(args);
   run_phases<Walks>(args, IndexedGroup<typename Walks::Element>(args, table, team), team);
 }
 

@@ -12,7 +12,8 @@
 
 namespace lowrank {
 
-// A row-major tile, from the start of the word in which its rows begin.
+// A row-major tile, from the start of the word in which its rows begin. If they end within another,
+// the walk takes that one first, so that only a thread's first word can need trimming.
 template <class T, bool kRagged>
 struct RowTile {
   static constexpr bool kByRows = true;
@@ -24,18 +25,27 @@ struct RowTile {
   int begin;
   int end;
   int words;
+  int rotation;
 
   LOWRANK_DEVICE RowTile(const Source& source, const Task& task)
       : data(task.corner - (kRagged ? lead_of(task.corner) : 0)),
-        line_bytes(source.row_bytes * task.row_step),
+        line_bytes(times(task.row_step, source.row_bytes)),
         rows(task.rows),
         begin(kRagged ? lead_of(task.corner) / int{sizeof(T)} : 0),
         end(begin + task.depth),
-        words(task.depth > 0 ? static_cast<unsigned>(end + kValues - 1) / kValues : 0) {}
+        words(task.depth > 0 ? static_cast<unsigned>(end + kValues - 1) / kValues : 0),
+        rotation(kRagged && words > 1 && (end & (kValues - 1)) != 0 ? 1 : 0) {}
 
   LOWRANK_DEVICE int shift() const { return begin; }
 
-  // Clears what the words at position `word` hold of other rows.
+  // The walk's word at `position` is that less the rotation, plus this.
+  LOWRANK_DEVICE int wrap(int position) const { return kRagged && position < rotation ? words : 0; }
+
+  LOWRANK_DEVICE const char* unwrapped(int row, int position) const {
+    return ptx::opaque(data + times(row, line_bytes) + (position - rotation) * kWordBytes);
+  }
+
+  // Clears what the words number `word` hold of other rows.
   template <int kCount>
   LOWRANK_DEVICE void trim(int word, uint4* held) const {
     if (!kRagged || (word > 0 && word < words - 1)) return;
@@ -59,8 +69,8 @@ struct ColumnTile {
   int depth;  // 0 if the word is past the tile.
 
   LOWRANK_DEVICE ColumnTile(const Source& source, const Task& task, int word, int first, int every)
-      : step_bytes(source.col_bytes * every), column(first), step(every) {
-    const char* top = task.corner + first * source.col_bytes;
+      : step_bytes(times(every, source.col_bytes)), column(first), step(every) {
+    const char* top = task.corner + times(first, source.col_bytes);
     data = top - lead_of(top) + word * kWordBytes;
     row = word * kPerWord<T> - lead_of(top) / int{sizeof(T)};
     depth = row < task.rows ? task.depth : 0;

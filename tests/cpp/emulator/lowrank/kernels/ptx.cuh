@@ -82,6 +82,11 @@ const void* handle_of() {
   return reinterpret_cast<const void*>(entry_of<kFunction>(kFunction));
 }
 
+template <class T>
+T opaque(T value) {
+  return value;
+}
+
 inline uint32_t thread_number() { return emulator::position().thread; }
 
 inline uint32_t team_number() { return emulator::position().team; }

@@ -3,7 +3,7 @@
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 
 Python_add_library(_C MODULE WITH_SOABI
-  aten.cpp autograd.cpp call.cpp checks.cpp entry.cpp module.cpp ops.cpp schedule.cpp)
+  aten.cpp autograd.cpp call.cpp checks.cpp entry.cpp lora.cpp module.cpp ops.cpp schedule.cpp)
 set(libraries c10 torch_cpu torch_python)
 if(LOWRANK_CUDA)
   target_sources(_C PRIVATE cuda.cpp problem.cpp)

@@ -9,6 +9,7 @@
 #include "torch/checks.h"
 #include "torch/cuda.h"
 #include "torch/entry.h"
+#include "torch/lora.h"
 #include "torch/ops.h"
 #include "torch/schedule.h"
 
@@ -92,6 +93,12 @@ PYBIND11_MODULE(_C, module) {
   define(module, "matmul", matmul_call);
   define(module, "linear", linear_call);
   define(module, "linear_list", list_call);
+  module.def("lora_forward", [](py::handle layer, py::handle x, const py::list& names, const OptionalTensor& index) {
+    HANDLE_TH_ERRORS
+    note_distributed();
+    return lora_forward(layer, x, names, index);
+    END_HANDLE_TH_ERRORS_PYBIND
+  });
   module.def("explain", torch::wrap_pybind_function(explain));
   module.def("set_schedule", torch::wrap_pybind_function(set_schedule));
   module.def("get_schedule", get_schedule);

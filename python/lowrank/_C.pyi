@@ -1,6 +1,6 @@
 from collections.abc import Sequence
 
-from torch import Tensor, device
+from torch import Tensor, device, nn
 
 def matmul(
     A: Tensor,
@@ -71,6 +71,9 @@ def linear_list_out(
     out: Tensor,
     /,
 ) -> None: ...
+def lora_forward(
+    layer: nn.Module, x: Tensor, names: list[str], index: Tensor | None, /
+) -> Tensor | None: ...
 def explain(A: Tensor, B: Tensor, v: Tensor, device: device, /) -> str: ...
 def set_schedule(schedule: str, /) -> None: ...
 def get_schedule() -> str: ...

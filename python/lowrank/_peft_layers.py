@@ -1,43 +1,22 @@
-"""The classes that lowrank.peft swaps in.
+"""The layer that lowrank.peft swaps in. It keeps no copy of an adapter's parameters."""
 
-They hold no state: an adapter's parameters are read at every call, since hot swaps and fused
-optimizers change them behind any cache.
-"""
-
-import functools
-from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from peft.tuners.lora import LoraLayer, LoraModel
 from peft.tuners.lora.layer import Linear
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as torch_module
 
+from ._extension import extension
 from ._functional import linear
+from ._peft_batches import FusedLoraModel, TakesNames, index_of
 
 __all__ = ["REPLACEMENTS", "LoraLayer", "reason_to_skip"]
 
 _HALF = (torch.float16, torch.bfloat16)
-_LINEAR = frozenset([nn.Linear])
-_DROPOUT = frozenset([nn.Identity, nn.Dropout])
-# A captured graph reads its index for as long as it lives, which nothing here can see.
-_captured_indices: dict[int, Tensor] = {}
-
-
-def _plain_states(modules: list[nn.Module], kinds: frozenset[type]) -> list[dict[str, Any]] | None:
-    """The modules' attributes, if leaving out their calls leaves out nothing but arithmetic."""
-    states = [module.__dict__ for module in modules if type(module) in kinds]
-    for state in states:
-        if (
-            state["_forward_hooks"]
-            or state["_forward_pre_hooks"]
-            or state["_backward_hooks"]
-            or state["_backward_pre_hooks"]
-            or "forward" in state  # Accelerate's hooks, as in offloading.
-        ):
-            return None
-    return states if len(states) == len(modules) else None
+_Pairs = dict[str, tuple[Any, Any]]
 
 
 def _has_global_hooks() -> bool:
@@ -49,104 +28,82 @@ def _has_global_hooks() -> bool:
     )
 
 
-def _make_index(names: tuple[str, ...], device: torch.device) -> tuple[list[str], Tensor]:
-    unique = list(dict.fromkeys(names))
-    return unique, torch.tensor(
-        [unique.index(name) for name in names], dtype=torch.int32, device=device
+def _is_plain(module: nn.Module, kind: type) -> bool:
+    """Whether leaving out the module's call leaves out only that class's arithmetic."""
+    return type(module) is kind and not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in module.__dict__  # Accelerate's hooks, as in offloading.
     )
 
 
-@functools.lru_cache(maxsize=256)
-def _cached_index(names: tuple[str, ...], device: torch.device) -> tuple[list[str], Tensor]:
-    with torch.inference_mode(False):
-        return _make_index(names, device)
+def _does_nothing(dropout: nn.Module) -> bool:
+    return _is_plain(dropout, nn.Identity) or (
+        _is_plain(dropout, nn.Dropout) and not dropout.training
+    )
 
 
-def _index_of(names: Sequence[str], device: torch.device) -> tuple[list[str], Tensor]:
-    """The adapters of a batch and each row's place among them, built once for all layers."""
-    if torch.compiler.is_compiling():
-        return _make_index(tuple(names), device)
-    unique, index = _cached_index(tuple(names), device)
-    if index.is_cuda and torch.cuda.is_current_stream_capturing():
-        _captured_indices[id(index)] = index
-    return unique, index
-
-
-class FusedLinear(Linear):
+class FusedLinear(TakesNames, Linear):
     """PEFT's LoRA layer, with one launch for an adapter or for a whole mixed batch.
 
-    It reads the modules' dictionaries directly: ModuleDict, Module.__getattr__ and PEFT's
-    properties would together take several times as long as the launch.
+    A call goes to the first that takes it: the extension, which takes only the usual call but is
+    several times quicker about it; the methods here; PEFT.
     """
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        names = kwargs.get("adapter_names")
-        unusual = args or len(kwargs) > ("adapter_names" in kwargs)
+        names = kwargs.pop("adapter_names", self.batch_names)
+        unusual = args or kwargs or self._disable_adapters or self.merged_adapters
         result = None
-        if not (unusual or self._disable_adapters or self.merged_adapters or _has_global_hooks()):
-            result = self._active(x) if names is None else self._mixed(x, names)
-        return super().forward(x, *args, **kwargs) if result is None else result
-
-    def _weights(self, names: list[str], x: Tensor) -> tuple[list[Any], list[Any]] | None:
-        """Each adapter's A and B in turn, and their biases. None if any needs PEFT's code."""
-        ups, downs = self._modules["lora_B"]._modules, self._modules["lora_A"]._modules
-        states = _plain_states(
-            [part for name in names for part in (ups[name], downs[name])], _LINEAR
-        )
-        if not states or (self.lora_variant and any(name in self.lora_variant for name in names)):
-            return None
-        parameters = [state["_parameters"] for state in states]
-        try:
-            weights = [own["weight"] for own in parameters]
-            biases = [own["bias"] for own in parameters]
-        except KeyError:  # FSDP keeps them as plain attributes.
-            return None
-        dtype, *others = {weight.dtype for weight in weights}
-        if others or not (dtype == x.dtype or (dtype == torch.float32 and x.dtype in _HALF)):
-            return None
-        return weights, biases
-
-    def _active(self, x: Tensor) -> Tensor | None:
-        held = self._modules["lora_A"]._modules
-        names = [name for name in self.active_adapters if name in held]
-        found = self._weights(names, x)
-        if found is None or any(bias is not None for bias in found[1][1::2]):
-            return None
-        weights, biases = found
-        result = self._modules["base_layer"](x)
-        for i, name in enumerate(names):
-            scale, bias = self.scaling[name], biases[2 * i]
-            inputs = x if self._is_without_dropout([name]) else self.lora_dropout[name](x)
-            bias = None if bias is None else bias * scale
-            result = _add_to(result, inputs, weights[2 * i], weights[2 * i + 1], bias, scale, None)
+        if not (unusual or _has_global_hooks()):
+            if names is None:
+                result = self._fused(x, list(self.active_adapters), None)
+            elif x.dim() > 1 and 0 < len(names) == x.shape[0]:
+                result = self._fused(x, *index_of(names, x))
+        if result is None:
+            return super().forward(x, *args, adapter_names=names, **kwargs)
         return result
 
-    def _is_without_dropout(self, names: list[str]) -> bool:
-        dropouts = self._modules["lora_dropout"]._modules
-        states = _plain_states([dropouts[name] for name in names], _DROPOUT)
-        return states is not None and not [s for s in states if s["training"] and "p" in s]
+    def _fused(self, x: Tensor, names: list[str], index: Tensor | None) -> Tensor | None:
+        if self.lora_variant and any(name in self.lora_variant for name in names):
+            return None
+        result = None if is_dynamo_compiling() else extension.lora_forward(self, x, names, index)
+        if result is not None:
+            return result
+        pairs = self._pairs(x, names)
+        if not pairs:
+            return None
+        return self._active(x, pairs) if index is None else self._mixed(x, pairs, names, index)
 
-    def _mixed(self, x: Tensor, names: Sequence[str]) -> Tensor | None:
-        if x.dim() < 2 or len(names) != x.shape[0] or not names:
-            return None
-        unique, index = _index_of(names, x.device)
-        held = self._modules["lora_A"]._modules
-        present = [name for name in unique if name in held]
-        found = self._weights(present, x)
-        if (
-            found is None
-            or [b for b in found[1] if b is not None]
-            or not self._is_without_dropout(present)
-        ):
-            return None
-        ups, downs = found[0][::2], found[0][1::2]
-        if len(present) < len(unique):
-            for slot in [slot for slot, name in enumerate(unique) if name not in held]:
-                ups.insert(slot, None)
-                downs.insert(slot, None)
-        scaling = self.scaling
-        scales = [scaling.get(name, 0.0) for name in unique]
-        return _add_to(self._modules["base_layer"](x), x, ups, downs, None, scales, index)
+    def _pairs(self, x: Tensor, names: list[str]) -> _Pairs | None:
+        """The up and down modules of the adapters that are here. None if any needs PEFT's code."""
+        ups, downs = self.lora_B, self.lora_A
+        pairs = {name: (ups[name], downs[name]) for name in names if name in downs}
+        for up, down in pairs.values():
+            if not (_is_plain(up, nn.Linear) and _is_plain(down, nn.Linear) and down.bias is None):
+                return None
+        dtypes = {part.weight.dtype for pair in pairs.values() for part in pair}
+        fits = dtypes == {x.dtype} or (dtypes == {torch.float32} and x.dtype in _HALF)
+        return pairs if fits else None
+
+    def _active(self, x: Tensor, pairs: _Pairs) -> Tensor:
+        result = self.base_layer(x)
+        for name, (up, down) in pairs.items():
+            scale = self.scaling[name]
+            bias = None if up.bias is None else up.bias * scale
+            inputs = self.lora_dropout[name](x)
+            result = _add_to(result, inputs, up.weight, down.weight, bias, scale, None)
+        return result
+
+    def _mixed(self, x: Tensor, pairs: _Pairs, names: list[str], index: Tensor) -> Tensor | None:
+        for name, (up, _) in pairs.items():
+            if up.bias is not None or not _does_nothing(self.lora_dropout[name]):
+                return None
+        ups = [pairs[name][0].weight if name in pairs else None for name in names]
+        downs = [pairs[name][1].weight if name in pairs else None for name in names]
+        scales = [self.scaling.get(name, 0.0) for name in names]
+        return _add_to(self.base_layer(x), x, ups, downs, None, scales, index)
 
 
 def _add_to(
@@ -159,39 +116,6 @@ def _add_to(
     else:
         total = result + linear(x, A, B, bias, scale=scale, index=index)
     return total if total.dtype == dtype else total.to(dtype)
-
-
-class _WithoutAdapterParts:
-    """A LoraModel whose modules() leaves out the adapters' own lora_A, lora_B and dropout."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
-        self._found = list(dict.fromkeys(self._walk(model, [])))
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._model, name)
-
-    def modules(self) -> Iterator[nn.Module]:
-        return iter(self._found)
-
-    @classmethod
-    def _walk(cls, module: nn.Module, found: list[nn.Module]) -> list[nn.Module]:
-        found.append(module)
-        children = module._modules
-        for child in [children["base_layer"]] if type(module) is FusedLinear else children.values():
-            if child is not None:
-                cls._walk(child, found)
-        return found
-
-
-class FusedLoraModel(LoraModel):
-    """To hand out ``adapter_names``, PEFT walks every module twice a step. With eight adapters
-    nine in ten are the adapters' own parts, so its code is given a walk without them."""
-
-    def _enable_peft_forward_hooks(self, *args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("adapter_names") is None:
-            return super()._enable_peft_forward_hooks(*args, **kwargs)
-        return LoraModel._enable_peft_forward_hooks(_WithoutAdapterParts(self), *args, **kwargs)
 
 
 REPLACEMENTS: dict[type, type] = {Linear: FusedLinear, LoraModel: FusedLoraModel}

@@ -75,16 +75,24 @@ class Twins:
         assert_near(*self.both(lambda model: model(self.ids, **options).logits), tolerance)
 
 
-@pytest.fixture
-def calls(monkeypatch):
-    """Whether each of our products had an index."""
+@pytest.fixture(params=["extension", "python"])
+def calls(request, monkeypatch):
+    """Whether each of our products had an index. The extension and the Python must take the same."""
     seen = []
+    lora_forward = _peft_layers.extension.lora_forward
 
-    def record(*args, **kwargs):
+    def record_python(*args, **kwargs):
         seen.append(kwargs["index"] is not None)
         return lowrank.linear(*args, **kwargs)
 
-    monkeypatch.setattr(_peft_layers, "linear", record)
+    def record_extension(layer, x, names, index):
+        result = lora_forward(layer, x, names, index) if request.param == "extension" else None
+        if result is not None:
+            seen.extend([True] if index is not None else [False for n in names if n in layer.lora_A])
+        return result
+
+    monkeypatch.setattr(_peft_layers, "linear", record_python)
+    monkeypatch.setattr(_peft_layers.extension, "lora_forward", record_extension)
     return seen
 
 
@@ -243,9 +251,49 @@ def test_accelerate_hooks_and_later_layers(device, calls):
 
 
 def test_compiled_model(device):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph.code)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
     twins = Twins(device)
-    twins.ours = torch.compile(twins.ours, backend="aot_eager", fullgraph=True)
+    twins.add_adapters()
+    twins.ours = torch.compile(twins.ours, backend=backend, fullgraph=True)
     twins.assert_same_logits(use_cache=False)
+    assert graphs[0].count("ops.lowrank.linear(") == 14
+
+
+def test_the_extension_takes_only_the_usual_call(device):
+    twins = Twins(device, lora_dropout=0.5)
+    layer, reference = twins.both(lambda model: model.get_submodule(twins.report.changed[0]))
+    x = torch.randn(3, 32, device=device)
+
+    def call():
+        return _peft_layers.extension.lora_forward(layer, x, ["absent", "default"], None)
+
+    assert_near(call(), reference(x), 1e-5)
+    with torch.autocast(device):
+        assert call() is None
+    for part in (layer.lora_A, layer.lora_B, layer.lora_dropout):
+        for kind in ("forward", "forward_pre", "full_backward", "full_backward_pre"):
+            with getattr(part["default"], f"register_{kind}_hook")(lambda *hook: None):
+                assert call() is None
+    # The base layer's output may have another dtype than its input.
+    for each in (layer, reference):
+        each.base_layer.register_forward_hook(lambda *hook: hook[2].double())
+    assert call().dtype == torch.float64
+    assert_near(call(), reference(x), 1e-5)
+    layer.train()
+    assert call() is None
+
+
+def test_a_failed_mixed_batch_leaves_no_names_behind(device):
+    twins = Twins(device)
+    twins.add_adapters()
+    with pytest.raises(ValueError, match="adapter_names"):
+        twins.ours(twins.ids, adapter_names=NAMES[:3])
+    twins.assert_same_logits()
 
 
 @needs_gpu

@@ -169,9 +169,10 @@ def measure(case: Case, thorough: bool, compiled: bool = False) -> dict[str, Any
         tuned = torch.compile(eager, dynamic=False, options={"coordinate_descent_tuning": True})
         row["compiled"] = timing.graph_us(tuned, sets)
         if case.kind != "small":
-            row["backend"] = timing.graph_us(
-                torch.compile(eager, dynamic=False, backend="lowrank"), sets
-            )
+            for name, backend in (("inductor", "inductor"), ("backend", "lowrank")):
+                torch.compiler.reset()
+                function = torch.compile(eager, dynamic=False, backend=backend)
+                row[name] = timing.graph_us(function, sets)
     if thorough:
         row["warm"] = timing.graph_us(ours, sets[:1])
         lowrank.set_schedule("fused")

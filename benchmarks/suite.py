@@ -48,6 +48,7 @@ COLUMNS = [
     "kernel",
     "eager",
     "compiled",
+    "inductor",
     "backend",
     "cold",
     "floor",

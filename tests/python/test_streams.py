@@ -24,8 +24,9 @@ def captured(function):
 
 @each_dtype
 @pytest.mark.parametrize("vectors", [(), (4,)])
-def test_same_bits_under_either_schedule_eager_or_captured(dtype, vectors):
-    operands = randn((3000, 41), (41, 5000), (5000, *vectors), device="cuda", dtype=dtype)
+@pytest.mark.parametrize("m", [100, 5000, 30000])
+def test_same_bits_under_either_schedule_eager_or_captured(dtype, vectors, m):
+    operands = randn((3000, 41), (41, m), (m, *vectors), device="cuda", dtype=dtype)
     first = lowrank.matmul(*operands)
     for schedule in ("fused", "chained", "auto"):
         lowrank.set_schedule(schedule)
@@ -42,6 +43,13 @@ def test_auto_is_fused_eagerly_and_chained_under_capture():
     assert "schedule: chained" in plan
 
 
+def test_small_factors_take_one_plain_launch_on_hopper(schedule):
+    plan = lowrank.explain(*exact_problem(512, 8, 512)[0])
+    if torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("clusters need sm_90")
+    assert "schedule: one plain launch" in plan and "scratch: 0 bytes" in plan
+
+
 def test_extra_memory_is_of_the_order_of_k():
     operands, expected = exact_problem(50000, 100, 40000)
     out = torch.empty_like(expected)
@@ -53,9 +61,10 @@ def test_extra_memory_is_of_the_order_of_k():
 
 
 @pytest.mark.parametrize("threads", [False, True])
-def test_two_streams_share_no_state(schedule, threads):
+@pytest.mark.parametrize("m", [512, 20000], ids=["one launch", "two phases"])
+def test_two_streams_share_no_state(schedule, threads, m):
     calls = 10_000
-    problems = [exact_problem(512, 32, 2048) for _ in range(2)]
+    problems = [exact_problem(512, 32, m) for _ in range(2)]
     streams = [torch.cuda.Stream() for _ in problems]
     results = [torch.empty(calls, 512, device="cuda") for _ in problems]
     torch.cuda.synchronize()
@@ -104,9 +113,8 @@ def test_no_call_synchronizes():
 
 
 @pytest.mark.parametrize("capture", [False, True])
-@pytest.mark.parametrize("vectors", [(), (3,)])
-def test_each_call_sees_what_the_kernel_before_it_wrote(schedule, capture, vectors):
-    size = 16 if vectors else 256
+@pytest.mark.parametrize(("size", "vectors"), [(16, (3,)), (64, ()), (256, ()), (1024, ())])
+def test_each_call_sees_what_the_kernel_before_it_wrote(schedule, capture, size, vectors):
     identity = torch.eye(size, device="cuda")
     shift = identity.roll(1, 0)
     start = torch.rand(size, *vectors, device="cuda")

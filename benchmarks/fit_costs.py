@@ -37,10 +37,15 @@ def print_problems(count: int, seed: int) -> None:
         vectors = draw.choice([1, 1, size(2, 16, False), size(2, 16, False), size(4, 64, False)])
         layout = draw.choice([0, 0, 1, 2, 3]) | draw.choice([0, 4])
         pairs = 0
-        if draw.random() < 0.15:
+        if draw.random() < 0.35:  # A layer of a language model.
+            n, m = (512 * size(1, 28, False) for _ in range(2))
+            k = draw.choice([2 ** draw.randint(3, 11), size(8, 2048, True), size(200, 2048, False)])
+            vectors, layout = draw.choice([1, size(2, 16, False)]), draw.choice([4, 4, 4, 7, 0])
+            factor_type, vector_type = draw.choice([(1, 1), (1, 1), (1, 1), (0, 0), (0, 1)])
+        elif draw.random() < 0.25:
             n, m, k = size(512, 12000, True), size(512, 12000, True), size(8, 64, True)
             vectors, layout = size(1, 512, False), 4
-            pairs, vector_type = size(1, min(vectors, 48), False), 1
+            pairs, vector_type = draw.choice([min(vectors, 48), size(1, min(vectors, 48), False)]), 1
         elif vectors == 1 and draw.random() < 0.1:
             factor_type = vector_type = 3
         print(n, k, m, vectors, factor_type, vector_type, layout, pairs)
@@ -66,10 +71,10 @@ def fit(problems: list[list[tuple[float, np.ndarray]]]) -> tuple[np.ndarray, lis
     for _ in range(30):
         left, right = [], []
         for t, x, extra in zip(times, terms, emphasis, strict=True):
-            weight = extra * (t.min() / t) ** 3 / math.sqrt(t.min())
+            weight = extra * (t.min() / t) ** 3 / t.min()
             share = weight**2 / (weight**2).sum()
-            left.append((x - 0.8 * share @ x) * weight[:, None])
-            right.append((t - 0.8 * share @ t) * weight)
+            left.append((x - 0.9 * share @ x) * weight[:, None])
+            right.append((t - 0.9 * share @ t) * weight)
         weights = solve(np.concatenate(left), np.concatenate(right))
         losses = []
         for t, x, extra in zip(times, terms, emphasis, strict=True):

@@ -141,7 +141,7 @@ class Bench {
 
   // In each menu, from the planner's own choice. What it thinks far worse than that is not timed.
   void search(const Shape& shape, const Measure& measure) const {
-    constexpr double kMostRatio = 1.6;
+    constexpr double kMostRatio = 1.3;
     const Device& device = target_.device;
     const std::optional<Choice> planned = best_choice(shape, device);
     if (!planned) return;
@@ -150,11 +150,12 @@ class Bench {
       Offer start = best_offer(shape, device, menu);
       const double most = kMostRatio * std::exchange(start.microseconds, measure(start.choice, "tiles"));
       if (start.microseconds > kMostRatio * best.microseconds) continue;
-      const Offer found = descend(menu, start, [&](const Choice& choice) {
+      const auto cost = [&](const Choice& choice) {
         const std::optional<Plan> plan = plan_of(shape, device, choice);
         const bool hopeful = plan && kernel_microseconds(shape, device, *plan) < most;
         return hopeful ? measure(choice, "tiles") : Offer{}.microseconds;
-      });
+      };
+      const Offer found = descend(menu, descend(menu, start, cost), cost);
       best = std::ranges::min(best, found, {}, &Offer::microseconds);
     }
     measure(best.choice, "fused");

@@ -14,7 +14,7 @@ constexpr int kMaxPeers = kWarps;  // As many parts as a tile's sums can have.
 constexpr int kLeastSegmentBytes = 128;
 
 Family tiled_family(const Shape& shape, const Device& device, int group) {
-  if (group == 1 && !shape.indexed) return Family::kShuffle;
+  if (group == 1) return Family::kShuffle;
   const bool half = size_of(shape.factor_type) == 2;
   return half && device.has_tensor_cores() ? Family::kTensorCore : Family::kRegisterTile;
 }
@@ -33,9 +33,10 @@ std::vector<int> group_sizes(const Shape& shape, const Device& device) {
   };
   std::vector<int> sizes{even(most)};
   if (most > kFewVectors && shape.vectors > most / 2) sizes.push_back(even(most / 2));
-  const int64_t elements = (shape.n + shape.m) * shape.k;
-  if (!shape.indexed && shape.vectors > 1 &&
-      elements <= kMostRereadBytes / size_of(shape.factor_type) / shape.vectors) {
+  const int64_t rereads = shape.vectors - std::max<int64_t>(1, shape.pairs);
+  const int64_t elements = std::max<int64_t>(1, (shape.n + shape.m) * shape.k);
+  if (shape.vectors > 1 && shape.vectors <= kMostVectors &&
+      rereads <= kMostRereadBytes / size_of(shape.factor_type) / elements) {
     sizes.push_back(1);
   }
   return sizes;
@@ -135,7 +136,7 @@ Plan grouped_plan(const Shape& shape, Family family, int group, int partials) {
   plan.partials_log2 = floor_log2(partials);
   plan.scratch_bytes =
       shape.batch * shape.vectors * partials * plan.rank_pitch * sum_size_of(shape.factor_type);
-  if (!shape.indexed) {
+  if (!shape.indexed || family == Family::kShuffle) {
     plan.grid_y = static_cast<int>(ceil_div<int64_t>(shape.vectors, group));
     plan.grid_z = shape.batch;
     return plan;

@@ -66,31 +66,36 @@ std::array<double, kPhaseTerms> phase_terms(const Shape& shape, const Device& de
   const double stride_bytes = real(shape.factor[phase].line_stride * size_of(shape.factor_type));
   const bool whole_lines = line_bytes >= stride_bytes && tiling.period_log2 == 0;
   const double megabytes = blocks * tile_bytes / kMegabyte;
+  const double grid = real(plan.blocks(phase)) * plan.grid_y * real(plan.grid_z);
+  const auto only_if = [](bool condition, double term) { return condition ? term : 0; };
   return {
-      blocks / device.sms,
-      real(plan.blocks(phase)) * plan.grid_y * real(plan.grid_z) / device.sms,  // With the idle ones.
+      grid / device.sms,  // With the idle blocks.
+      std::sqrt(blocks / device.sms),
       waves - 1,
-      per_sm - 1,
+      // The factor's bytes. One SM draws about three times its share of the bandwidth at most.
       per_sm * tile_bytes * device.sms / kMegabyte,
-      // One SM draws about three times its share of the bandwidth at most.
       std::max(0.0, per_sm * tile_bytes * device.sms / kMegabyte / 3 - megabytes),
-      whole_lines ? 0 : megabytes * 32 / std::max(32.0, line_bytes),
+      only_if(!whole_lines, megabytes * 32 / std::max(32.0, line_bytes)),
+      only_if(!whole_lines && line_bytes < 4 * kLineBytes, megabytes),
+      // The walk's instructions.
       waves * real(work.rounds - 1),
       waves * words,
-      per_sm * words,
+      std::ceil(blocks / device.sms) * words,
+      only_if(blocks <= device.sms, words),
       waves * real(work.steps),
-      per_sm * real(work.steps),
+      only_if(tiling.walk == Walk::kFewRows, waves),
+      only_if(tiling.walk == Walk::kColumns, waves),
+      only_if(tiling.walk == Walk::kColumns, per_sm * words),
+      only_if(tiling.ragged, waves),
+      only_if(tiling.ragged, per_sm * words),
+      // The vectors, the sums and the peers.
       per_sm * vector_bytes * device.sms / kMegabyte,
-      blocks * vector_bytes / kMegabyte,
-      scattered ? waves * vector_words : 0,
-      scattered ? per_sm * vector_words : 0,
+      only_if(scattered, waves * vector_words),
       waves * stores,
       waves * stores * tiling.parts_log2,
-      tiling.peers_log2 > 0 ? waves : 0,
-      tiling.peers_log2 > 0 ? waves * stores : 0,
+      only_if(tiling.peers_log2 > 0, waves * stores),
       waves * tiling.peers_log2,
-      std::ceil(blocks / device.sms) * words,
-      tiling.ragged ? waves : 0,
+      only_if(tiling.peers_log2 > 1, blocks / device.sms),
   };
 }
 
@@ -103,24 +108,25 @@ CostTerms cost_terms(const Shape& shape, const Device& device, const Plan& plan)
   const double held = std::min<double>(
       up.tile_bytes, words_in_flight(plan.family, shape.indexed) * kThreads * kWordBytes);
   const double a_bytes = up.blocks * up.tile_bytes;
+  const double b_bytes = down.blocks * down.tile_bytes;
   const double distinct = real(shape.indexed ? std::min(shape.pairs, shape.vectors) : shape.batch);
-  const double factor_bytes = distinct * real(shape.factor_bytes(kDown) + shape.factor_bytes(kUp));
+  // The share of the up phase's blocks that find room while the down phase runs.
+  const double early = std::clamp((slots - down.blocks) / up.blocks, 0.0, 1.0);
   CostTerms terms{
       1,
-      factor_bytes / kMegabyte,
-      (down.blocks * down.tile_bytes + a_bytes) / kMegabyte,  // With what L2 serves again.
+      distinct * real(shape.factor_bytes(kDown) + shape.factor_bytes(kUp)) / kMegabyte,
+      (a_bytes + b_bytes) / kMegabyte,  // With what L2 serves again.
       // What of A is not on its way while B X is awaited.
       std::min(4.0, (a_bytes - std::min(up.blocks, slots) * held) / kMegabyte),
-      // Blocks of the up phase that find no room until the down phase ends.
-      std::clamp((down.blocks + up.blocks - slots) / up.blocks, 0.0, 1.0),
+      // What is, and so delays a large B.
+      std::max(0.0, std::min(b_bytes, early * up.blocks * held) / kMegabyte - 4),
+      early,
+      // The SMs of a cluster share one way to L2.
+      plan.standalone ? real(shape.factor_bytes(kDown)) / kMegabyte : 0,
+      plan.cluster_log2 == kMaxClusterLog2 ? 1.0 : 0.0,
+      plan.partials_log2 > 0 ? 1.0 : 0.0,
       real(plan.gather_log2),
       shape.indexed ? 1.0 : 0.0,
-      plan.partials_log2 > 0 ? 1.0 : 0.0,
-      // What each block of a standalone plan receives, and sends.
-      plan.standalone ? real(plan.group * shape.k << plan.partials_log2) / 1000 : 0,
-      real(plan.cluster_log2),
-      // Shared memory is taken from L1, which holds the loads in flight.
-      factor_bytes / kMegabyte * plan.shared_bytes / device.shared_per_sm,
   };
   std::ranges::copy(phase_terms(shape, device, plan, kDown), terms.end() - 2 * kPhaseTerms);
   std::ranges::copy(phase_terms(shape, device, plan, kUp), terms.end() - kPhaseTerms);

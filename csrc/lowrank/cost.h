@@ -8,7 +8,7 @@
 
 namespace lowrank {
 
-inline constexpr size_t kPhaseTerms = 23;
+inline constexpr size_t kPhaseTerms = 24;
 using CostTerms = std::array<double, 2 * kPhaseTerms + 11>;
 
 // For the tiled kernel. Each of its families has two sets of weights, the second for standalone plans.

@@ -10,6 +10,24 @@ namespace {
 
 constexpr int64_t kMaxGridZ = 65535;
 
+template <DType kType>
+const Kernel& kernel_of_type(const Shape& shape, const Plan& plan) {
+  return shape.indexed ? instance<kType, true>(shape, plan) : instance<kType, false>(shape, plan);
+}
+
+const Kernel& kernel_for(const Shape& shape, const Plan& plan) {
+  switch (shape.factor_type) {
+    case DType::kFloat32:
+      return kernel_of_type<DType::kFloat32>(shape, plan);
+    case DType::kBFloat16:
+      return kernel_of_type<DType::kBFloat16>(shape, plan);
+    case DType::kFloat16:
+      return kernel_of_type<DType::kFloat16>(shape, plan);
+    default:
+      return kernel_of_type<DType::kFloat64>(shape, plan);
+  }
+}
+
 // Raises a kernel's limits on shared memory and on clusters, once for each device.
 cudaError_t prepare(const Kernel& kernel, const Device& device) {
   int ordinal = 0;

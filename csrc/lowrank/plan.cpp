@@ -15,8 +15,6 @@ Plan library(const char* reason) {
   return plan;
 }
 
-// Past this, cuBLAS is faster on all but the smallest factors.
-constexpr int64_t kMostVectors = 1024;
 constexpr const char* kCublasWins = "cuBLAS is faster for this many vectors";
 
 bool is_worthwhile(const Shape& shape, const Device& device, const Plan& plan) {

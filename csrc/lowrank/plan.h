@@ -21,6 +21,8 @@ inline constexpr int kWarps = kThreads / kWarpSize;
 inline constexpr int kFewVectors = 4;
 inline constexpr int kManyVectors = 8;
 inline constexpr int kTensorVectors = 16;
+// Past this many vectors in all, cuBLAS is faster on all but the smallest factors.
+inline constexpr int kMostVectors = 1024;
 // A team searches this many entries of an index.
 inline constexpr int kIndexWindow = kThreads;
 // Shared memory begins with a mailbox for each phase, and then what each team found in the index.
@@ -99,9 +101,9 @@ struct WalkShape {
 };
 
 // Half of the registers hold the factor, or a quarter where the sums of a register tile or the
-// state of an index need the room.
+// turns of an indexed group need the room.
 constexpr int words_in_flight(Family family, bool indexed) {
-  return family == Family::kRegisterTile || indexed ? 8 : 16;
+  return family == Family::kRegisterTile || (indexed && family != Family::kShuffle) ? 8 : 16;
 }
 
 constexpr WalkShape walk_shape(Walk walk, bool tensor, int words) {

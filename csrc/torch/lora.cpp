@@ -131,10 +131,14 @@ class LayerReader {
     const Handles parameters = entries(attributes, parameters_);
     for (const py::handle kind : hooks()) entries(attributes, kind);
     prefetch_entries(parameters, 2);
+    c10::SmallVector<const c10::TensorImpl*, 16> weights;
     for (const py::handle weight : entries(parameters, weight_)) {
-      if (weight && THPVariable_CheckExact(weight.ptr())) {
-        prefetch(THPVariable_Unpack(weight.ptr()).unsafeGetTensorImpl(), 3);
-      }
+      if (!weight || !THPVariable_CheckExact(weight.ptr())) continue;
+      prefetch(weights.emplace_back(THPVariable_Unpack(weight.ptr()).unsafeGetTensorImpl()), 3);
+    }
+    for (const c10::TensorImpl* weight : weights) {
+      prefetch(weight->unsafe_storage().unsafeGetStorageImpl(), 2);
+      prefetch(weight->autograd_meta(), 2);
     }
   }
 

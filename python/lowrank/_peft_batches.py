@@ -13,80 +13,96 @@ from torch import Tensor, nn
 _captured_indices: dict[int, Tensor] = {}
 
 
-def _make_index(names: tuple[str, ...], device: torch.device) -> tuple[list[str], Tensor]:
-    unique = list(dict.fromkeys(names))
-    return unique, torch.tensor(
-        [unique.index(name) for name in names], dtype=torch.int32, device=device
-    )
+def _make_index(slots: tuple[int, ...], device: torch.device) -> Tensor:
+    return torch.tensor(slots, dtype=torch.int32, device=device)
 
 
 @functools.lru_cache(maxsize=256)
-def _cached_index(names: tuple[str, ...], device: torch.device) -> tuple[list[str], Tensor]:
+def _cached_index(slots: tuple[int, ...], device: torch.device) -> Tensor:
     with torch.inference_mode(False):
-        return _make_index(names, device)
+        return _make_index(slots, device)
 
 
-def index_of(names: Sequence[str], x: Tensor) -> tuple[list[str], Tensor]:
-    """The adapters of a batch and each row's place among them, built once for all layers."""
-    if torch.compiler.is_compiling():
-        return _make_index(tuple(names), x.device)
-    unique, index = _cached_index(tuple(names), x.device)
-    if x.is_cuda and id(index) not in _captured_indices and torch.cuda.is_current_stream_capturing():
-        _captured_indices[id(index)] = index
-    return unique, index
+class Batch:
+    """The adapter of each row."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self.names = names
+        self.unique = list(dict.fromkeys(names))
+        self._slots = tuple([self.unique.index(name) for name in names])
+        self._on_gpus: dict[int, Tensor] = {}
+
+    def index_for(self, x: Tensor) -> Tensor:
+        """Each row's place in `unique`, built once for all layers and steps."""
+        if torch.compiler.is_compiling():
+            return _make_index(self._slots, x.device)
+        if not x.is_cuda:
+            return _cached_index(self._slots, x.device)
+        index = self._on_gpus.get(x.get_device())
+        if index is None:
+            index = self._on_gpus[x.get_device()] = _cached_index(self._slots, x.device)
+        if torch.cuda.is_current_stream_capturing():
+            _captured_indices[id(index)] = index
+        return index
 
 
-class TakesNames:
+class TakesBatch:
     """A LoRA layer that is given the names as an attribute, where PEFT would add a hook."""
 
-    batch_names: Sequence[str] | None = None
+    lowrank_batch: Batch | None = None
 
 
 class _StandIn(LoraLayer):
     """Is shown to PEFT in place of all such layers, and passes on the names in its hook."""
 
-    def __init__(self, layers: list[nn.Module]) -> None:
+    def __init__(self, layers: list[Any]) -> None:
         self._states = [layer.__dict__ for layer in layers]
-        self._before = [state.get("batch_names") for state in self._states]
+        self._before = [state.get("lowrank_batch") for state in self._states]
         self.lora_A: dict[str, Any] = {}
         self.lora_embedding_A: dict[str, Any] = {}
         for state in self._states:
             self.lora_A.update(state["_modules"]["lora_A"]._modules)
 
     def register_forward_pre_hook(self, hook: Callable[..., Any], with_kwargs: bool) -> "_StandIn":
-        names = hook(self, (), {})[1]["adapter_names"]
+        batch = Batch(hook(self, (), {})[1]["adapter_names"])
         for state in self._states:
-            state["batch_names"] = names
+            state["lowrank_batch"] = batch
         return self
 
     def remove(self) -> None:
-        for state, names in zip(self._states, self._before, strict=True):
-            state["batch_names"] = names
+        for state, batch in zip(self._states, self._before, strict=True):
+            state["lowrank_batch"] = batch
+
+
+@functools.cache
+def _is_from_peft(kind: type) -> bool:
+    return any(base.__module__.startswith("peft.") for base in kind.__mro__)
 
 
 class _ShortModel:
-    """A LoraModel whose modules() has the stand-in, and none of the adapters' own parts."""
+    """A LoraModel whose modules() are the stand-in and PEFT's other modules."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._others: list[nn.Module] = []
-        self._layers: list[nn.Module] = []
-        self._visit(model)
-        self.stand_in = _StandIn(self._layers)
+        layers, others = [], []
+        unseen: list[Any] = [model]
+        while unseen:
+            module = unseen.pop()
+            if isinstance(module, TakesBatch):
+                layers.append(module)
+                unseen.append(module._modules["base_layer"])
+            elif module is not None:
+                unseen += module._modules.values()
+                if _is_from_peft(type(module)):
+                    others.append(module)
+        self.stand_in = _StandIn(layers)
+        self._found = [*dict.fromkeys(others), self.stand_in]
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
 
     def modules(self) -> list[Any]:
-        return [*dict.fromkeys(self._others), self.stand_in]
-
-    def _visit(self, module: nn.Module) -> None:
-        children = module._modules
-        takes_names = isinstance(module, TakesNames)
-        (self._layers if takes_names else self._others).append(module)
-        for child in [children["base_layer"]] if takes_names else children.values():
-            if child is not None:
-                self._visit(child)
+        return self._found
 
 
 class FusedLoraModel(LoraModel):

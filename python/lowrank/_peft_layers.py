@@ -11,7 +11,7 @@ from torch.nn.modules import module as torch_module
 
 from ._extension import extension
 from ._functional import linear
-from ._peft_batches import FusedLoraModel, TakesNames, index_of
+from ._peft_batches import Batch, FusedLoraModel, TakesBatch
 
 __all__ = ["REPLACEMENTS", "LoraLayer", "reason_to_skip"]
 
@@ -45,7 +45,7 @@ def _does_nothing(dropout: nn.Module) -> bool:
     )
 
 
-class FusedLinear(TakesNames, Linear):
+class FusedLinear(TakesBatch, Linear):
     """PEFT's LoRA layer, with one launch for an adapter or for a whole mixed batch.
 
     A call goes to the first that takes it: the extension, which takes only the usual call but is
@@ -53,16 +53,17 @@ class FusedLinear(TakesNames, Linear):
     """
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        names = kwargs.pop("adapter_names", self.batch_names)
+        names = kwargs.pop("adapter_names", None)
+        batch = self.lowrank_batch if names is None else Batch(names)
         unusual = args or kwargs or self._disable_adapters or self.merged_adapters
         result = None
         if not (unusual or _has_global_hooks()):
-            if names is None:
+            if batch is None:
                 result = self._fused(x, list(self.active_adapters), None)
-            elif x.dim() > 1 and 0 < len(names) == x.shape[0]:
-                result = self._fused(x, *index_of(names, x))
+            elif x.dim() > 1 and 0 < len(batch.names) == x.shape[0]:
+                result = self._fused(x, batch.unique, batch.index_for(x))
         if result is None:
-            return super().forward(x, *args, adapter_names=names, **kwargs)
+            return super().forward(x, *args, adapter_names=batch and batch.names, **kwargs)
         return result
 
     def _fused(self, x: Tensor, names: list[str], index: Tensor | None) -> Tensor | None:

@@ -7,7 +7,7 @@ import pickle
 import lowrank
 import pytest
 import torch
-from lowrank import _peft_layers
+from lowrank import _peft_batches, _peft_layers
 from peft import LoraConfig, PeftModel, get_peft_model
 from peft.utils.hotswap import hotswap_adapter, prepare_model_for_compiled_hotswap
 from safetensors.torch import load_file
@@ -307,7 +307,7 @@ def test_a_mixed_batch_under_a_cuda_graph():
         layer(x, adapter_names=NAMES)
         with torch.cuda.graph(graph):
             y = layer(x, adapter_names=NAMES)
-        _peft_layers._cached_index.cache_clear()
+        _peft_batches._cached_index.cache_clear()
         x.normal_()
         graph.replay()
         assert_near(y, reference(x, adapter_names=NAMES), 1e-5)

@@ -1,4 +1,4 @@
-// The compiled kernels. Each element type has its own source file, so that they build in parallel.
+// The compiled kernels.
 #pragma once
 
 #include <atomic>
@@ -13,23 +13,9 @@ struct Kernel {
   mutable std::atomic<uint64_t> prepared{0};  // A bit for each device where its limit is raised.
 };
 
-const Kernel& float32_kernel(const Shape& shape, const Plan& plan);
-const Kernel& bfloat16_kernel(const Shape& shape, const Plan& plan);
-const Kernel& float16_kernel(const Shape& shape, const Plan& plan);
-const Kernel& float64_kernel(const Shape& shape, const Plan& plan);
-const Kernel& guard_kernel_entry();
+template <DType kType, bool kIndexed>
+const Kernel& instance(const Shape& shape, const Plan& plan);
 
-inline const Kernel& kernel_for(const Shape& shape, const Plan& plan) {
-  switch (shape.factor_type) {
-    case DType::kFloat32:
-      return float32_kernel(shape, plan);
-    case DType::kBFloat16:
-      return bfloat16_kernel(shape, plan);
-    case DType::kFloat16:
-      return float16_kernel(shape, plan);
-    default:
-      return float64_kernel(shape, plan);
-  }
-}
+const Kernel& guard_kernel_entry();
 
 }  // namespace lowrank

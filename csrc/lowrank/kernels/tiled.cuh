@@ -2,7 +2,7 @@
 // either or both. It lives for a few thousand cycles, so each walk gets a straight copy of it.
 #pragma once
 
-#include "lowrank/kernels/groups.cuh"
+#include "lowrank/kernels/indexed_groups.cuh"
 #include "lowrank/kernels/partials.cuh"
 #include "lowrank/kernels/reduce.cuh"
 
@@ -176,7 +176,9 @@ template <class Walks>
 __global__ __launch_bounds__(kBlocksPerSm * kThreads, 1) void indexed_kernel(
     const __grid_constant__ Args args, const __grid_constant__ PairTable table) {
   Team team(args);
-  run_phases<Walks>(args, IndexedGroup<typename Walks::Element>(args, table, team), team);
+  using T = typename Walks::Element;
+  using Group = std::conditional_t<Walks::kVectors == 1, IndexedVector<T>, IndexedGroup<T>>;
+  run_phases<Walks>(args, Group(args, table, team), team);
 }
 
 }  // namespace lowrank

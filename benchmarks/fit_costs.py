@@ -34,7 +34,7 @@ def print_problems(count: int, seed: int) -> None:
             whole and draw.random() < 0.8,
         )
         factor_type = vector_type = draw.choice([0, 0, 1, 1, 1])
-        vectors = draw.choice([1, 1, size(2, 16, False), size(2, 16, False), size(4, 64, False)])
+        vectors = draw.choice([1, 1, size(2, 16, False), size(2, 16, False), size(17, 600, False)])
         layout = draw.choice([0, 0, 1, 2, 3]) | draw.choice([0, 4])
         pairs = 0
         if draw.random() < 0.35:  # A layer of a language model.
@@ -45,8 +45,11 @@ def print_problems(count: int, seed: int) -> None:
         elif draw.random() < 0.25:
             n, m, k = size(512, 12000, True), size(512, 12000, True), size(8, 64, True)
             vectors, layout = size(1, 512, False), 4
-            pairs, vector_type = draw.choice([min(vectors, 48), size(1, min(vectors, 48), False)]), 1
-        elif vectors == 1 and draw.random() < 0.1:
+            pairs, vector_type = (
+                draw.choice([min(vectors, 48), size(1, min(vectors, 48), False)]),
+                1,
+            )
+        elif draw.random() < 0.15:
             factor_type = vector_type = 3
         print(n, k, m, vectors, factor_type, vector_type, layout, pairs)
 
@@ -73,8 +76,8 @@ def fit(problems: list[list[tuple[float, np.ndarray]]]) -> tuple[np.ndarray, lis
         for t, x, extra in zip(times, terms, emphasis, strict=True):
             weight = extra * (t.min() / t) ** 3 / t.min()
             share = weight**2 / (weight**2).sum()
-            left.append((x - 0.9 * share @ x) * weight[:, None])
-            right.append((t - 0.9 * share @ t) * weight)
+            left.append((x - 0.7 * share @ x) * weight[:, None])
+            right.append((t - 0.7 * share @ t) * weight)
         weights = solve(np.concatenate(left), np.concatenate(right))
         losses = []
         for t, x, extra in zip(times, terms, emphasis, strict=True):

@@ -148,7 +148,8 @@ class Bench {
     Offer best{*planned, measure(*planned, "planned")};
     for (const Menu& menu : menus(shape, device)) {
       Offer start = best_offer(shape, device, menu);
-      const double most = kMostRatio * std::exchange(start.microseconds, measure(start.choice, "tiles"));
+      const double most =
+          kMostRatio * std::exchange(start.microseconds, measure(start.choice, "tiles"));
       if (start.microseconds > kMostRatio * best.microseconds) continue;
       const auto cost = [&](const Choice& choice) {
         const std::optional<Plan> plan = plan_of(shape, device, choice);

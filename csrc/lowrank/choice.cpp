@@ -20,7 +20,8 @@ Family tiled_family(const Shape& shape, const Device& device, int group) {
 }
 
 // The largest group that a kernel is compiled for, and half of it, which needs less shared memory.
-// Small factors may be read again from L2 for each vector, since the kernel for one is the quickest.
+// Small factors may be read again from L2 for each vector, since the kernel for one is the
+// quickest.
 std::vector<int> group_sizes(const Shape& shape, const Device& device) {
   constexpr int64_t kMostRereadBytes = int64_t{12} << 20;
   int most = kFewVectors;
@@ -215,7 +216,8 @@ std::optional<Plan> plan_of(const Shape& shape, const Device& device, const Choi
       grouped_plan(shape, tiled_family(shape, device, choice.group), choice.group, partials);
   for (const Phase phase : {kDown, kUp}) {
     const int offset = choice.standalone && phase == kUp ? plan.shared_bytes : kHeaderBytes;
-    const std::optional<Tiling> tiling = tile(shape, device, plan, phase, choice.cut[phase], offset);
+    const std::optional<Tiling> tiling =
+        tile(shape, device, plan, phase, choice.cut[phase], offset);
     if (!tiling) return std::nullopt;
     plan.tiling[phase] = *tiling;
     plan.cluster_log2 = std::max(plan.cluster_log2, tiling->peers_log2);

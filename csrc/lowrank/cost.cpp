@@ -34,11 +34,11 @@ Load load_of(const Shape& shape, const Device& device, const Plan& plan, Phase p
   double vectors = real(shape.vectors * shape.batch) / groups;
   if (phase == kDown && (shape.x.depth_major || !shape.x.contiguous)) {
     // Interleaved vectors are all read by each group. Others come an element a sector.
-    vectors = shape.interleaved ? real(shape.x.line_stride) : vectors * 32 / size_of(shape.vector_type);
+    vectors =
+        shape.interleaved ? real(shape.x.line_stride) : vectors * 32 / size_of(shape.vector_type);
   }
-  const int weight_size = phase == kDown
-                              ? size_of(shape.vector_type)
-                              : sum_size_of(shape.factor_type) << plan.partials_log2;
+  const int weight_size = phase == kDown ? size_of(shape.vector_type)
+                                         : sum_size_of(shape.factor_type) << plan.partials_log2;
   const double rows = real(std::min<int64_t>(tiling.tile_rows, shape.rows(phase)));
   return {blocks, std::ceil(blocks / (sms * resident_blocks(device, plan))),
           std::ceil(blocks / sms), rows * tiling.segment * size_of(shape.factor_type),
@@ -54,10 +54,9 @@ std::array<double, kPhaseTerms> phase_terms(const Shape& shape, const Device& de
   const double octets = plan.group > kManyVectors              ? 2
                         : plan.family == Family::kRegisterTile ? ceil_div(plan.group, kFewVectors)
                                                                : 1;
-  const double words = real(work.words) * octets;
+  const double words = real(work.words) * octets * (shape.factor_type == DType::kFloat64 ? 2 : 1);
   const double vector_words = std::ceil(vector_bytes / (kThreads * kWordBytes));
-  const bool scattered =
-      phase == kDown ? tiling.ragged : tiling.ragged || plan.partials_log2 > 0;
+  const bool scattered = phase == kDown ? tiling.ragged : tiling.ragged || plan.partials_log2 > 0;
   const int store_rows =
       plan.family == Family::kShuffle ? kThreads : 4 * kThreads >> ceil_log2(plan.group);
   const double stores = ceil_div<int>(tiling.tile_rows, store_rows);
@@ -91,6 +90,9 @@ std::array<double, kPhaseTerms> phase_terms(const Shape& shape, const Device& de
       // The vectors, the sums and the peers.
       per_sm * vector_bytes * device.sms / kMegabyte,
       only_if(scattered, waves * vector_words),
+      // Where the vectors are columns, each row of a tile is at least a sector.
+      only_if(shape.x.depth_major,
+              blocks * (phase == kDown ? tiling.segment : tiling.tile_rows) * 32 / kMegabyte),
       waves * stores,
       waves * stores * tiling.parts_log2,
       only_if(tiling.peers_log2 > 0, waves * stores),
@@ -110,12 +112,18 @@ CostTerms cost_terms(const Shape& shape, const Device& device, const Plan& plan)
   const double a_bytes = up.blocks * up.tile_bytes;
   const double b_bytes = down.blocks * down.tile_bytes;
   const double distinct = real(shape.indexed ? std::min(shape.pairs, shape.vectors) : shape.batch);
+  const double vectors = real(shape.vectors * shape.batch);
   // The share of the up phase's blocks that find room while the down phase runs.
   const double early = std::clamp((slots - down.blocks) / up.blocks, 0.0, 1.0);
   CostTerms terms{
       1,
       distinct * real(shape.factor_bytes(kDown) + shape.factor_bytes(kUp)) / kMegabyte,
       (a_bytes + b_bytes) / kMegabyte,  // With what L2 serves again.
+      real(shape.m) * vectors * size_of(shape.vector_type) / kMegabyte,
+      real(shape.n) * vectors * size_of(shape.vector_type) / kMegabyte,
+      // Rows a period apart are stored one by one.
+      plan.tiling[kUp].period_log2 > 0 && !shape.x.depth_major ? real(shape.n) * vectors / kMegabyte
+                                                               : 0,
       // What of A is not on its way while B X is awaited.
       std::min(4.0, (a_bytes - std::min(up.blocks, slots) * held) / kMegabyte),
       // What is, and so delays a large B.
@@ -152,11 +160,11 @@ double library_microseconds(const Shape& shape) {
   // Two launches, of which a long B's is split and then summed.
   const double launches = 4.5 + 2.5 * std::min(1.0, real(shape.m) / 4096);
   if (size == 4) {  // No tensor cores, and a cast at each end for half-precision vectors.
-    return launches + megabytes / 2 + megaflops / 50 +
+    return 1.2 * (launches + megabytes / 2 + megaflops / 50) +
            (shape.vector_type == shape.factor_type ? 0 : 4);
   }
   const bool aligned = size == 8 || (shape.factor[kDown].aligned && shape.factor[kUp].aligned);
-  const double guard = shape.factor_type == DType::kFloat16 ? 2.6 : 0;
+  const double guard = shape.factor_type == DType::kFloat16 ? 2 : 0;
   return (launches + megabytes / 2.9) * (aligned ? 1 : 1.3) + guard;
 }
 

@@ -1,4 +1,4 @@
-// What a plan is expected to cost: a weighted sum of counts, fitted to timings on an H100 by
+// What a plan is expected to cost: a weighted sum of counts, fitted to timings on Hopper by
 // benchmarks/fit_costs.py. Run that again after changing a kernel or a count.
 #pragma once
 
@@ -8,10 +8,11 @@
 
 namespace lowrank {
 
-inline constexpr size_t kPhaseTerms = 24;
-using CostTerms = std::array<double, 2 * kPhaseTerms + 11>;
+inline constexpr size_t kPhaseTerms = 25;
+using CostTerms = std::array<double, 2 * kPhaseTerms + 14>;
 
-// For the tiled kernel. Each of its families has two sets of weights, the second for standalone plans.
+// For the tiled kernel. Each of its families has two sets of weights, the second for standalone
+// plans.
 int cost_model(const Plan& plan);
 CostTerms cost_terms(const Shape& shape, const Device& device, const Plan& plan);
 double kernel_microseconds(const Shape& shape, const Device& device, const Plan& plan);

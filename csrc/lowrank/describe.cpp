@@ -47,7 +47,8 @@ std::string describe(const Shape& shape, const Plan& plan, const Launches& launc
   for (int i = 0; i < launches.count; ++i) {
     const Launch& launch = launches.launch[i];
     text << "\nlaunch: " << plan.grid_z * plan.grid_y * launch.grid_x << " blocks of "
-         << launch.threads * launch.teams << " threads, " << plan.shared_bytes << " bytes of shared memory";
+         << launch.threads * launch.teams << " threads, " << plan.shared_bytes
+         << " bytes of shared memory";
     if (launch.cluster > 0) text << ", in clusters of " << launch.cluster;
   }
   text << "\nscratch: " << plan.scratch_bytes << " bytes";

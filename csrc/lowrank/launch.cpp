@@ -39,7 +39,8 @@ cudaError_t prepare(const Kernel& kernel, const Device& device) {
   error = cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                device.shared_per_block);
   if (error == cudaSuccess && device.has_clusters()) {
-    error = cudaFuncSetAttribute(kernel.function, cudaFuncAttributeNonPortableClusterSizeAllowed, 1);
+    error =
+        cudaFuncSetAttribute(kernel.function, cudaFuncAttributeNonPortableClusterSizeAllowed, 1);
   }
   if (error == cudaSuccess) kernel.prepared.fetch_or(bit, std::memory_order_release);
   return error;
@@ -58,8 +59,12 @@ void count_clusters(Device& device) {
   const bool prepared = prepare(kernel, device) == cudaSuccess;
   for (int size_log2 = 0; prepared && size_log2 <= kMaxClusterLog2; ++size_log2) {
     cudaLaunchAttribute attribute = cluster_attribute(1U << size_log2);
-    const cudaLaunchConfig_t config{dim3(1U << size_log2), dim3(kThreads),
-                                    static_cast<size_t>(device.shared_per_block), nullptr, &attribute, 1};
+    const cudaLaunchConfig_t config{dim3(1U << size_log2),
+                                    dim3(kThreads),
+                                    static_cast<size_t>(device.shared_per_block),
+                                    nullptr,
+                                    &attribute,
+                                    1};
     int count = 0;
     if (cudaOccupancyMaxActiveClusters(&count, kernel.function, &config) != cudaSuccess) break;
     device.clusters[size_log2] = count;
@@ -88,9 +93,12 @@ cudaError_t launch_grid(const Kernel& kernel, const Plan& plan, const Launch& la
   for (args.first_z = 0; args.first_z < plan.grid_z && error == cudaSuccess;
        args.first_z += kMaxGridZ) {
     const dim3 grid(launch.grid_x, plan.grid_y, std::min(kMaxGridZ, plan.grid_z - args.first_z));
-    const cudaLaunchConfig_t config{
-        grid,          dim3(launch.threads, launch.teams), static_cast<size_t>(plan.shared_bytes),
-        target.stream, attributes.data(),    count};
+    const cudaLaunchConfig_t config{grid,
+                                    dim3(launch.threads, launch.teams),
+                                    static_cast<size_t>(plan.shared_bytes),
+                                    target.stream,
+                                    attributes.data(),
+                                    count};
     error = cudaLaunchKernelExC(&config, kernel.function, parameters.data());
   }
   if (error != cudaSuccess) cudaGetLastError();  // The caller has it now.

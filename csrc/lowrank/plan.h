@@ -181,9 +181,9 @@ struct Plan {
   uint8_t partials_log2 = 0;  // The parts of B X that the down phase leaves.
   uint8_t gather_log2 = 0;    // Lanes that share the summing of one word of those.
   uint8_t copies_log2 = 0;    // Blocks that share the vectors of one pair.
-  int group = 1;            // The most vectors that a task multiplies at once.
-  int rank_pitch = 0;       // Elements from one vector of B X to the next.
-  int prefetch_bytes = 0;   // Of B, which the down phase asks L2 for before all else.
+  int group = 1;              // The most vectors that a task multiplies at once.
+  int rank_pitch = 0;         // Elements from one vector of B X to the next.
+  int prefetch_bytes = 0;     // Of B, which the down phase asks L2 for before all else.
   int partials_offset = 0;
   // Two kernels share an SM only if the driver gives both the same division of L1, so both phases
   // ask for the larger amount.
@@ -194,6 +194,8 @@ struct Plan {
   int64_t scratch_bytes = 0;
   Packing packing;
   const char* reason = "";  // Why the family is kLibrary.
+
+  constexpr bool has_clusters() const { return standalone || cluster_log2 > 0; }
 
   // Along x, in the chained schedule's launch for a phase, or in a standalone plan's only one.
   constexpr int blocks(Phase phase) const {

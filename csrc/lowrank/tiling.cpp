@@ -165,9 +165,8 @@ std::optional<Tiling> tile(const Shape& shape, const Device& device, const Plan&
 int shared_end(const Shape& shape, const Plan& plan, const Tiling& tiling) {
   // The last part holds what the epilogue combines with the total.
   const int own = tiling.sums_pitch << tiling.parts_log2;
-  const int rest = tiling.peers_log2 == 0
-                       ? tiling.sums_pitch
-                       : ((1 << tiling.peers_log2) + 1) * tiling.shares_pitch();
+  const int rest = tiling.peers_log2 == 0 ? tiling.sums_pitch
+                                          : ((1 << tiling.peers_log2) + 1) * tiling.shares_pitch();
   return tiling.sums_offset + plan.group * (own + rest) * sum_size_of(shape.factor_type);
 }
 

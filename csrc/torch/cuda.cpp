@@ -90,22 +90,30 @@ Result library_product(const Call& call, const Target& target, const Tensor& out
   return result;
 }
 
+// False if the planner leaves the problem to cuBLAS.
+bool launch_planned(const Problem& problem, const Shape& shape, Target target) {
+  const Plan& plan = cached_plan(shape, target.device);
+  if (plan.family == Family::kLibrary) return false;
+  // The allocator frees in stream order, so this may go as soon as the launch is queued.
+  const c10::DataPtr scratch = c10::cuda::CUDACachingAllocator::get()->allocate(plan.scratch_bytes);
+  target.scratch = scratch.get();
+  const cudaError_t error = launch(problem, shape, plan, target);
+  // A context with a few of the GPU's SMs may have no room for a cluster.
+  if (error != cudaSuccess && plan.has_clusters()) {
+    target.device.clusters = {};
+    return launch_planned(problem, shape, target);
+  }
+  check_cuda(error);
+  return true;
+}
+
 Result planned_product(const Call& call, const Tensor& out) {
-  Target target = target_on(call.x.device().index());
+  const Target target = target_on(call.x.device().index());
   Result result{out.defined() ? out : allocate(call, false),
                 call.keep ? allocate(call, true) : Tensor()};
   BoundProblem bound;
-  if (bind(call, result, bound)) {
-    const Shape shape = shape_of(bound.problem);
-    const Plan& plan = cached_plan(shape, target.device);
-    if (plan.family != Family::kLibrary) {
-      // The allocator frees in stream order, so this may go as soon as the launch is queued.
-      const c10::DataPtr scratch =
-          c10::cuda::CUDACachingAllocator::get()->allocate(plan.scratch_bytes);
-      target.scratch = scratch.get();
-      check_cuda(launch(bound.problem, shape, plan, target));
-      return result;
-    }
+  if (bind(call, result, bound) && launch_planned(bound.problem, shape_of(bound.problem), target)) {
+    return result;
   }
   result = {};
   return library_product(call, target, out);

@@ -2,6 +2,7 @@
 
 #include <ATen/PythonTorchFunctionTLS.h>
 #include <ATen/autocast_mode.h>
+#include <ATen/ops/linear.h>
 #include <pybind11/gil_safe_call_once.h>
 #include <torch/csrc/autograd/python_variable.h>
 
@@ -65,6 +66,11 @@ Tensor plain_tensor(py::handle object) {
                                                         : Tensor();
 }
 
+struct Linear {
+  Tensor weight;
+  Tensor bias;
+};
+
 // As list_call() takes them.
 struct Adapters {
   c10::SmallVector<Tensor, 8> ups;
@@ -76,6 +82,15 @@ struct Adapters {
 class LayerReader {
  public:
   py::handle base_layer(py::handle layer) const { return entry(children(layer), base_layer_); }
+
+  // The weight is undefined unless the module's call is only F.linear. FSDP keeps the parameters as
+  // plain attributes, and then they are not found.
+  Linear plain_linear(py::handle module) const {
+    const py::handle parameters = entry(plain_attributes(module, linear_), parameters_);
+    const py::handle bias = entry(parameters, bias_);
+    if (!bias.is_none() && !plain_tensor(bias).defined()) return {};
+    return {plain_tensor(entry(parameters, weight_)), plain_tensor(bias)};
+  }
 
   std::optional<Adapters> adapters(py::handle layer, const py::list& names) const {
     const py::handle parts = children(layer);
@@ -154,10 +169,9 @@ class LayerReader {
     return hooked || entry(attributes, forward_) ? nullptr : attributes;
   }
 
-  // FSDP keeps the weights as plain attributes, and then they are not found.
   Tensor weight_of(py::handle module) const {
-    const py::handle parameters = entry(plain_attributes(module, linear_), parameters_);
-    return entry(parameters, bias_).is_none() ? plain_tensor(entry(parameters, weight_)) : Tensor();
+    Linear linear = plain_linear(module);
+    return linear.bias.defined() ? Tensor() : std::move(linear.weight);
   }
 
   bool does_nothing(py::handle dropout) const {
@@ -188,8 +202,8 @@ bool kernels_take(at::ScalarType factors, at::ScalarType x) {
 }
 
 // `add` may be undefined.
-Tensor add_products(Tensor add, const Tensor& x, const Adapters& found, const OptionalTensor& index) {
-  const py::gil_scoped_release no_gil;
+Tensor add_products(Tensor add, const Tensor& x, const Adapters& found,
+                    const OptionalTensor& index) {
   if (index) {
     return apply(list_call(x, found.ups, found.downs, found.slots, std::ssize(found.scales), {},
                            found.scales, {}, add, *index));
@@ -206,7 +220,8 @@ Tensor add_products(Tensor add, const Tensor& x, const Adapters& found, const Op
 py::object lora_forward(py::handle layer, py::handle x, const py::list& names,
                         const OptionalTensor& index) {
   static constinit py::gil_safe_call_once_and_store<LayerReader> stored;
-  const LayerReader& reader = stored.call_once_and_store_result([] { return LayerReader(); }).get_stored();
+  const LayerReader& reader =
+      stored.call_once_and_store_result([] { return LayerReader(); }).get_stored();
   const Tensor rows = plain_tensor(x);
   if (!rows.defined() || at::impl::torch_function_mode_enabled()) return py::none();
   const c10::DeviceType device = rows.device().type();
@@ -219,12 +234,19 @@ py::object lora_forward(py::handle layer, py::handle x, const py::list& names,
       !kernels_take(found->ups[0].scalar_type(), rows.scalar_type())) {
     return py::none();
   }
-  const py::object result = base(x);
-  const Tensor add = plain_tensor(result);
-  if (add.defined() && add.dtype() == rows.dtype()) {
-    return py::cast(add_products(add, rows, *found, index));
-  }
-  return (result + py::cast(add_products({}, rows, *found, index))).attr("to")(result.attr("dtype"));
+  // The product adds the base layer's output if it can. Never in place: a hook may hold it.
+  const Linear plain = reader.plain_linear(base);
+  const py::object result = plain.weight.defined() ? py::object() : base(x);
+  const Tensor given = plain_tensor(result);
+  const bool adds = !result || (given.defined() && given.dtype() == rows.dtype());
+  const py::object total = py::cast([&] {
+    const py::gil_scoped_release no_gil;
+    const Tensor add = !result ? at::linear(rows, plain.weight, plain.bias)
+                       : adds  ? given
+                               : Tensor();
+    return add_products(add, rows, *found, index);
+  }());
+  return adds ? total : (result + total).attr("to")(result.attr("dtype"));
 }
 
 }  // namespace lowrank::op

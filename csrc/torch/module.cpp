@@ -93,7 +93,8 @@ PYBIND11_MODULE(_C, module) {
   define(module, "matmul", matmul_call);
   define(module, "linear", linear_call);
   define(module, "linear_list", list_call);
-  module.def("lora_forward", [](py::handle layer, py::handle x, const py::list& names, const OptionalTensor& index) {
+  module.def("lora_forward", [](py::handle layer, py::handle x, const py::list& names,
+                                const OptionalTensor& index) {
     HANDLE_TH_ERRORS
     note_distributed();
     return lora_forward(layer, x, names, index);

@@ -14,9 +14,10 @@ namespace {
 constexpr Device kH100{132, 228 << 10, 227 << 10, 90, true, {132, 66, 30, 15, 7}};
 
 Device draw_device(Draw& draw) {
-  constexpr std::array kDevices{
-      kH100, Device{40, 64 << 10, 64 << 10, 75, true}, Device{108, 164 << 10, 163 << 10, 80, true},
-      Device{128, 100 << 10, 99 << 10, 89, false}, Device{170, 100 << 10, 99 << 10, 120, true, {170, 85, 40, 20}}};
+  constexpr std::array kDevices{kH100, Device{40, 64 << 10, 64 << 10, 75, true},
+                                Device{108, 164 << 10, 163 << 10, 80, true},
+                                Device{128, 100 << 10, 99 << 10, 89, false},
+                                Device{170, 100 << 10, 99 << 10, 120, true, {170, 85, 40, 20}}};
   Device device = kDevices.at(draw.between(0, kDevices.size() - 1));
   if (draw.one_in(2)) device.sms = draw.size(200);
   for (int size = 1; int& count : device.clusters) {
@@ -76,7 +77,8 @@ void expect_launches_fit(const Shape& shape, const Plan& plan, const Device& dev
     EXPECT_EQ(launches.launch[0].first, kDown);
     EXPECT_EQ(last.last + last.teams - 1, kUp);
     EXPECT_GE(last.grid_x, plan.tiling[kUp].tasks());
-    EXPECT_GE(plan.standalone ? last.cluster : launches.launch[0].grid_x, plan.tiling[kDown].tasks());
+    EXPECT_GE(plan.standalone ? last.cluster : launches.launch[0].grid_x,
+              plan.tiling[kDown].tasks());
     EXPECT_LE(plan.shared_bytes, device.shared_per_block);
     for (const Launch& launch : std::span(launches.launch).first(launches.count)) {
       EXPECT_GT(launch.grid_x, 0);
@@ -134,6 +136,16 @@ TEST(Planner, SmallProductsLeaveMostOfTheDeviceFree) {
   const Shape shape = shape_of(dense_problem(256, 8, 256, 1, DType::kFloat32));
   const Launches launches = launches_of(shape, make_plan(shape, kH100), kH100, Schedule::kFused);
   EXPECT_LE(launches.launch[0].grid_x, kH100.sms / 2);
+}
+
+TEST(Planner, SmallFactorsTakeOneLaunchWhereThereAreClusters) {
+  const Shape shape = shape_of(dense_problem(1024, 8, 1024, 1, DType::kBFloat16));
+  const Plan plan = make_plan(shape, kH100);
+  EXPECT_EQ(launches_of(shape, plan, kH100, Schedule::kChained).count, 1);
+  EXPECT_EQ(plan.scratch_bytes, 0);
+  Device without = kH100;
+  without.clusters = {};
+  EXPECT_FALSE(make_plan(shape, without).has_clusters());
 }
 
 TEST(Planner, DescribesAHandOver) {

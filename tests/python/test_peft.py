@@ -77,7 +77,7 @@ class Twins:
 
 @pytest.fixture(params=["extension", "python"])
 def calls(request, monkeypatch):
-    """Whether each of our products had an index. The extension and the Python must take the same."""
+    """Whether each of our products had an index. The extension and the Python must agree."""
     seen = []
     lora_forward = _peft_layers.extension.lora_forward
 
@@ -88,7 +88,9 @@ def calls(request, monkeypatch):
     def record_extension(layer, x, names, index):
         result = lora_forward(layer, x, names, index) if request.param == "extension" else None
         if result is not None:
-            seen.extend([True] if index is not None else [False for n in names if n in layer.lora_A])
+            seen.extend(
+                [True] if index is not None else [False for n in names if n in layer.lora_A]
+            )
         return result
 
     monkeypatch.setattr(_peft_layers, "linear", record_python)

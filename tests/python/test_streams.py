@@ -197,6 +197,27 @@ def test_capture_as_the_first_call_then_a_green_context(tmp_path):
     assert run_script(script, tmp_path, timeout=90).stdout.split() == ["4000000.0"] * 5
 
 
+@pytest.mark.parametrize("sms", [8, 16])
+def test_a_green_context_too_small_for_the_largest_clusters(tmp_path, sms):
+    script = f"""
+        import torch, lowrank
+        sizes = [(4096, k, m, b) for k in (8, 16, 32, 400) for m in (2048, 8192) for b in (1, 8)]
+        problems = [
+            [torch.ones(s, device="cuda", dtype=torch.bfloat16) for s in [(n, k), (k, m), (m, b)]]
+            for n, k, m, b in sizes
+        ]
+        expected = [lowrank.matmul(*operands) for operands in problems]
+        torch.cuda.synchronize()
+        green = torch.cuda.green_contexts.GreenContext.create(num_sms={sms}, device_id=0)
+        green.set_context()
+        for schedule in ("fused", "chained"):
+            lowrank.set_schedule(schedule)
+            print(all(torch.equal(lowrank.matmul(*p), y) for p, y in zip(problems, expected)))
+        green.pop_context()
+    """
+    assert run_script(script, tmp_path, timeout=90).stdout.split() == ["True"] * 2
+
+
 def test_soak_of_a_million_calls():
     shapes = [(64, 8, 64), (4096, 16, 4096), (333, 41, 777), (1000, 100, 900, 3), (50, 7, 33, 9)]
     problems = [exact_problem(*shape) for shape in shapes]

@@ -54,7 +54,7 @@ struct Args {
   int rank_pitch = 0;
   int vectors = 0;
   int prefetch_bytes = 0;
-  int prefetch_share = 0;  // Of each block.
+  int prefetch_share = 0;   // Of each block.
   int partials_offset = 0;  // 0 unless the plan is standalone.
   Phase first = kDown;
   Phase last = kUp;
@@ -119,8 +119,8 @@ inline Args make_args(const Problem& problem, const Shape& shape, const Plan& pl
   }
   if (plan.prefetch_bytes > 0) {
     args.prefetch_bytes = plan.prefetch_bytes;
-    args.prefetch_share = round_up(
-        ceil_div(plan.prefetch_bytes, plan.blocks(kDown) * plan.grid_y), kLineBytes);
+    args.prefetch_share =
+        round_up(ceil_div(plan.prefetch_bytes, plan.blocks(kDown) * plan.grid_y), kLineBytes);
   }
   args.x = end_of(problem.x, shape.interleaved);
   args.y = end_of(problem.y, false);

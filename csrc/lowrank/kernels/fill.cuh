@@ -70,8 +70,9 @@ class ScatterFill {
       count_ = spread_.active ? (depth - 1) * width + vectors.count : 0;
     }
     to_ = shared[spread_.slot] + shift;
-    from_ = static_cast<const char*>(x.data) +
-            (offset + times(spread_.vector, x.vector_stride) + times(task.start, x.row_stride)) * size;
+    from_ =
+        static_cast<const char*>(x.data) +
+        (offset + times(spread_.vector, x.vector_stride) + times(task.start, x.row_stride)) * size;
     const bool by_words = (interleaved_ || x.row_stride == 1) && depth > 0 && count_ > 0;
     words_ = by_words ? ceil_div(lead_of(from_) + count_ * size, kWordBytes) : 0;
     load(spread_.first);
@@ -141,7 +142,8 @@ class ScatterFill {
   LOWRANK_DEVICE void copy_strided() const {
     constexpr int kAtOnce = 8;
     const int64_t step = times(spread_.step, x_.row_stride);
-    const Element* from = reinterpret_cast<const Element*>(from_) + times(spread_.first, x_.row_stride);
+    const Element* from =
+        reinterpret_cast<const Element*>(from_) + times(spread_.first, x_.row_stride);
 #pragma unroll 1
     for (int at = spread_.first; at < count_; at += kAtOnce * spread_.step) {
       Element values[kAtOnce];

@@ -58,7 +58,8 @@ __global__ __launch_bounds__(kThreads, kBlocksPerSm) void generic_kernel(
                    sum * group.scale(vector) + terms_of<T>(problem, {}, row, vector));
         });
     if (args.keeps && blockIdx.x == 0) {
-      keep<T>(problem, {}, t, task, args.phase[kUp].tiling.segment, {0, vector, thread_id(), kThreads, true});
+      keep<T>(problem, {}, t, task, args.phase[kUp].tiling.segment,
+              {0, vector, thread_id(), kThreads, true});
     }
   });
 }

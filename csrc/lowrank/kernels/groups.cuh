@@ -31,7 +31,8 @@ class PlainGroup {
   }
 
   LOWRANK_DEVICE Source source(const Args& args, Phase phase) const {
-    return LOWRANK_RARELY(args.batched) ? source_at<T>(args, phase, place) : args.phase[phase].source;
+    return LOWRANK_RARELY(args.batched) ? source_at<T>(args, phase, place)
+                                        : args.phase[phase].source;
   }
 
   template <class Visit>

@@ -46,7 +46,8 @@ class IndexedPair {
   static constexpr int kNoPair = -1;
   static constexpr int kOutOfRange = -2;
 
-  LOWRANK_DEVICE IndexedPair(const Args& args, const PairTable& table) : args_(args), table_(table) {}
+  LOWRANK_DEVICE IndexedPair(const Args& args, const PairTable& table)
+      : args_(args), table_(table) {}
 
   // The two halves of a vector's entry.
   LOWRANK_DEVICE int2 load(int vector) const {
@@ -93,10 +94,10 @@ class IndexedVector : public IndexedPair<T> {
   }
 };
 
-// Each team finds its own vectors in the index, so that nothing is sorted. blockIdx.z names a window
-// of the index, and blockIdx.y a slot in it. With fewer pairs than vectors a slot is a pair, and the
-// last is for the vectors without one. Otherwise a slot is a vector, and it serves that vector's
-// pair unless an earlier one has the same.
+// Each team finds its own vectors in the index, so that nothing is sorted. blockIdx.z names a
+// window of the index, and blockIdx.y a slot in it. With fewer pairs than vectors a slot is a pair,
+// and the last is for the vectors without one. Otherwise a slot is a vector, and it serves that
+// vector's pair unless an earlier one has the same.
 template <class T>
 class IndexedGroup : public IndexedPair<T> {
   using Base = IndexedPair<T>;
@@ -110,7 +111,8 @@ class IndexedGroup : public IndexedPair<T> {
     const int slots = static_cast<int>(gridDim.y >> args.index.copies_log2);
     const bool by_vector = slots == min(args.vectors, kIndexWindow);
     const int last = min(kIndexWindow, args.vectors - first()) - 1;
-    const int2 entries[] = {load(first() + min(thread_id(), last)), load(first() + min(slot, last))};
+    const int2 entries[] = {load(first() + min(thread_id(), last)),
+                            load(first() + min(slot, last))};
     if (team.first() == kDown) prefetch_b(args);
     const int mine = pair_of(entries[0]);
     const int leader = pair_of(entries[1]);
@@ -124,8 +126,7 @@ class IndexedGroup : public IndexedPair<T> {
     const uint64_t counts = *reinterpret_cast<uint64_t*>(found);
     const int before = sum_of_bytes(counts & ((uint64_t{1} << 8 * warp_id()) - 1));
     if (match)
-      list_[before + __popc(matches & ((1U << lane_id()) - 1))] =
-          static_cast<uint8_t>(thread_id());
+      list_[before + __popc(matches & ((1U << lane_id()) - 1))] = static_cast<uint8_t>(thread_id());
     team.sync(team.first());
 
     const bool serves = this->is_in_this_launch() && (!by_vector || list_[0] == slot);

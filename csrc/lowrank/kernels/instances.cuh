@@ -55,7 +55,8 @@ const Kernel& indexed_instance(const Plan& plan) {
 
 template <DType kType, bool kIndexed>
 const Kernel& instance(const Shape& shape, const Plan& plan) {
-  using T = std::tuple_element_t<static_cast<int>(kType), std::tuple<float, BFloat16, Float16, double>>;
+  using T =
+      std::tuple_element_t<static_cast<int>(kType), std::tuple<float, BFloat16, Float16, double>>;
   if constexpr (kIndexed) {
     return indexed_instance<T>(plan);
   } else {

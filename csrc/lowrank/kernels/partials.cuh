@@ -7,8 +7,8 @@
 
 namespace lowrank {
 
-// The partial sums of one vector. Those of a word are summed by `sharers` neighbouring lanes, so the
-// order is [vector][split / sharers][word][split % sharers].
+// The partial sums of one vector. Those of a word are summed by `sharers` neighbouring lanes, so
+// the order is [vector][split / sharers][word][split % sharers].
 template <class Value>
 class Partials {
  public:
@@ -96,9 +96,9 @@ class Partials {
 // Hands on the first `count` values, for rows `step` apart. In a standalone plan they go to the
 // block of that rank.
 template <class Value, int kRows>
-LOWRANK_DEVICE void put_partials(const Args& args, const Team& team, const Partials<Value>& partials,
-                                 int rank, int split, int row, int step, int count,
-                                 const Run<Value, kRows>& run) {
+LOWRANK_DEVICE void put_partials(const Args& args, const Team& team,
+                                 const Partials<Value>& partials, int rank, int split, int row,
+                                 int step, int count, const Run<Value, kRows>& run) {
   const auto put = [&]<class Piece>(Value* to, const Piece& piece) {
     if (args.standalone()) return team.send(kUp, rank, to, piece);
     *reinterpret_cast<Piece*>(to) = piece;
@@ -115,7 +115,8 @@ LOWRANK_DEVICE void put_partials(const Args& args, const Team& team, const Parti
 
 // Waits for what the down teams of a standalone plan send.
 template <class Value>
-LOWRANK_DEVICE void receive_partials(const Args& args, const Team& team, const Vectors& vectors, int rank) {
+LOWRANK_DEVICE void receive_partials(const Args& args, const Team& team, const Vectors& vectors,
+                                     int rank) {
   team.receive(kUp, vectors.turn, rank * vectors.count * int{sizeof(Value)} << args.partials_log2);
 }
 
@@ -138,14 +139,14 @@ LOWRANK_DEVICE void fill_partials(const Args& args, const Team& team, int64_t fi
   };
   if (!kShifted && args.partials_offset == args.phase[kUp].tiling.vectors_offset) {
     receive_partials<Value>(args, team, vectors, task.depth);
-  } else if (Walks::kVectors > 1 && !kShifted && args.partials_log2 == 0) {
+  } else if (!kShifted && args.partials_log2 == 0) {
     team.await_down(vectors.turn);
     start_word_copies(to, partials.at(0, task.start), task.depth, spread);
     ptx::await_copies<0>();
   } else {
     constexpr GatherShape kHeld = gather_shape(Walks::kVectors == 1);
-    partials.template gather<kHeld.words, kHeld.layers, kShifted>(to + shift, task.start, task.depth,
-                                                                  spread, wait, finish);
+    partials.template gather<kHeld.words, kHeld.layers, kShifted>(to + shift, task.start,
+                                                                  task.depth, spread, wait, finish);
   }
 }
 

@@ -156,26 +156,25 @@ __device__ inline uint32_t cluster_rank() {
 
 // A barrier that orders only the opening of mailboxes. To order all else would cost 0.4 us.
 __device__ inline void meet_cluster() {
-  LOWRANK_CLUSTER_ASM("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+  LOWRANK_CLUSTER_ASM("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" :: : "memory");
 }
 
 __device__ inline void sync_cluster() {
-  LOWRANK_CLUSTER_ASM("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+  LOWRANK_CLUSTER_ASM("barrier.cluster.arrive; barrier.cluster.wait;" :: : "memory");
 }
 
 // A mailbox counts the bytes that other blocks send to this block's shared memory.
 __device__ inline void open_mailbox(uint64_t* mailbox) {
-  LOWRANK_CLUSTER_ASM("mbarrier.init.shared.b64 [%0], 1; fence.mbarrier_init.release.cluster;" ::"r"(
-                          shared_address(mailbox))
-                      : "memory");
+  LOWRANK_CLUSTER_ASM(
+      "mbarrier.init.shared.b64 [%0], 1; fence.mbarrier_init.release.cluster;" ::"r"(
+          shared_address(mailbox)) : "memory");
 }
 
 // One thread says how many bytes make a delivery. They may have come already.
 __device__ inline void expect_delivery(uint64_t* mailbox, uint32_t bytes) {
-  LOWRANK_CLUSTER_ASM("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(
-                          shared_address(mailbox)),
-                      "r"(bytes)
-                      : "memory");
+  LOWRANK_CLUSTER_ASM(
+      "mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(mailbox)),
+      "r"(bytes) : "memory");
 }
 
 // Deliveries are numbered from 0.
@@ -183,8 +182,7 @@ __device__ inline void await_delivery(uint64_t* mailbox, uint32_t number) {
   LOWRANK_CLUSTER_ASM(
       "{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1;"
       "@!done bra again; }" ::"r"(shared_address(mailbox)),
-      "r"(number % 2)
-      : "memory");
+      "r"(number % 2) : "memory");
 }
 
 // Writes 4, 8 or 16 bytes to the block of that rank, at the place that `shared` has in this one.
@@ -192,15 +190,14 @@ template <int kBytes>
 __device__ inline void send(uint32_t rank, void* shared, const void* value, uint64_t* mailbox) {
   uint32_t bits[4] = {};
   memcpy(bits, value, kBytes);
-#define LOWRANK_SEND(type, operand)                                                               \
-  LOWRANK_CLUSTER_ASM(                                                                            \
-      "{ .reg .b32 to, box; mapa.shared::cluster.u32 to, %1, %0;"                                 \
-      "mapa.shared::cluster.u32 box, %2, %0;"                                                     \
-      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes." type " [to], " operand        \
-      ", [box]; }" ::"r"(rank),                                                                   \
-      "r"(shared_address(shared)), "r"(shared_address(mailbox)), "r"(bits[0]), "r"(bits[1]),      \
-      "r"(bits[2]), "r"(bits[3])                                                                  \
-      : "memory")
+#define LOWRANK_SEND(type, operand)                                                          \
+  LOWRANK_CLUSTER_ASM(                                                                       \
+      "{ .reg .b32 to, box; mapa.shared::cluster.u32 to, %1, %0;"                            \
+      "mapa.shared::cluster.u32 box, %2, %0;"                                                \
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes." type " [to], " operand   \
+      ", [box]; }" ::"r"(rank),                                                              \
+      "r"(shared_address(shared)), "r"(shared_address(mailbox)), "r"(bits[0]), "r"(bits[1]), \
+      "r"(bits[2]), "r"(bits[3]) : "memory")
   if constexpr (kBytes == 4) {
     LOWRANK_SEND("b32", "%3");
   } else if constexpr (kBytes == 8) {

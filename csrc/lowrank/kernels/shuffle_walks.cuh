@@ -30,7 +30,8 @@ class ShuffleRowWalk : public RowTile<T, kRagged> {
     for (int j = 0; j < kCols; ++j) {
       const bool inside = position + j * lanes_ < this->words;
       if (kRows > 1 && !inside) break;
-      const char* address = corner + static_cast<unsigned>(j == 0 ? this->wrap(position) : j * lanes_) * kWordBytes;
+      const char* address =
+          corner + static_cast<unsigned>(j == 0 ? this->wrap(position) : j * lanes_) * kWordBytes;
 #pragma unroll
       for (int i = 0; i < kRows; ++i, address += row_step) {
         if (inside && row + i * teams_ < this->rows) held_[j][i] = ptx::load_once(address);

@@ -59,7 +59,8 @@ struct SmallTile {
     for (int left_over = depth; left_over > 0; --left_over) {
       Sum<T> weight[kVectors];
 #pragma unroll
-      for (int j = 0; j < kVectors; ++j) weight[j] = static_cast<Sum<T>>(right[j][at * right_stride]);
+      for (int j = 0; j < kVectors; ++j)
+        weight[j] = static_cast<Sum<T>>(right[j][at * right_stride]);
 #pragma unroll
       for (int i = 0; i < kSmallTile; ++i) add(i, left[i][at * left_stride], weight);
       at = kVectors == 1 && at + 1 == depth ? 0 : at + 1;
@@ -113,7 +114,7 @@ LOWRANK_DEVICE void multiply_batch(const Args& args, Phase phase, int count,
 #pragma unroll
     for (int i = 0; i < kSmallTile; ++i) {
       tile.left[i] = factor.data + problem * factor.problem_stride +
-                min(row + i * row_tiles.value, rows - 1) * factor.row_stride;
+                     min(row + i * row_tiles.value, rows - 1) * factor.row_stride;
     }
     const X* right = x.data + problem * x.problem_stride;
     if (by_runs) {
@@ -121,7 +122,8 @@ LOWRANK_DEVICE void multiply_batch(const Args& args, Phase phase, int count,
       tile.add_by_runs(depth, x.row_stride);
     } else {
 #pragma unroll
-      for (int j = 0; j < kVectors; ++j) tile.right[j] = right + min(vector + j, vectors - 1) * x.col_stride;
+      for (int j = 0; j < kVectors; ++j)
+        tile.right[j] = right + min(vector + j, vectors - 1) * x.col_stride;
       // With one vector a warp holds many rows, which would meet in one bank if they kept step.
       const int first = kVectors == 1 ? row * ceil_div<int>(4, sizeof(T)) % depth : 0;
       tile.add_by_elements(depth, first, factor.col_stride, x.row_stride);

@@ -28,7 +28,8 @@ LOWRANK_DEVICE Task task_of(const Source& source, const Tiling& tiling, unsigned
   task.split = static_cast<int>(number) & ((1 << tiling.splits_log2) - 1);
   task.start = task.split * tiling.segment;
   task.depth = max(0, min(tiling.segment, source.depth - task.start));
-  task.corner = source.data + times(task.row, source.row_bytes) + times(task.start, source.col_bytes);
+  task.corner =
+      source.data + times(task.row, source.row_bytes) + times(task.start, source.col_bytes);
   return task;
 }
 

@@ -47,8 +47,9 @@ LOWRANK_DEVICE uint32_t part_of_word(uint4 word, int i) {
   return i == 0 ? word.x : i == 1 ? word.y : i == 2 ? word.z : word.w;
 }
 
-// Row-major: a step is four words of each of a slab's 16 rows, and a quad has two neighbours. The warps that share a slab take
-// neighbouring runs of steps. With several slabs a thread, each is done in one round.
+// Row-major: a step is four words of each of a slab's 16 rows, and a quad has two neighbours. The
+// warps that share a slab take neighbouring runs of steps. With several slabs a thread, each is
+// done in one round.
 template <class T, int kOctets, int kHeld, Walk kWalk, bool kRagged>
 class TensorRowWalk : public RowTile<T, kRagged> {
  public:
@@ -106,7 +107,8 @@ class TensorRowWalk : public RowTile<T, kRagged> {
     const int left = last_ - position;
     const char* upper = this->unwrapped(top + 2 * quad_id(), position);
 #pragma unroll
-    for (int s = 0; s < kSlabs; ++s, top += slab_step_, upper += times(slab_step_, this->line_bytes)) {
+    for (int s = 0; s < kSlabs;
+         ++s, top += slab_step_, upper += times(slab_step_, this->line_bytes)) {
       if (s > 0 && top >= this->rows) break;
       const int rows = this->rows - top - 2 * quad_id();
       const char* lower = ptx::opaque(upper + this->line_bytes);

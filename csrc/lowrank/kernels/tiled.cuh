@@ -13,8 +13,8 @@ template <class Walks>
 inline constexpr int kStoreRows = Walks::kVectors == 1 ? 1 : 4;
 
 template <class Walks, class Walker, bool kRagged, class Group>
-LOWRANK_DEVICE void down_task(const Args& args, const Group& group,
-                              const Vectors& vectors, const Team& team) {
+LOWRANK_DEVICE void down_task(const Args& args, const Group& group, const Vectors& vectors,
+                              const Team& team) {
   using T = typename Walks::Element;
   using Value = Sum<T>;
   constexpr int kRows = kStoreRows<Walks>;
@@ -77,8 +77,8 @@ LOWRANK_DEVICE void keep(const Problem& problem, Place place, const Sum<T>* from
 }
 
 template <class Walks, class Walker, bool kRagged, class Group>
-LOWRANK_DEVICE void up_task(const Args& args, const Group& group,
-                            const Vectors& vectors, const Team& team) {
+LOWRANK_DEVICE void up_task(const Args& args, const Group& group, const Vectors& vectors,
+                            const Team& team) {
   using T = typename Walks::Element;
   using Value = Sum<T>;
   constexpr int kRows = kStoreRows<Walks>;
@@ -97,8 +97,8 @@ LOWRANK_DEVICE void up_task(const Args& args, const Group& group,
   const Totals<Value, kRows> totals(tiling, task, vectors);
   const Spread spread = spread_over<Walks::kVectors>(vectors, args.y.vectors_adjacent);
   const Value scale = group.scale(spread.vector);
-  const int64_t corner =
-      group.y_offset + times(spread.vector, args.y.vector_stride) + times(totals.row, args.y.row_stride);
+  const int64_t corner = group.y_offset + times(spread.vector, args.y.vector_stride) +
+                         times(totals.row, args.y.row_stride);
   const int64_t stride = times(task.row_step, args.y.row_stride);
   if (LOWRANK_RARELY(args.has_extra[kUp])) {
     totals.stage_extra(spread, [&](int row) {
@@ -122,7 +122,8 @@ LOWRANK_DEVICE void up_task(const Args& args, const Group& group,
     });
   });
   if (LOWRANK_RARELY(args.keeps && task.row == 0)) {
-    keep<T>(args.problem, group.place, x[spread.slot] + walker.shift(), task, tiling.segment, spread);
+    keep<T>(args.problem, group.place, x[spread.slot] + walker.shift(), task, tiling.segment,
+            spread);
   }
 }
 
@@ -166,15 +167,17 @@ LOWRANK_DEVICE void run_phases(const Args& args, const Group& group, Team& team)
 
 // A block of two teams leaves each thread as many registers as two blocks of one do.
 template <class Walks>
-__global__ __launch_bounds__(kBlocksPerSm * kThreads, 1) void tiled_kernel(const __grid_constant__ Args args) {
+__global__ __launch_bounds__(kBlocksPerSm* kThreads,
+                             1) void tiled_kernel(const __grid_constant__ Args args) {
   Team team(args);
   if (team.first() == kDown) prefetch_b(args);
   run_phases<Walks>(args, PlainGroup<typename Walks::Element, Walks::kVectors>(args), team);
 }
 
 template <class Walks>
-__global__ __launch_bounds__(kBlocksPerSm * kThreads, 1) void indexed_kernel(
-    const __grid_constant__ Args args, const __grid_constant__ PairTable table) {
+__global__ __launch_bounds__(kBlocksPerSm* kThreads,
+                             1) void indexed_kernel(const __grid_constant__ Args args,
+                                                    const __grid_constant__ PairTable table) {
   Team team(args);
   using T = typename Walks::Element;
   using Group = std::conditional_t<Walks::kVectors == 1, IndexedVector<T>, IndexedGroup<T>>;

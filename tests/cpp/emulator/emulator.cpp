@@ -277,7 +277,8 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* fu
   }
   if (blocks == 0 || grid.x % cluster != 0) return cudaErrorInvalidConfiguration;
   const unsigned together = cooperative ? blocks : cluster;
-  if (cooperative && blocks > 2 * std::max<unsigned>(kSms, cluster)) return cudaErrorCooperativeLaunchTooLarge;
+  if (cooperative && blocks > 2 * std::max<unsigned>(kSms, cluster))
+    return cudaErrorCooperativeLaunchTooLarge;
   for (unsigned first = 0; first < blocks; first += together) {
     Wave running{reinterpret_cast<Entry>(const_cast<void*>(function)), parameters};
     running.cooperative = cooperative;

@@ -97,10 +97,10 @@ class Cutter {
     const int cluster_sms = peers == 1 ? device_.sms : device_.clusters[floor_log2(peers)] * peers;
     if (cluster_sms == 0) return;
     for (int eighths = 32; eighths > 0; eighths /= 2) {
-      add(device_.sms * eighths / 8 / (splits * groups_), splits, peers);
+      add(int64_t{device_.sms} * eighths / 8 / (splits * groups_), splits, peers);
     }
     for (int per_sm = 1; per_sm <= kBlocksPerSm; ++per_sm) {
-      add(cluster_sms * per_sm / (splits * groups_), splits, peers);
+      add(int64_t{cluster_sms} * per_sm / (splits * groups_), splits, peers);
     }
   }
 

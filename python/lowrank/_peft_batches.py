@@ -88,12 +88,13 @@ class _ShortModel:
         unseen: list[Any] = [model]
         while unseen:
             module = unseen.pop()
-            if isinstance(module, TakesBatch):
+            kind: Any = type(module)
+            if issubclass(kind, TakesBatch):
                 layers.append(module)
                 unseen.append(module._modules["base_layer"])
             elif module is not None:
                 unseen += module._modules.values()
-                if _is_from_peft(type(module)):
+                if _is_from_peft(kind):
                     others.append(module)
         self.stand_in = _StandIn(layers)
         self._found = [*dict.fromkeys(others), self.stand_in]

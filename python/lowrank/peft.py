@@ -56,3 +56,4 @@ def restore(model: torch.nn.Module) -> None:
     for module in model.modules():
         if type(module) in originals:
             module.__class__ = originals[type(module)]
+            module.__dict__.pop("lowrank_batch", None)

@@ -148,6 +148,15 @@ def test_b_v_beyond_float16_is_no_overflow(device, vectors):
     assert bool((add[::2] == 10).all()) and bool((add[1::2] == 130).all())
 
 
+@pytest.mark.parametrize("scale", [0.0, 2.0**-20])
+def test_b_v_beyond_float16_is_kept_whole_for_the_gradient(device, scale):
+    A = torch.zeros(2, 1, device=device, dtype=torch.float16, requires_grad=True)
+    B, x = A.new_full((1, 1024), 16), A.new_full((4096, 1024), 16)
+    y = lowrank.linear(x, A, B, scale=scale)
+    y.sum().backward()
+    assert bool((y == 0).all()) and A.grad.tolist() == [[scale * 2**30]] * 2
+
+
 @each_dtype
 @pytest.mark.parametrize("empty", range(4))
 def test_empty(device, dtype, empty):

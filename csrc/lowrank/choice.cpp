@@ -174,7 +174,8 @@ bool make_standalone(const Shape& shape, const Device& device, Plan& plan) {
   const int sum_size = sum_size_of(shape.factor_type);
   plan.standalone = true;
   plan.scratch_bytes = 0;
-  plan.cluster_log2 = ceil_log2(plan.tiling[kDown].tasks());
+  // A block may send to itself only in a cluster of two or more.
+  plan.cluster_log2 = ceil_log2(std::max(2, plan.tiling[kDown].tasks()));
   if (plan.partials_log2 == 0 && !up.ragged) {
     plan.partials_offset = up.vectors_offset;
     plan.rank_pitch = up.vector_pitch / sum_size;

@@ -13,7 +13,7 @@ from collections import defaultdict
 import numpy as np
 from scipy.optimize import nnls
 
-MODELS = 6  # As cost_model() counts them.
+MODELS = 9  # As cost_model() counts them.
 
 
 def print_problems(count: int, seed: int) -> None:
@@ -76,8 +76,8 @@ def fit(problems: list[list[tuple[float, np.ndarray]]]) -> tuple[np.ndarray, lis
         for t, x, extra in zip(times, terms, emphasis, strict=True):
             weight = extra * (t.min() / t) ** 3 / t.min()
             share = weight**2 / (weight**2).sum()
-            left.append((x - 0.7 * share @ x) * weight[:, None])
-            right.append((t - 0.7 * share @ t) * weight)
+            left.append((x - 0.9 * share @ x) * weight[:, None])
+            right.append((t - 0.9 * share @ t) * weight)
         weights = solve(np.concatenate(left), np.concatenate(right))
         losses = []
         for t, x, extra in zip(times, terms, emphasis, strict=True):

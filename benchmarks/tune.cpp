@@ -211,7 +211,7 @@ void print_terms(const std::string& line) {
   const Shape shape = shape_of(spec.place(base, &spec));
   const std::optional<Plan> plan = plan_of(shape, kH100, choice);
   if (!plan) return;
-  std::cout << line << " | " << cost_model(*plan) << " |";
+  std::cout << line << " | " << cost_model(shape, *plan) << " |";
   for (const double term : cost_terms(shape, kH100, *plan)) std::cout << ' ' << term;
   std::cout << '\n';
 }

@@ -17,6 +17,11 @@ constexpr double kMegabyte = 1e6;
 
 double real(int64_t value) { return static_cast<double>(value); }
 
+double factor_megabytes(const Shape& shape) {
+  const double distinct = real(shape.indexed ? std::min(shape.pairs, shape.vectors) : shape.batch);
+  return distinct * real(shape.factor_bytes(kDown) + shape.factor_bytes(kUp)) / kMegabyte;
+}
+
 // One phase of a plan, in the quantities that its terms are made of.
 struct Load {
   double blocks;
@@ -111,13 +116,12 @@ CostTerms cost_terms(const Shape& shape, const Device& device, const Plan& plan)
       up.tile_bytes, words_in_flight(plan.family, shape.indexed) * kThreads * kWordBytes);
   const double a_bytes = up.blocks * up.tile_bytes;
   const double b_bytes = down.blocks * down.tile_bytes;
-  const double distinct = real(shape.indexed ? std::min(shape.pairs, shape.vectors) : shape.batch);
   const double vectors = real(shape.vectors * shape.batch);
   // The share of the up phase's blocks that find room while the down phase runs.
   const double early = std::clamp((slots - down.blocks) / up.blocks, 0.0, 1.0);
   CostTerms terms{
       1,
-      distinct * real(shape.factor_bytes(kDown) + shape.factor_bytes(kUp)) / kMegabyte,
+      factor_megabytes(shape),
       (a_bytes + b_bytes) / kMegabyte,  // With what L2 serves again.
       real(shape.m) * vectors * size_of(shape.vector_type) / kMegabyte,
       real(shape.n) * vectors * size_of(shape.vector_type) / kMegabyte,
@@ -141,13 +145,15 @@ CostTerms cost_terms(const Shape& shape, const Device& device, const Plan& plan)
   return terms;
 }
 
-int cost_model(const Plan& plan) {
-  return 2 * (static_cast<int>(plan.family) - static_cast<int>(Family::kShuffle)) +
-         (plan.standalone ? 1 : 0);
+int cost_model(const Shape& shape, const Plan& plan) {
+  // Below this a product waits for its instructions, and above it for its bytes.
+  constexpr double kLargeMegabytes = 6;
+  const int kind = plan.standalone ? 0 : factor_megabytes(shape) < kLargeMegabytes ? 1 : 2;
+  return 3 * (static_cast<int>(plan.family) - static_cast<int>(Family::kShuffle)) + kind;
 }
 
 double kernel_microseconds(const Shape& shape, const Device& device, const Plan& plan) {
-  const CostTerms& weights = kCostWeights.at(cost_model(plan));
+  const CostTerms& weights = kCostWeights.at(cost_model(shape, plan));
   const CostTerms terms = cost_terms(shape, device, plan);
   return std::inner_product(terms.begin(), terms.end(), weights.begin(), 0.0);
 }

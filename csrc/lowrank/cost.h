@@ -11,9 +11,9 @@ namespace lowrank {
 inline constexpr size_t kPhaseTerms = 25;
 using CostTerms = std::array<double, 2 * kPhaseTerms + 14>;
 
-// For the tiled kernel. Each of its families has two sets of weights, the second for standalone
-// plans.
-int cost_model(const Plan& plan);
+// For the tiled kernel. Each of its families has three sets of weights: for standalone plans, and
+// for the others with small and with large factors.
+int cost_model(const Shape& shape, const Plan& plan);
 CostTerms cost_terms(const Shape& shape, const Device& device, const Plan& plan);
 double kernel_microseconds(const Shape& shape, const Device& device, const Plan& plan);
 

@@ -27,7 +27,9 @@ bool is_worthwhile(const Shape& shape, const Device& device, const Plan& plan) {
   const double ours = kernel_microseconds(shape, device, plan);
   const bool host_bound =
       shape.vectors <= kTensorVectors && shape.factor_type != DType::kFloat64 && ours < 20;
-  return ours <= library_microseconds(shape) + (host_bound ? 2 : 0);
+  // For many vectors the model's cheapest plan takes about a tenth longer than it expects.
+  const double margin = shape.vectors > kTensorVectors ? 1.1 : 1;
+  return ours * margin <= library_microseconds(shape) + (host_bound ? 2 : 0);
 }
 
 }  // namespace

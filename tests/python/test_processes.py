@@ -5,9 +5,10 @@ import shutil
 from pathlib import Path
 
 import lowrank
+import pytest
 import torch
 from lowrank.__main__ import main
-from support import run_python, run_script
+from support import needs_gpu, run_python, run_script
 
 
 def test_import_is_light_and_workers_get_functions_and_modules(tmp_path, device):
@@ -54,6 +55,18 @@ def test_another_torch_version_is_refused_with_the_cure(tmp_path):
     message = run_script("import lowrank", tmp_path, check=False).stderr
     assert f"built for torch 2.3.1, but torch {torch.__version__} is installed" in message
     assert "pip install --force-reinstall" in message
+
+
+@needs_gpu
+def test_a_build_without_code_for_the_gpu_says_what_to_build():
+    facts = json.loads(Path(lowrank.__path__[0], "_build.json").read_text())
+    if not all(name.endswith("-real") for name in facts["architectures"]):
+        pytest.skip("this build has PTX, which the driver would compile")
+    # The variable hides all machine code, so only calls that launch nothing else can be made.
+    script = "import torch, lowrank; A = torch.empty(4, 4, device='cuda'); lowrank.matmul(A, A, A)"
+    message = run_python("-c", script, check=False, CUDA_FORCE_PTX_JIT="1").stderr
+    major, minor = torch.cuda.get_device_capability()
+    assert "has no code for the" in message and f"TORCH_CUDA_ARCH_LIST={major}.{minor}" in message
 
 
 def test_command_line(capsys, device):

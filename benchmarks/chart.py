@@ -20,9 +20,7 @@ def main() -> None:
     parser.add_argument("picture", type=Path)
     options = parser.parse_args()
     results = json.loads(options.json.read_text())
-    rows = [
-        row for row in results["shapes"] if "compiled" in row and row["kernel"] == "warp-shuffle"
-    ]
+    rows = [row for row in results["shapes"] if "compiled" in row and row["kind"] != "several"]
     if not rows:
         parser.error(f"{options.json} has no compiled times: run suite.py without --no-compile")
     figure = Figure(figsize=(11, 3.6), layout="constrained")

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "lowrank/cost.h"
+#include "lowrank/schedule.h"
 
 namespace lowrank {
 namespace {
@@ -94,7 +95,7 @@ class Cutter {
   }
 
   void add_for_grid(int splits, int peers) {
-    const int cluster_sms = peers == 1 ? device_.sms : device_.clusters[floor_log2(peers)] * peers;
+    const int cluster_sms = usable_sms(device_, floor_log2(peers));
     if (cluster_sms == 0) return;
     for (int eighths = 32; eighths > 0; eighths /= 2) {
       add(int64_t{device_.sms} * eighths / 8 / (splits * groups_), splits, peers);

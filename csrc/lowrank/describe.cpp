@@ -49,7 +49,7 @@ std::string describe(const Shape& shape, const Plan& plan, const Launches& launc
     text << "\nlaunch: " << plan.grid_z * plan.grid_y * launch.grid_x << " blocks of "
          << launch.threads * launch.teams << " threads, " << plan.shared_bytes
          << " bytes of shared memory";
-    if (launch.cluster > 0) text << ", in clusters of " << launch.cluster;
+    if (launch.cluster > 1) text << ", in clusters of " << launch.cluster;
   }
   text << "\nscratch: " << plan.scratch_bytes << " bytes";
   return text.str();

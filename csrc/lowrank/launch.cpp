@@ -85,7 +85,7 @@ cudaError_t launch_grid(const Kernel& kernel, const Plan& plan, const Launch& la
     attributes[count].id = cudaLaunchAttributeCooperative;
     attributes[count++].val.cooperative = 1;
   }
-  if (launch.cluster > 0) attributes[count++] = cluster_attribute(launch.cluster);
+  if (launch.cluster > 1) attributes[count++] = cluster_attribute(launch.cluster);
   args.first = launch.first;
   args.last = launch.last;
   std::array<void*, 2> parameters{&args, extra};

@@ -22,22 +22,21 @@ Launches launches_of(const Shape& shape, const Plan& plan, const Device& device,
   const bool starts_early = dependent && schedule == Schedule::kFused;
   if (plan.family == Family::kSmallBatch) {
     const auto blocks = static_cast<int>(ceil_div<int64_t>(shape.batch, plan.packing.problems));
-    return {{Launch{blocks, kSmallThreads, kDown, kUp, 0, starts_early}}, 1};
+    return {{Launch{blocks, kSmallThreads, kDown, kUp, 1, starts_early}}, 1};
   }
   const int cluster = 1 << plan.cluster_log2;
   if (plan.standalone) {
     return {{Launch{plan.blocks(kUp), kThreads, kDown, kDown, cluster, starts_early, false, 2}}, 1};
   }
-  const auto if_several = [](int size) { return size > 1 ? size : 0; };
   const int blocks = round_up(std::max(plan.blocks(kDown), plan.blocks(kUp)), cluster);
   const int capacity = usable_sms(device, plan.cluster_log2) * resident_blocks(device, plan);
   if (schedule == Schedule::kFused && device.cooperative &&
       plan.grid_z * plan.grid_y * blocks <= capacity) {
-    return {{Launch{blocks, kThreads, kDown, kUp, if_several(cluster), starts_early, true}}, 1};
+    return {{Launch{blocks, kThreads, kDown, kUp, cluster, starts_early, true}}, 1};
   }
   const auto only = [&](Phase phase, bool early) {
     const int peers = 1 << plan.tiling[phase].peers_log2;
-    return Launch{plan.blocks(phase), kThreads, phase, phase, if_several(peers), early};
+    return Launch{plan.blocks(phase), kThreads, phase, phase, peers, early};
   };
   return {{only(kDown, starts_early), only(kUp, dependent)}, 2};
 }

@@ -18,7 +18,7 @@ struct Launch {
   int threads = kThreads;
   Phase first = kDown;
   Phase last = kUp;
-  int cluster = 0;         // Blocks; 0 without clusters.
+  int cluster = 1;         // Blocks.
   bool dependent = false;  // It may start before the kernel ahead of it has ended.
   bool cooperative = false;
   int teams = 1;  // Each of `threads`. Of two, the second runs the phase after the first's.

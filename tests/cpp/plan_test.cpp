@@ -82,7 +82,7 @@ void expect_launches_fit(const Shape& shape, const Plan& plan, const Device& dev
     EXPECT_LE(plan.shared_bytes, device.shared_per_block);
     for (const Launch& launch : std::span(launches.launch).first(launches.count)) {
       EXPECT_GT(launch.grid_x, 0);
-      if (launch.cluster > 0) {
+      if (launch.cluster > 1) {
         EXPECT_GT(device.clusters.at(floor_log2(launch.cluster)), 0);
         EXPECT_EQ(launch.grid_x % launch.cluster, 0);
       }

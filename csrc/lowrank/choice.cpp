@@ -9,8 +9,8 @@
 namespace lowrank {
 namespace {
 
-// Every block of the up phase reads every split, so more cost more than they gain.
-constexpr int kMaxSplits = 128;
+// Every block of the up phase reads every part of B X, so more cost more than they gain.
+constexpr int kMaxPartials = 128;
 constexpr int kMaxPeers = kWarps;  // As many parts as a tile's sums can have.
 constexpr int kLeastSegmentBytes = 128;
 
@@ -61,8 +61,8 @@ class Cutter {
   // within a cluster.
   std::vector<Cut> for_grid() && {
     constexpr int kEasyVectorBytes = 4 << 10;
-    for (int splits = 1; splits <= kMaxSplits && can_split(splits); splits *= 2) {
-      if (phase_ == kDown || splits == 1) add_for_grid(splits, 1);
+    for (int splits = 1; splits <= 2 * kMaxPartials && can_split(splits); splits *= 2) {
+      if (phase_ == kDown || splits == 1) add_for_grid(splits, ceil_div(splits, kMaxPartials));
       const int peers = std::min(splits, kMaxPeers);
       if (peers > 1 && (phase_ == kDown || peers == splits)) add_for_grid(splits, peers);
       const bool fills_device = splits * groups_ >= int64_t{device_.sms} * kBlocksPerSm;

@@ -170,7 +170,7 @@ double library_microseconds(const Shape& shape) {
            (shape.vector_type == shape.factor_type ? 0 : 4);
   }
   const bool aligned = size == 8 || (shape.factor[kDown].aligned && shape.factor[kUp].aligned);
-  const double guard = shape.factor_type == DType::kFloat16 ? 2 : 0;
+  const double guard = shape.factor_type == DType::kFloat16 ? 2.7 : 0;
   return (launches + megabytes / 2.9) * (aligned ? 1 : 1.3) + guard;
 }
 

@@ -10,23 +10,19 @@ namespace {
 
 constexpr int64_t kMaxGridZ = 65535;
 
-template <DType kType>
-const Kernel& kernel_of_type(const Shape& shape, const Plan& plan) {
-  return shape.indexed ? instance<kType, true>(shape, plan) : instance<kType, false>(shape, plan);
+template <DType kType, bool kIndexed>
+const Kernel& instance(const Shape& shape, const Plan& plan, const Launch& launch,
+                       const Args& args) {
+  const Kernel* special =
+      args.batched || args.keeps ? nullptr : special_instance<kType, kIndexed>(plan, launch);
+  return special != nullptr ? *special : general_instance<kType, kIndexed>(shape, plan);
 }
 
-const Kernel& kernel_for(const Shape& shape, const Plan& plan) {
-  switch (shape.factor_type) {
-    case DType::kFloat32:
-      return kernel_of_type<DType::kFloat32>(shape, plan);
-    case DType::kBFloat16:
-      return kernel_of_type<DType::kBFloat16>(shape, plan);
-    case DType::kFloat16:
-      return kernel_of_type<DType::kFloat16>(shape, plan);
-    default:
-      return kernel_of_type<DType::kFloat64>(shape, plan);
-  }
-}
+// By DType, and then by whether there is an index.
+template <DType kType>
+constexpr std::array kByIndex{instance<kType, false>, instance<kType, true>};
+constexpr std::array kInstances{kByIndex<DType::kFloat32>, kByIndex<DType::kBFloat16>,
+                                kByIndex<DType::kFloat16>, kByIndex<DType::kFloat64>};
 
 // Raises a kernel's limits on shared memory and on clusters, once for each device.
 cudaError_t prepare(const Kernel& kernel, const Device& device) {
@@ -107,11 +103,12 @@ cudaError_t launch_grid(const Kernel& kernel, const Plan& plan, const Launch& la
 
 cudaError_t launch_phases(const Shape& shape, const Plan& plan, Args& args, PairTable& table,
                           const Target& target, Schedule schedule) {
-  const Kernel& kernel = kernel_for(shape, plan);
+  const auto kernel_for = kInstances[static_cast<size_t>(shape.factor_type)][shape.indexed ? 1 : 0];
   const Launches launches = launches_of(shape, plan, target.device, schedule);
   cudaError_t error = cudaSuccess;
   for (int i = 0; i < launches.count && error == cudaSuccess; ++i) {
-    error = launch_grid(kernel, plan, launches.launch[i], args, &table, target);
+    const Launch& launch = launches.launch[i];
+    error = launch_grid(kernel_for(shape, plan, launch, args), plan, launch, args, &table, target);
   }
   if (error != cudaSuccess && launches.launch[0].cooperative) {
     return launch_phases(shape, plan, args, table, target, Schedule::kChained);

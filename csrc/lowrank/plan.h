@@ -119,6 +119,11 @@ constexpr WalkShape walk_shape(Walk walk, bool tensor, int words) {
   }
 }
 
+// The shortest walk has no loop, and so takes only tiles that one round of loads covers.
+constexpr bool is_one_round(Walk walk, bool one_vector) {
+  return one_vector && walk == Walk::kOneRow;
+}
+
 // The loads of B X that a thread has in flight: of several words, each in several splits.
 struct GatherShape {
   int words;
@@ -195,7 +200,7 @@ struct Plan {
   Packing packing;
   const char* reason = "";  // Why the family is kLibrary.
 
-  constexpr bool has_clusters() const { return standalone || cluster_log2 > 0; }
+  constexpr bool has_clusters() const { return cluster_log2 > 0; }
 
   // Along x, in the chained schedule's launch for a phase, or in a standalone plan's only one.
   constexpr int blocks(Phase phase) const {

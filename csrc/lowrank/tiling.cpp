@@ -57,6 +57,7 @@ void choose_row_walk(const Shape& shape, const Plan& plan, Phase phase, Tiling& 
         break;
       tiling.walk = walk;
       const WalkWork work = walk_work(shape, plan, phase, tiling);
+      if (work.rounds > 1 && is_one_round(walk, plan.family == Family::kShuffle)) continue;
       // Cycles for a round of loads, for a word's instructions, and for a step of the sums.
       const int64_t cycles = work.rounds * 700 + work.words * 50 + work.steps * 30;
       if (cycles < least) {

@@ -208,6 +208,10 @@ void check_device(const Call& call, const char* name, const Tensor& tensor) {
 
 }  // namespace
 
+bool go_together(at::ScalarType factors, at::ScalarType x) {
+  return factors == x || (factors == at::kFloat && (x == at::kHalf || x == at::kBFloat16));
+}
+
 void check(const Call& call) {
   TORCH_CHECK(!call.a.empty() && call.a.size() == call.b.size() &&
                   (call.a.size() == 1 || call.index.defined()),
@@ -218,9 +222,7 @@ void check(const Call& call) {
   TORCH_CHECK(call.x.dim() > 0, "lowrank: expected ",
               call.rows ? "x (..., m)" : "v (m,) or (..., m, b)", ", but it has shape ()");
   for (size_t i = 0; i < call.a.size(); ++i) check_pair(call, i);
-  const at::ScalarType type = call.x.scalar_type();
-  if (call.a[0].scalar_type() != at::kFloat || (type != at::kHalf && type != at::kBFloat16))
-    check_one_dtype(call);
+  if (!go_together(call.a[0].scalar_type(), call.x.scalar_type())) check_one_dtype(call);
   call.rows ? check_linear_terms(call) : check_matmul_terms(call);
   check_scale(call);
 }

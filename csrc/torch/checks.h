@@ -5,7 +5,10 @@
 
 namespace lowrank::op {
 
-// Devices, shapes and dtypes. Any call may have float32 factors with half-precision vectors.
+// One dtype, or float32 factors with half-precision vectors.
+bool go_together(at::ScalarType factors, at::ScalarType x);
+
+// Devices, shapes and dtypes.
 void check(const Call& call);
 
 // matmul, like torch.matmul, takes no mix of dtypes.

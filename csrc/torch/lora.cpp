@@ -10,6 +10,7 @@
 #include <array>
 #include <optional>
 
+#include "torch/checks.h"
 #include "torch/entry.h"
 #include "torch/ops.h"
 
@@ -197,10 +198,6 @@ class LayerReader {
   py::handle scaling_ = interned("scaling");
 };
 
-bool kernels_take(at::ScalarType factors, at::ScalarType x) {
-  return factors == x || (factors == at::kFloat && (x == at::kHalf || x == at::kBFloat16));
-}
-
 // `add` may be undefined.
 Tensor add_products(Tensor add, const Tensor& x, const Adapters& found,
                     const OptionalTensor& index) {
@@ -231,7 +228,7 @@ py::object lora_forward(py::handle layer, py::handle x, const py::list& names,
   const std::optional<Adapters> found = reader.adapters(layer, names);
   const auto base = py::reinterpret_borrow<py::object>(reader.base_layer(layer));
   if (!base || !found || found->ups.empty() ||
-      !kernels_take(found->ups[0].scalar_type(), rows.scalar_type())) {
+      !go_together(found->ups[0].scalar_type(), rows.scalar_type())) {
     return py::none();
   }
   // The product adds the base layer's output if it can. Never in place: a hook may hold it.

@@ -54,14 +54,15 @@ struct Args {
   int rank_pitch = 0;
   int vectors = 0;
   int prefetch_bytes = 0;
-  int prefetch_share = 0;   // Of each block.
-  int partials_offset = 0;  // 0 unless the plan is standalone.
+  int prefetch_share = 0;  // Of each block.
+  int partials_offset = 0;
   Phase first = kDown;
   Phase last = kUp;
   uint8_t group = 1;
   uint8_t partials_log2 = 0;
   uint8_t gather_log2 = 0;
   uint8_t standalone_log2 = 0;  // Of such a plan's cluster.
+  bool standalone = false;
   bool batched = false;
   bool keeps = false;
   std::array<bool, 2> has_extra{};  // By phase: `middle`; the terms added to the result.
@@ -76,14 +77,14 @@ struct Args {
 
   Problem problem;
   Packing packing;
-
-  constexpr bool standalone() const { return partials_offset != 0; }
 };
 
 // Parameters start 16 bytes into a line, and 48 precede the phases, so each is one whole line.
 static_assert(sizeof(PhaseArgs) == 64 && offsetof(Args, phase) == 48);
 
+// The second parameter of a kernel: the list of an indexed product, or nothing.
 using PairTable = std::array<Pair, kPairsPerLaunch>;
+struct NoTable {};
 
 inline Args make_args(const Problem& problem, const Shape& shape, const Plan& plan, void* scratch) {
   const auto end_of = [&](const Matrix& matrix, bool interleaved) {
@@ -101,6 +102,7 @@ inline Args make_args(const Problem& problem, const Shape& shape, const Plan& pl
   args.group = static_cast<uint8_t>(plan.group);
   args.partials_offset = plan.partials_offset;
   args.partials_log2 = plan.partials_log2;
+  args.standalone = plan.standalone;
   args.standalone_log2 = plan.standalone ? plan.cluster_log2 : 0;
   args.gather_log2 = plan.gather_log2;
   args.batched = shape.batch > 1;

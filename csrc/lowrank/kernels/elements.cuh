@@ -122,6 +122,11 @@ LOWRANK_DEVICE void with_operand_type(DType type, Visit visit) {
   visit(T{});
 }
 
+template <class T>
+LOWRANK_DEVICE int operand_size(DType type) {
+  return std::is_same_v<T, float> ? size_of(type) : sizeof(T);
+}
+
 // kCount elements that move by one instruction, or by as few as can be.
 template <class T, int kCount>
 struct alignas(sizeof(T) * kCount < kWordBytes ? sizeof(T) * kCount : kWordBytes) Run {

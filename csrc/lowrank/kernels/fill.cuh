@@ -8,21 +8,38 @@
 
 namespace lowrank {
 
-template <class T>
-LOWRANK_DEVICE void start_word_copies(T* to, const T* from, int count, const Spread& spread) {
-  constexpr int kUnroll = 4;
-  const int step = spread.step * kPerWord<T>;
-  int at = spread.active ? spread.first * kPerWord<T> : count;
-  const char* next = ptx::opaque(reinterpret_cast<const char*>(from + static_cast<unsigned>(at)));
+// A thread's share of bringing a run of words to shared memory: every `step`-th from here on.
+struct WordShare {
+  char* to;
+  const char* from;
+  int left;
+  int step;
+
+  LOWRANK_DEVICE WordShare(void* shared, const void* source, int words, const Spread& spread)
+      : to(static_cast<char*>(shared) + spread.first * kWordBytes),
+        from(ptx::opaque(static_cast<const char*>(source) +
+                         static_cast<unsigned>(spread.first * kWordBytes))),
+        left(spread.active ? words - spread.first : 0),
+        step(spread.step) {}
+
+  LOWRANK_DEVICE void advance() {
+    to += step * kWordBytes;
+    from += step * unsigned{kWordBytes};
+    left -= step;
+  }
+
+  LOWRANK_DEVICE void start_copies() {
+    constexpr int kUnroll = 4;
 #pragma unroll 1
-  do {
+    do {
 #pragma unroll
-    for (int i = 0; i < kUnroll; ++i, at += step, next += spread.step * unsigned{kWordBytes}) {
-      if (at < count) ptx::copy_word(to + at, next);
-    }
-  } while (LOWRANK_RARELY(at < count));
-  ptx::commit_copies();
-}
+      for (int i = 0; i < kUnroll; ++i, advance()) {
+        if (left > 0) ptx::copy_word(to, from);
+      }
+    } while (LOWRANK_RARELY(left > 0));
+    ptx::commit_copies();
+  }
+};
 
 // The zeros before and after `count` elements at `shift`, for a factor of T.
 template <class T, class Weight>
@@ -41,7 +58,8 @@ class WordFill {
                           int /*shift*/, const SharedVectors<T>& shared) {
     const Spread spread = spread_over<kVectors>(vectors, false);
     const T* from = static_cast<const T*>(x.data) + offset + times(spread.vector, x.vector_stride);
-    start_word_copies(shared[spread.slot], from + task.start, task.depth, spread);
+    const int words = static_cast<unsigned>(task.depth) / kPerWord<T>;
+    WordShare(shared[spread.slot], from + task.start, words, spread).start_copies();
   }
 
   LOWRANK_DEVICE void finish() const { ptx::await_copies<0>(); }
@@ -58,22 +76,21 @@ class ScatterFill {
         spread_(spread_over<kVectors>(vectors, false)),
         pitch_(shared.pitch),
         slots_(vectors.count) {
-    const int size = sizeof(T) == 4 ? size_of(x.type) : sizeof(T);
-    const int depth = task.depth;
-    pad_with_zeros<T>(shared[spread_.slot], shift, depth, spread_);
-    count_ = spread_.active ? depth : 0;
+    const int size = operand_size<T>(x.type);
+    pad_with_zeros<T>(shared[spread_.slot], shift, task.depth, spread_);
+    count_ = spread_.active ? task.depth : 0;
     interleaved_ = kVectors > 1 && x.interleaved;
     if (interleaved_) {
       const int width = static_cast<int>(x.row_stride);
       const int step = static_cast<int>(__umulhi(kThreads, x.reciprocal)) * width;
       spread_ = {0, vectors.first, thread_id(), step, thread_id() < step};
-      count_ = spread_.active ? (depth - 1) * width + vectors.count : 0;
+      count_ = spread_.active ? (task.depth - 1) * width + vectors.count : 0;
     }
     to_ = shared[spread_.slot] + shift;
     from_ =
         static_cast<const char*>(x.data) +
         (offset + times(spread_.vector, x.vector_stride) + times(task.start, x.row_stride)) * size;
-    const bool by_words = (interleaved_ || x.row_stride == 1) && depth > 0 && count_ > 0;
+    const bool by_words = (interleaved_ || x.row_stride == 1) && task.depth > 0 && count_ > 0;
     words_ = by_words ? ceil_div(lead_of(from_) + count_ * size, kWordBytes) : 0;
     load(spread_.first);
   }

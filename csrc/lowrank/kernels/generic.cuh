@@ -1,6 +1,7 @@
 // The plain kernel: a warp for each row, any strides, any rank, and no shared operand.
 #pragma once
 
+#include "lowrank/kernels/indexed_groups.cuh"
 #include "lowrank/kernels/tiled.cuh"
 
 namespace lowrank {
@@ -33,7 +34,7 @@ __global__ __launch_bounds__(kThreads, kBlocksPerSm) void generic_kernel(
   const auto for_each_vector = [&](Phase phase, auto visit) {
     const Source source = group.source(args, phase);
     const Task task = task_of<false>(source, args.phase[phase].tiling, blockIdx.x);
-    group.for_each_turn(team, phase, [&](const Args&, const Vectors& vectors) {
+    group.for_each_turn(team, phase, [&](const Vectors& vectors) {
       for (int slot = 0; slot < vectors.count; ++slot) {
         visit(source, task, vectors[slot], Partials<Value>(args, vectors[slot], {}).at(0, 0));
       }

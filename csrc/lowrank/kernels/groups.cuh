@@ -1,7 +1,6 @@
 // Which factors and which vectors a block works on. A group has:
 //   source(args, phase)      its factor
-//   for_each_turn(..., f)    calls f(args, vectors) for each set of vectors that a task multiplies
-//                            at once
+//   for_each_turn(..., f)    calls f(vectors) for each set that a task multiplies at once
 //   scale(vector)            what multiplies the product
 #pragma once
 
@@ -20,7 +19,8 @@ class PlainGroup {
   int64_t x_offset = 0;
   int64_t y_offset = 0;
 
-  LOWRANK_DEVICE explicit PlainGroup(const Args& args) : args_(args) {
+  LOWRANK_DEVICE PlainGroup(const Args& args, NoTable /*table*/, const Team& team) : args_(args) {
+    if (team.first() == kDown) prefetch_b(args);
     if (LOWRANK_RARELY(args.batched)) {
       const int64_t number = args.first_z + blockIdx.z;
       place = place_of(args, number);
@@ -37,9 +37,9 @@ class PlainGroup {
 
   template <class Visit>
   LOWRANK_DEVICE void for_each_turn(const Team& /*team*/, Phase /*phase*/, Visit visit) const {
-    if constexpr (kVectors == 1) return visit(args_, Vectors{static_cast<int>(blockIdx.y)});
+    if constexpr (kVectors == 1) return visit(Vectors{static_cast<int>(blockIdx.y)});
     const int first = static_cast<int>(blockIdx.y) * args_.group;
-    visit(args_, Vectors{first, min(int{args_.group}, args_.vectors - first)});
+    visit(Vectors{first, min(int{args_.group}, args_.vectors - first)});
   }
 
   LOWRANK_DEVICE Sum<T> scale(int /*vector*/) const {

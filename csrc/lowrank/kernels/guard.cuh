@@ -17,11 +17,7 @@ __global__ __launch_bounds__(kThreads) void guard_kernel(const __grid_constant__
   const Team team(args);
 
   bool finite = true;
-  // One element of B X that is not finite spoils every row of the result, so a look at the first
-  // clears most vectors. With a scale of 0, the BLAS may not have multiplied at all.
-  if (first + warp_id() < problem.vectors &&
-      (problem.scale == 0 ||
-       !isfinite(read<T>(problem.y, place.offset(problem.y, 0, first + warp_id()))))) {
+  if (first + warp_id() < problem.vectors) {
 #pragma unroll 8
     for (int64_t row = lane_id(); row < problem.k; row += kWarpSize) {
       finite &= isfinite(read<T>(narrow, place.offset(narrow, row, first + warp_id())));

@@ -90,7 +90,7 @@ class IndexedVector : public IndexedPair<T> {
 
   template <class Visit>
   LOWRANK_DEVICE void for_each_turn(const Team& /*team*/, Phase /*phase*/, Visit visit) const {
-    if (this->is_in_this_launch()) visit(this->args_, Vectors{static_cast<int>(blockIdx.y)});
+    if (this->is_in_this_launch()) visit(Vectors{static_cast<int>(blockIdx.y)});
   }
 };
 
@@ -141,9 +141,7 @@ class IndexedGroup : public IndexedPair<T> {
     if (start >= count_) return;
 #pragma unroll 1
     for (int turn = 0;; ++turn) {
-      // The offset is 0. If the compiler knew, it would compute every address of every walk ahead
-      // of the loop, and spill them.
-      visit((&args_)[turn >> 30], Vectors{first(), min(size, count_ - start), list_ + start, turn});
+      visit(Vectors{first(), min(size, count_ - start), list_ + start, turn});
       start += copies * size;
       if (!LOWRANK_RARELY(start < count_)) break;
       team.end_turn(phase);

@@ -3,12 +3,12 @@
 
 #include <tuple>
 
+#include "lowrank/kernels/forms.cuh"
 #include "lowrank/kernels/generic.cuh"
 #include "lowrank/kernels/registry.h"
 #include "lowrank/kernels/shuffle_walks.cuh"
 #include "lowrank/kernels/small_batch.cuh"
 #include "lowrank/kernels/tensor_walks.cuh"
-#include "lowrank/kernels/tiled.cuh"
 
 namespace lowrank {
 
@@ -25,43 +25,74 @@ const Kernel& entry() {
   return kernel;
 }
 
-template <class T>
-const Kernel& plain_instance(const Shape& shape, const Plan& plan) {
-  if (plan.family == Family::kShuffle) return entry<tiled_kernel<ShuffleWalks<T, 1>>>();
-  if (plan.family == Family::kSmallBatch) {
-    return shape.vectors == 1 ? entry<small_batch_kernel<T, 1>>()
-                              : entry<small_batch_kernel<T, kSmallTile>>();
-  }
-  if constexpr (sizeof(T) == 2) {
-    if (plan.group > kManyVectors) return entry<tiled_kernel<SeveralWalks<T, 2, false>>>();
-  }
-  if constexpr (sizeof(T) == 4) {
-    if (plan.group > kFewVectors) return entry<tiled_kernel<ShuffleWalks<T, kManyVectors>>>();
-  }
-  return entry<tiled_kernel<SeveralWalks<T, 1, false>>>();
-}
+template <DType kType>
+using ElementOf =
+    std::tuple_element_t<static_cast<int>(kType), std::tuple<float, BFloat16, Float16, double>>;
 
-template <class T>
-const Kernel& indexed_instance(const Plan& plan) {
-  if constexpr (sizeof(T) == 2) {
-    if (plan.group > kManyVectors) return entry<indexed_kernel<SeveralWalks<T, 2, true>>>();
+// Returns visit<Walks, Table>() for a plan of the tiled routine.
+template <class T, bool kIndexed, class Visit>
+const Kernel* with_walks(const Plan& plan, Visit visit) {
+  using Table = std::conditional_t<kIndexed, PairTable, NoTable>;
+  if constexpr (kIndexed && sizeof(T) == 8) {
+    return nullptr;
+  } else {
+    if (plan.family == Family::kShuffle)
+      return visit.template operator()<ShuffleWalks<T, 1>, Table>();
+    if constexpr (sizeof(T) == 2) {
+      if (plan.group > kManyVectors) {
+        return visit.template operator()<SeveralWalks<T, 2, kIndexed>, Table>();
+      }
+    }
+    if constexpr (sizeof(T) == 4 && !kIndexed) {
+      if (plan.group > kFewVectors) {
+        return visit.template operator()<ShuffleWalks<T, kManyVectors>, Table>();
+      }
+    }
+    return visit.template operator()<SeveralWalks<T, 1, kIndexed>, Table>();
   }
-  if constexpr (sizeof(T) < 8) {
-    if (plan.family == Family::kShuffle) return entry<indexed_kernel<ShuffleWalks<T, 1>>>();
-    if (plan.family != Family::kGeneric) return entry<indexed_kernel<SeveralWalks<T, 1, true>>>();
-  }
-  return entry<generic_kernel<T>>();
 }
 
 template <DType kType, bool kIndexed>
-const Kernel& instance(const Shape& shape, const Plan& plan) {
-  using T =
-      std::tuple_element_t<static_cast<int>(kType), std::tuple<float, BFloat16, Float16, double>>;
+const Kernel& general_instance([[maybe_unused]] const Shape& shape, const Plan& plan) {
+  using T = ElementOf<kType>;
   if constexpr (kIndexed) {
-    return indexed_instance<T>(plan);
-  } else {
-    return plain_instance<T>(shape, plan);
+    if (plan.family == Family::kGeneric) return entry<generic_kernel<T>>();
+  } else if (plan.family == Family::kSmallBatch) {
+    return shape.vectors == 1 ? entry<small_batch_kernel<T, 1>>()
+                              : entry<small_batch_kernel<T, kSmallTile>>();
   }
+  return *with_walks<T, kIndexed>(
+      plan, []<class Walks, class Table>() { return &entry<any_launch_kernel<Walks, Table>>(); });
+}
+
+template <class Walks, class Table, Phase kPhase>
+const Kernel* phase_instance(const Plan& plan) {
+  const Kernel* kernel = nullptr;
+  with_walk<Walks, kPhase>(plan.tiling[kPhase], [&]<Walk kWalk, bool kRagged>() {
+    kernel = &entry<phase_kernel<Walks, Table, kPhase, kWalk, kRagged>>();
+  });
+  return kernel;
+}
+
+template <class Walks, class Table>
+const Kernel* special_kernel(const Plan& plan, Phase phase) {
+  // Each adds to the time of a build, and float64 is not where microseconds count.
+  if constexpr (sizeof(typename Walks::Element) < 8) {
+    if (!plan.standalone) {
+      return phase == kDown ? phase_instance<Walks, Table, kDown>(plan)
+                            : phase_instance<Walks, Table, kUp>(plan);
+    }
+    if constexpr (Walks::kVectors == 1) return &entry<standalone_kernel<Walks, Table>>();
+  }
+  return nullptr;
+}
+
+template <DType kType, bool kIndexed>
+const Kernel* special_instance(const Plan& plan, const Launch& launch) {
+  if (launch.first != launch.last || plan.family == Family::kGeneric) return nullptr;
+  return with_walks<ElementOf<kType>, kIndexed>(plan, [&]<class Walks, class Table>() {
+    return special_kernel<Walks, Table>(plan, launch.first);
+  });
 }
 
 }  // namespace lowrank

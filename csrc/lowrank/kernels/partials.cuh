@@ -3,7 +3,7 @@
 #pragma once
 
 #include "lowrank/kernels/fill.cuh"
-#include "lowrank/kernels/team.cuh"
+#include "lowrank/kernels/reduce.cuh"
 
 namespace lowrank {
 
@@ -18,7 +18,7 @@ class Partials {
       : sharers_log2_(args.gather_log2),
         layers_(1 << (args.partials_log2 - args.gather_log2)),
         layer_(args.rank_pitch << args.gather_log2),
-        data_(args.standalone()
+        data_(args.standalone
                   ? shared_at<Value>(args.partials_offset) + spread.slot * layers_ * layer_
                   : static_cast<Value*>(args.scratch) +
                         (first_vector + spread.vector) * layers_ * layer_) {}
@@ -30,26 +30,29 @@ class Partials {
            ((word << sharers_log2_) + sharer) * kValues + static_cast<unsigned>(row) % kValues;
   }
 
-  // Calls wait(), and sums `rank` rows from `start` on into shared memory. A thread has
-  // kWords x kLayers loads in flight. finish(value) is the last that happens to each sum.
-  template <int kWords, int kLayers, bool kShifted, class Wait, class Finish>
-  LOWRANK_DEVICE void gather(Value* to, int start, int rank, const Spread& spread, Wait wait,
+  // The words of all the splits of `rank` rows from `start` on, in the first layer.
+  LOWRANK_DEVICE WordShare share(Value* to, int start, int rank, const Spread& spread) const {
+    return {to, data_ + (start << sharers_log2_), items_of(rank), spread};
+  }
+
+  // Sums such a share into shared memory. A thread has kWords x kLayers loads in flight.
+  // finish(value) is the last that happens to each sum.
+  template <int kWords, int kLayers, bool kShifted, class Finish>
+  LOWRANK_DEVICE void gather(Value* to, WordShare share, int rank, const Spread& spread,
                              Finish finish) const {
-    const Value* from = data_ + (start << sharers_log2_);
-    const int items = ceil_div(rank, kValues) << sharers_log2_;
+    const int items = items_of(rank);
     const int end = spread.active ? items : 0;
     int base = 0;
-    wait();
 #pragma unroll 1
     do {
       const int first = base + spread.first;
       uint4 loaded[kWords][kLayers] = {};
 #pragma unroll
-      for (int i = 0; i < kWords * kLayers; ++i) {
-        const int item = first + i / kLayers * spread.step;
-        if (item < end && i % kLayers < layers_) {
-          loaded[i / kLayers][i % kLayers] =
-              ptx::load_fresh(from + i % kLayers * layer_ + item * kValues);
+      for (int i = 0; i < kWords; ++i, share.advance()) {
+        const char* address = share.from;
+#pragma unroll
+        for (int j = 0; j < kLayers; ++j, address += layer_ * unsigned{sizeof(Value)}) {
+          if (share.left > 0 && (j == 0 || j < layers_)) loaded[i][j] = ptx::load_fresh(address);
         }
       }
       Value sum[kWords][kValues];
@@ -87,28 +90,33 @@ class Partials {
   }
 
  private:
+  LOWRANK_DEVICE int items_of(int rank) const {
+    return static_cast<int>(ceil_div<unsigned>(rank, kValues)) << sharers_log2_;
+  }
+
   int sharers_log2_;
   int layers_;
   int layer_;
   Value* data_;
 };
 
-// Hands on the first `count` values, for rows `step` apart. In a standalone plan they go to the
-// block of that rank.
+// Hands on the current run of `runs`, whose rows are `step` apart from `row` on. In a standalone
+// plan it goes to the block of that rank.
 template <class Value, int kRows>
 LOWRANK_DEVICE void put_partials(const Args& args, const Team& team,
-                                 const Partials<Value>& partials, int rank, int split, int row,
-                                 int step, int count, const Run<Value, kRows>& run) {
+                                 const Partials<Value>& partials,
+                                 const OwnRuns<Value, kRows, Value>& runs, int rank, int split,
+                                 int row, int step, const Run<Value, kRows>& run) {
   const auto put = [&]<class Piece>(Value* to, const Piece& piece) {
-    if (args.standalone()) return team.send(kUp, rank, to, piece);
+    if (args.standalone) return team.send(kUp, rank, to, piece);
     *reinterpret_cast<Piece*>(to) = piece;
   };
-  if (kRows == 1 || (kRows == kPerWord<Value> && step == 1 && count >= kRows)) {
-    put(partials.at(split, row), run);
+  if (kRows == 1 || (kRows == kPerWord<Value> && step == 1 && runs.left >= kRows)) {
+    put(runs.to, run);
   } else if constexpr (kRows > 1) {
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      if (i < count) put(partials.at(split, row + i * step), run.values[i]);
+      if (i < runs.left) put(partials.at(split, row + i * step), run.values[i]);
     }
   }
 }
@@ -120,34 +128,55 @@ LOWRANK_DEVICE void receive_partials(const Args& args, const Team& team, const V
   team.receive(kUp, vectors.turn, rank * vectors.count * int{sizeof(Value)} << args.partials_log2);
 }
 
-// Waits for B X, and brings the task's part of it to shared memory.
-template <class Walks, bool kShifted, class Value>
-LOWRANK_DEVICE void fill_partials(const Args& args, const Team& team, int64_t first_vector,
-                                  const Vectors& vectors, const Task& task, int shift,
-                                  const SharedVectors<Value>& x) {
-  const Spread spread = spread_over<Walks::kVectors>(vectors, false);
-  const Partials<Value> partials(args, first_vector, spread);
-  Value* to = x[spread.slot];
-  if constexpr (kShifted) pad_with_zeros<typename Walks::Element>(to, shift, task.depth, spread);
-  const auto wait = [&] {
-    if (args.standalone()) return receive_partials<Value>(args, team, vectors, task.depth);
-    team.await_down(vectors.turn);
-  };
-  const auto finish = [](Value value) {
-    if constexpr (Walks::kRoundsToTf32) return ptx::round_to_tf32(value);
-    return value;
-  };
-  if (!kShifted && args.partials_offset == args.phase[kUp].tiling.vectors_offset) {
-    receive_partials<Value>(args, team, vectors, task.depth);
-  } else if (!kShifted && args.partials_log2 == 0) {
-    team.await_down(vectors.turn);
-    start_word_copies(to, partials.at(0, task.start), task.depth, spread);
-    ptx::await_copies<0>();
-  } else {
-    constexpr GatherShape kHeld = gather_shape(Walks::kVectors == 1);
-    partials.template gather<kHeld.words, kHeld.layers, kShifted>(to + shift, task.start,
-                                                                  task.depth, spread, wait, finish);
+// Brings a task's part of B X to shared memory.
+template <class Walks, bool kShifted, class Value = Sum<typename Walks::Element>>
+class PartialsFill {
+ public:
+  LOWRANK_DEVICE PartialsFill(const Args& args, int64_t first_vector, const Vectors& vectors,
+                              const Task& task, int shift, const SharedVectors<Value>& x)
+      : spread_(spread_over<Walks::kVectors>(vectors, false)),
+        partials_(args, first_vector, spread_),
+        to_(x[spread_.slot] + shift),
+        rank_(task.depth),
+        share_(partials_.share(to_, task.start, rank_, spread_)) {
+    if constexpr (kShifted) {
+      pad_with_zeros<typename Walks::Element>(x[spread_.slot], shift, rank_, spread_);
+    }
   }
-}
+
+  LOWRANK_DEVICE void pin() {
+    if constexpr (!kShifted) ptx::pin_shared(share_.to);
+    ptx::pin(share_.from);
+    ptx::pin(share_.left);
+  }
+
+  // Waits for the down phase first.
+  LOWRANK_DEVICE void finish(const Args& args, const Team& team, const Vectors& vectors) {
+    const bool as_it_is = !kShifted && args.partials_log2 == 0;
+    if (args.standalone) {
+      receive_partials<Value>(args, team, vectors, rank_);
+      if (as_it_is) return;
+    } else {
+      team.await_down(vectors.turn);
+      if (as_it_is) {
+        share_.start_copies();
+        return ptx::await_copies<0>();
+      }
+    }
+    constexpr GatherShape kHeld = gather_shape(Walks::kVectors == 1);
+    partials_.template gather<kHeld.words, kHeld.layers, kShifted>(
+        to_, share_, rank_, spread_, [](Value value) {
+          if constexpr (Walks::kRoundsToTf32) return ptx::round_to_tf32(value);
+          return value;
+        });
+  }
+
+ private:
+  Spread spread_;
+  Partials<Value> partials_;
+  Value* to_;
+  int rank_;
+  WordShare share_;
+};
 
 }  // namespace lowrank

@@ -56,6 +56,28 @@ __device__ inline uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+// Makes a whole warp compute a value here, while its loads are in flight. ptxas would put that off
+// until the value's use, after the wait, but it cannot move a shuffle.
+__device__ inline void pin(int& value) {
+  asm volatile("shfl.sync.bfly.b32 %0, %0, 0, 31, -1;" : "+r"(value));
+}
+
+template <class T>
+__device__ inline void pin(T*& pointer) {
+  int halves[2];
+  memcpy(halves, &pointer, sizeof pointer);
+  pin(halves[0]);
+  pin(halves[1]);
+  memcpy(&pointer, halves, sizeof pointer);
+}
+
+template <class T>
+__device__ inline void pin_shared(T*& pointer) {
+  auto address = static_cast<int>(shared_address(pointer));
+  pin(address);
+  pointer = static_cast<T*>(__cvta_shared_to_generic(static_cast<uint32_t>(address)));
+}
+
 // A word that is read once, and so is kept out of L1.
 __device__ inline uint4 load_once(const void* global) {
   uint4 word;

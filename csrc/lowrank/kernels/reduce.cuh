@@ -35,6 +35,35 @@ LOWRANK_DEVICE void butterfly(Value* values, int bit, int end, Emit emit, int fi
   }
 }
 
+// The parts of a run of rows' sums.
+template <class Value>
+struct PartSums {
+  const Value* first;
+  int pitch;
+  int count;
+
+  template <int kRows>
+  LOWRANK_DEVICE Run<Value, kRows> part(int number) const {
+    return *reinterpret_cast<const Run<Value, kRows>*>(first + number * pitch);
+  }
+
+  template <int kRows>
+  LOWRANK_DEVICE Run<Value, kRows> total() const {
+    Run<Value, kRows> sums[kWarps] = {part<kRows>(0)};
+    if (count == 1) return sums[0];
+#pragma unroll
+    for (int i = 1; i < kWarps; ++i) {
+      if (i == 1 || count > (i < 4 ? 2 : 4)) sums[i] = part<kRows>(i);
+    }
+#pragma unroll
+    for (int i = kWarps - 1; i > 0; --i) {  // A tree: each goes to i less its lowest bit.
+#pragma unroll
+      for (int row = 0; row < kRows; ++row) sums[i & (i - 1)].values[row] += sums[i].values[row];
+    }
+    return sums[0];
+  }
+};
+
 // Sums in shared memory, as [part][slot][row]. One more part holds what the epilogue combines with
 // their total.
 template <class Value>
@@ -60,21 +89,23 @@ class TileSums {
     }
   }
 
+  // The same sums, counted from that part and row.
+  LOWRANK_DEVICE TileSums from(int part, int row) const {
+    TileSums rest = *this;
+    rest.data_ = at(part, 0, row);
+    rest.rows_ = max(0, rows_ - row);
+    return rest;
+  }
+
+  LOWRANK_DEVICE void pin() {
+    ptx::pin_shared(data_);
+    ptx::pin(rows_);
+  }
+
   LOWRANK_DEVICE Value* extra(int slot, int row) const { return at(parts_, slot, row); }
 
-  template <int kRows>
-  LOWRANK_DEVICE Run<Value, kRows> total(int slot, int row) const {
-    using Rows = Run<Value, kRows>;
-    const Value* first = at(0, slot, row);
-    Rows sum = *reinterpret_cast<const Rows*>(first);
-#pragma unroll
-    for (int part = 1; part < kWarps; ++part) {
-      if ((part & (part - 1)) == 0 && part == parts_) break;
-      const Rows more = *reinterpret_cast<const Rows*>(first + part * part_pitch_);
-#pragma unroll
-      for (int i = 0; i < kRows; ++i) sum.values[i] += more.values[i];
-    }
-    return sum;
+  LOWRANK_DEVICE PartSums<Value> parts(int slot, int row) const {
+    return {at(0, slot, row), part_pitch_, parts_};
   }
 
  private:
@@ -84,6 +115,38 @@ class TileSums {
   int parts_;
   int rows_;
   int slots_;
+};
+
+// The runs of totals that a thread finishes, and where they go.
+template <class Value, int kRows, class Target>
+struct OwnRuns {
+  PartSums<Value> parts;
+  Target* to;
+  int64_t pitch;
+  int at;
+  int step;
+  int left;  // Rows, from `at` on.
+
+  LOWRANK_DEVICE void pin() {
+    ptx::pin_shared(parts.first);
+    ptx::pin(to);
+    ptx::pin(left);
+  }
+
+  // Calls visit(total, extra) at each run.
+  template <class Visit>
+  LOWRANK_DEVICE void for_each(bool has_extra, Visit visit) {
+    if (left <= 0) return;
+#pragma unroll 1
+    do {
+      const auto extra = has_extra ? parts.template part<kRows>(parts.count) : Run<Value, kRows>{};
+      visit(parts.template total<kRows>(), extra);
+      parts.first += step;
+      to += times(step, pitch);
+      at += step;
+      left -= step;
+    } while (LOWRANK_RARELY(left > 0));
+  }
 };
 
 // From the sums that a team's warps leave to the totals that it finishes. A block without peers
@@ -130,18 +193,19 @@ class Totals {
     for_each_run<kRows>(spread, task_.rows, [&](int at) {
       team.send(phase, first_peer + (at >> tiling_.share_log2),
                 last_.at(peer, spread.slot, at & ((1 << tiling_.share_log2) - 1)),
-                warps.template total<kRows>(spread.slot, at));
+                warps.parts(spread.slot, at).template total<kRows>());
     });
     const int bytes = round_up(rows, kRows) * vectors_.count * int{sizeof(Value)};
     team.receive(phase, vectors_.turn, bytes << tiling_.peers_log2);
   }
 
-  LOWRANK_DEVICE Run<Value, kRows> total(int slot, int at) const {
-    return last_.template total<kRows>(slot, at);
-  }
-
-  LOWRANK_DEVICE Run<Value, kRows> extra(int slot, int at) const {
-    return *reinterpret_cast<const Run<Value, kRows>*>(last_.extra(slot, at));
+  // The runs that are this thread's. The first goes to `to`, which moves by `pitch` a row.
+  template <class Target>
+  LOWRANK_DEVICE OwnRuns<Value, kRows, Target> runs(const Spread& spread, Target* to,
+                                                    int64_t pitch) const {
+    const int first = spread.first * kRows;
+    return {last_.parts(spread.slot, first), to, pitch, first, spread.step * kRows,
+            spread.active ? rows - first : 0};
   }
 
  private:

@@ -19,7 +19,8 @@ class ShuffleRowWalk : public RowTile<T, kRagged> {
         lanes_(1 << tiling.lanes_log2),
         lane_(thread_id() & (lanes_ - 1)),
         teams_(kThreads >> tiling.lanes_log2),
-        team_(thread_id() >> tiling.lanes_log2) {}
+        team_(thread_id() >> tiling.lanes_log2),
+        words_left_(this->words - lane_) {}
 
   LOWRANK_DEVICE void load(int row = 0, int position = 0) {
     row += team_;
@@ -39,6 +40,17 @@ class ShuffleRowWalk : public RowTile<T, kRagged> {
     }
   }
 
+  template <bool kPins>
+  LOWRANK_DEVICE TileSums<Sum<T>> view(const TileSums<Sum<T>>& sums) {
+    TileSums<Sum<T>> own = sums.from(static_cast<unsigned>(lane_) / kWarpSize, team_);
+    if constexpr (kPins) {
+      own.pin();
+      ptx::pin(lane_);
+      ptx::pin(words_left_);
+    }
+    return own;
+  }
+
   template <class Weight>
   LOWRANK_DEVICE void run(const SharedVectors<Weight>& x, const TileSums<Sum<T>>& sums) {
     int row = 0;
@@ -48,31 +60,33 @@ class ShuffleRowWalk : public RowTile<T, kRagged> {
       int position = 0;
 #pragma unroll 1
       while (true) {
-        multiply(x, position + lane_, sum);
+        multiply(x, position, sum);
         position += kCols * lanes_;
-        if (!LOWRANK_RARELY(position < this->words)) break;
+        if (kOneRound || !LOWRANK_RARELY(position < this->words)) break;
         load(row, position);
       }
-      const int first = row + team_;
+      const int first = row;
       row += kRows * teams_;
-      if (LOWRANK_RARELY(row < this->rows)) load(row);
+      if (!kOneRound && LOWRANK_RARELY(row < this->rows)) load(row);
       butterfly<kRows * kVectors>(sum, 1, min(lanes_, kWarpSize), [&](unsigned i, Sum<T> total) {
-        sums.put(lane_ / kWarpSize, i % kVectors, first + i / kVectors * teams_, total);
+        sums.put(0, i % kVectors, first + i / kVectors * teams_, total);
       });
-    } while (LOWRANK_RARELY(row < this->rows));
+    } while (!kOneRound && LOWRANK_RARELY(row < this->rows));
   }
 
  private:
+  static constexpr bool kOneRound = is_one_round(kWalk, kVectors == 1);
   static constexpr int kRows = walk_shape(kWalk, false, kShuffleWords<kVectors>).rows;
   static constexpr int kCols = walk_shape(kWalk, false, kShuffleWords<kVectors>).words;
   static constexpr int kValues = kPerWord<T>;
 
   // Rows past the tile's end hold whatever the registers held. Their sums are dropped.
   template <class Weight>
-  LOWRANK_DEVICE void multiply(const SharedVectors<Weight>& x, int position, Sum<T>* sum) {
+  LOWRANK_DEVICE void multiply(const SharedVectors<Weight>& x, int done, Sum<T>* sum) {
 #pragma unroll
-    for (int j = 0; j < kCols; ++j, position += lanes_) {
-      if (position >= this->words) break;
+    for (int j = 0; j < kCols; ++j, done += lanes_) {
+      if (done >= words_left_) break;
+      const int position = done + lane_;
       const int word = position - this->rotation + (j == 0 ? this->wrap(position) : 0);
       if (j == 0) this->template trim<kRows>(word, held_[j]);
 #pragma unroll
@@ -94,6 +108,7 @@ class ShuffleRowWalk : public RowTile<T, kRagged> {
   int lane_;
   int teams_;
   int team_;
+  int words_left_;  // Of a row, from this lane's first on.
   uint4 held_[kCols][kRows];
 };
 

@@ -11,7 +11,7 @@ class Team {
   // Comes before any access to global memory. The kernel that runs the down phase releases its
   // successor only once its own predecessor is done, so the successor may read all but B X at once.
   LOWRANK_DEVICE explicit Team(const Args& args)
-      : args_(args), number_(static_cast<int>(ptx::team_number())) {
+      : args_(args), number_(args.standalone ? static_cast<int>(ptx::team_number()) : 0) {
     if (args.first == kDown) ptx::await_previous_kernel();
     ptx::release_next_kernel();
   }
@@ -70,7 +70,7 @@ class Team {
   static LOWRANK_DEVICE uint64_t* mailbox(Phase phase) { return shared_at<uint64_t>(0) + phase; }
 
   LOWRANK_DEVICE bool has_mail(Phase phase) const {
-    return args_.standalone() || args_.phase[phase].tiling.peers_log2 > 0;
+    return args_.standalone || args_.phase[phase].tiling.peers_log2 > 0;
   }
 
   const Args& args_;

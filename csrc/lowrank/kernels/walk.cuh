@@ -3,7 +3,8 @@
 // never wait for each other. A walk has:
 //   shift()   how far into shared memory the vectors must be put
 //   load()    issues the first round of loads
-//   run()     goes on from there, and leaves the tile's sums in shared memory
+//   view()    a thread's view of the tile's sums in shared memory, taken while those are in flight
+//   run()     goes on from there, and leaves the sums in that view
 // Only aligned words that hold a byte of the factor are ever loaded, so none can fault.
 #pragma once
 
@@ -12,10 +13,17 @@
 
 namespace lowrank {
 
+struct PlainView {
+  template <bool kPins, class Value>
+  LOWRANK_DEVICE TileSums<Value> view(const TileSums<Value>& sums) const {
+    return sums;
+  }
+};
+
 // A row-major tile, from the start of the word in which its rows begin. If they end within another,
 // the walk takes that one first, so that only a thread's first word can need trimming.
 template <class T, bool kRagged>
-struct RowTile {
+struct RowTile : PlainView {
   static constexpr bool kByRows = true;
   static constexpr int kValues = kPerWord<T>;
 
@@ -58,7 +66,7 @@ struct RowTile {
 // The part of a column-major tile that one thread reads: a word of every `step`-th column. The
 // planner spaces a warp's columns so that they all begin at the same place within a word.
 template <class T>
-struct ColumnTile {
+struct ColumnTile : PlainView {
   static constexpr bool kByRows = false;
 
   const char* data;  // In the thread's first column.

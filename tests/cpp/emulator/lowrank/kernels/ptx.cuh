@@ -16,6 +16,8 @@
 
 #undef __launch_bounds__
 #undef __grid_constant__
+#undef __forceinline__
+#define __forceinline__ inline
 #define __launch_bounds__(...)
 #define __grid_constant__
 #define blockIdx (emulator::position().block)
@@ -81,6 +83,9 @@ template <auto kFunction>
 const void* handle_of() {
   return reinterpret_cast<const void*>(entry_of<kFunction>(kFunction));
 }
+
+void pin(auto& /*value*/) {}
+void pin_shared(auto& /*pointer*/) {}
 
 template <class T>
 T opaque(T value) {

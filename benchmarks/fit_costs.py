@@ -93,11 +93,10 @@ def fit(problems: list[list[tuple[float, np.ndarray]]]) -> tuple[np.ndarray, lis
 def print_fit() -> None:
     timings: dict[str, list[tuple[float, np.ndarray]]] = defaultdict(list)
     for line in sys.stdin:
-        problem, _, time, _, role, model, terms = (part.strip() for part in line.split("|"))
-        if role in ("planned", "tiles"):
-            # The models compete for a problem, so they are fitted together.
-            values = np.outer(np.eye(MODELS)[int(model)], np.array(terms.split(), dtype=float))
-            timings[problem].append((float(time), values.ravel()))
+        problem, _, time, _, _, model, terms = (part.strip() for part in line.split("|"))
+        # The models compete for a problem, so they are fitted together.
+        values = np.outer(np.eye(MODELS)[int(model)], np.array(terms.split(), dtype=float))
+        timings[problem].append((float(time), values.ravel()))
     weights, losses = fit(list(timings.values()))
     print("// Written by benchmarks/fit_costs.py: microseconds for each of cost_terms().")
     print(f"// {len(losses)} problems: on average {np.mean(losses):.1%} behind the best.")

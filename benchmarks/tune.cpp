@@ -1,8 +1,8 @@
 // Times the planner's choices on the GPU, for benchmarks/fit_costs.py.
 //
-//   lowrank_tune < problems   prints "problem | choice | cold us | floor us | role" for many
-//   choices lowrank_tune terms < that output   prints the cost model's terms for each line; needs
-//   no GPU
+//   lowrank_tune < problems       prints "problem | choice | cold us | floor us | role" for each
+//                                 of many choices
+//   lowrank_tune terms < timings  adds the cost model's terms to each line; needs no GPU
 //
 // A problem is "n k m vectors factor_type vector_type layout pairs". Types count as DType does. The
 // layout's bits make B, A and X column-major.
@@ -90,6 +90,7 @@ class Bench {
     check(cudaStreamCreate(&target_.stream));
     check(cudaEventCreate(&start_));
     check(cudaEventCreate(&stop_));
+    target_.schedule = Schedule::kChained;
     target_.scratch = allocate<char>(kFlushBytes);
     // Bits that are modest numbers in every type.
     std::vector<uint16_t> noise(size_t{8} << 20);
@@ -111,24 +112,28 @@ class Bench {
     char* end = pool_;
     const Shape shape = shape_of(spec.place(end, index_));
     set_bytes_ = end - pool_;
-    calls_ = static_cast<int>(std::clamp<int64_t>((int64_t{400} << 20) / set_bytes_, 4, 24));
-    const double ticks = replay([](char*) {});
-    const double floor = replay([&](char* set) {
-                           check(lowrank_read_only(set, set_bytes_, sink_, target_.stream));
-                         }) -
-                         ticks;
+    const Length brief = length_for(int64_t{400} << 20, 4, 24);
+    const Length full = length_for(int64_t{200} << 20, brief.calls, 200);
+    const double floor = cold(brief, [&](char* set) {
+      check(lowrank_read_only(set, set_bytes_, sink_, target_.stream));
+    });
 
     std::map<std::string, double> seen;
+    // A long graph slows two launches more than one. It takes long to build, so each kind of plan
+    // is timed in one once, and the difference is added to the rest.
+    std::array<std::optional<double>, 2> lags;
     const auto measure = [&](const Choice& choice, const std::string& role) {
       const std::optional<Plan> plan = plan_of(shape, target_.device, choice);
       if (!plan || plan->scratch_bytes > kFlushBytes) return 1e9;
-      const auto [entry, fresh] = seen.try_emplace(text_of(choice) + (role == "fused" ? role : ""));
+      const auto [entry, fresh] = seen.try_emplace(text_of(choice));
       if (!fresh) return entry->second;
-      target_.schedule = role == "fused" ? Schedule::kFused : Schedule::kChained;
-      entry->second = replay([&](char* set) {
-                        check(launch(spec.place(set, index_), shape, *plan, target_));
-                      }) -
-                      ticks;
+      const auto call = [&](char* set) {
+        check(launch(spec.place(set, index_), shape, *plan, target_));
+      };
+      const double time = cold(brief, call);
+      std::optional<double>& lag = lags.at(choice.standalone ? 1 : 0);
+      if (!lag) lag = full.calls > brief.calls ? cold(full, call) - time : 0;
+      entry->second = time + *lag;
       std::cout << line << " | " << text_of(choice) << " | " << entry->second << " | " << floor
                 << " | " << role << '\n';
       return entry->second;
@@ -138,6 +143,22 @@ class Bench {
 
  private:
   using Measure = std::function<double(const Choice&, const std::string&)>;
+  using Call = std::function<void(char*)>;
+
+  // A graph's calls, and the microseconds that each of their ticks takes alone.
+  struct Length {
+    int calls;
+    double tick;
+  };
+
+  Length length_for(int64_t bytes, int least, int most) {
+    const auto calls = static_cast<int>(std::clamp<int64_t>(bytes / set_bytes_, least, most));
+    return {calls, replay(calls, [](char*) {})};
+  }
+
+  double cold(const Length& length, const Call& call) {
+    return replay(length.calls, call) - length.tick;
+  }
 
   // In each menu, from the planner's own choice. What it thinks far worse than that is not timed.
   void search(const Shape& shape, const Measure& measure) const {
@@ -145,31 +166,29 @@ class Bench {
     const Device& device = target_.device;
     const std::optional<Choice> planned = best_choice(shape, device);
     if (!planned) return;
-    Offer best{*planned, measure(*planned, "planned")};
+    double best = measure(*planned, "planned");
     for (const Menu& menu : menus(shape, device)) {
       Offer start = best_offer(shape, device, menu);
       const double most =
           kMostRatio * std::exchange(start.microseconds, measure(start.choice, "tiles"));
-      if (start.microseconds > kMostRatio * best.microseconds) continue;
+      if (start.microseconds > kMostRatio * best) continue;
       const auto cost = [&](const Choice& choice) {
         const std::optional<Plan> plan = plan_of(shape, device, choice);
         const bool hopeful = plan && kernel_microseconds(shape, device, *plan) < most;
         return hopeful ? measure(choice, "tiles") : Offer{}.microseconds;
       };
-      const Offer found = descend(menu, descend(menu, start, cost), cost);
-      best = std::ranges::min(best, found, {}, &Offer::microseconds);
+      best = std::min(best, descend(menu, descend(menu, start, cost), cost).microseconds);
     }
-    measure(best.choice, "fused");
   }
 
   // The least microseconds a call, each after a tick and on its own input set.
-  double replay(const std::function<void(char*)>& call) {
+  double replay(int calls, const Call& call) {
     cudaStream_t stream = target_.stream;
     const int64_t sets = std::max<int64_t>(1, (kPoolBytes - kFlushBytes) / set_bytes_);
     cudaGraph_t graph = nullptr;
     cudaGraphExec_t runnable = nullptr;
     check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
-    for (int i = 0; i < calls_; ++i) {
+    for (int i = 0; i < calls; ++i) {
       check(lowrank_tick(sink_, stream));
       call(pool_ + i % sets * set_bytes_);
     }
@@ -188,7 +207,7 @@ class Bench {
     }
     check(cudaGraphExecDestroy(runnable));
     check(cudaGraphDestroy(graph));
-    return least * 1e3 / calls_;
+    return least * 1e3 / calls;
   }
 
   Target target_;
@@ -198,7 +217,6 @@ class Bench {
   unsigned* sink_ = allocate<unsigned>(8);
   int64_t* index_ = allocate<int64_t>(1 << 20);
   int64_t set_bytes_ = 0;
-  int calls_ = 0;
 };
 
 void print_terms(const std::string& line) {

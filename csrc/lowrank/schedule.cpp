@@ -17,8 +17,8 @@ int resident_blocks(const Device& device, const Plan& plan) {
 Launches launches_of(const Shape& shape, const Plan& plan, const Device& device,
                      Schedule schedule) {
   const bool dependent = device.has_dependent_launch();
-  // In a graph, after a plain kernel, a dependent launch costs 0.2 us and gains nothing. Among
-  // eager calls it hides the gap between launches.
+  // Among eager calls a dependent launch hides the gap between launches. In a graph, after a plain
+  // kernel, it costs a single launch 0.2 us, but gains as much for the first of two.
   const bool starts_early = dependent && schedule == Schedule::kFused;
   if (plan.family == Family::kSmallBatch) {
     const auto blocks = static_cast<int>(ceil_div<int64_t>(shape.batch, plan.packing.problems));
@@ -34,11 +34,11 @@ Launches launches_of(const Shape& shape, const Plan& plan, const Device& device,
       plan.grid_z * plan.grid_y * blocks <= capacity) {
     return {{Launch{blocks, kThreads, kDown, kUp, cluster, starts_early, true}}, 1};
   }
-  const auto only = [&](Phase phase, bool early) {
+  const auto only = [&](Phase phase) {
     const int peers = 1 << plan.tiling[phase].peers_log2;
-    return Launch{plan.blocks(phase), kThreads, phase, phase, peers, early};
+    return Launch{plan.blocks(phase), kThreads, phase, phase, peers, dependent};
   };
-  return {{only(kDown, starts_early), only(kUp, dependent)}, 2};
+  return {{only(kDown), only(kUp)}, 2};
 }
 
 }  // namespace lowrank

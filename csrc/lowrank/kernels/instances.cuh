@@ -62,7 +62,7 @@ const Kernel& general_instance([[maybe_unused]] const Shape& shape, const Plan& 
                               : entry<small_batch_kernel<T, kSmallTile>>();
   }
   return *with_walks<T, kIndexed>(
-      plan, []<class Walks, class Table>() { return &entry<any_launch_kernel<Walks, Table>>(); });
+      plan, [&]<class Walks, class Table>() { return &entry<any_launch_kernel<Walks, Table>>(); });
 }
 
 template <class Walks, class Table, Phase kPhase>

@@ -89,10 +89,13 @@ struct ColumnTile : PlainView {
   // Loads the next columns. Past the last, the rest of a run of four is zero.
   template <int kCols>
   LOWRANK_DEVICE void load_columns(uint4 (&held)[kCols], int done, int limit) {
+    const char* address = ptx::opaque(data);
+    const int left = ptx::opaque(depth - column - done);
+    data += kCols * step_bytes;
 #pragma unroll
-    for (int j = 0; j < kCols; ++j, data += step_bytes) {
+    for (int j = 0; j < kCols; ++j, address += step_bytes) {
       if (j % 4 == 0 && done + j * step >= limit) break;
-      held[j] = column + done + j * step < depth ? ptx::load_once(data) : uint4{};
+      held[j] = j * step < left ? ptx::load_once(address) : uint4{};
     }
   }
 };

@@ -71,6 +71,8 @@ std::array<double, kPhaseTerms> phase_terms(const Shape& shape, const Device& de
   const bool whole_lines = line_bytes >= stride_bytes && tiling.period_log2 == 0;
   const double megabytes = blocks * tile_bytes / kMegabyte;
   const double grid = real(plan.blocks(phase)) * plan.grid_y * real(plan.grid_z);
+  const bool phases_share_sms =
+      busy_groups(shape, plan.group) * (plan.blocks(kDown) + plan.blocks(kUp)) > device.sms;
   const auto only_if = [](bool condition, double term) { return condition ? term : 0; };
   return {
       grid / device.sms,  // With the idle blocks.
@@ -103,6 +105,13 @@ std::array<double, kPhaseTerms> phase_terms(const Shape& shape, const Device& de
       only_if(tiling.peers_log2 > 0, waves * stores),
       waves * tiling.peers_log2,
       only_if(tiling.peers_log2 > 1, blocks / device.sms),
+      only_if(size_of(shape.factor_type) == 2, words),
+      only_if(phases_share_sms, words),
+      // Shared memory is taken from L1, where loads in flight wait.
+      per_sm * plan.shared_bytes / device.shared_per_sm,
+      only_if(!whole_lines && line_bytes < kLineBytes / 2.0,
+              per_sm * tile_bytes * device.sms / kMegabyte),
+      only_if(phase == kDown && shape.interleaved, vector_words),
   };
 }
 

@@ -8,7 +8,7 @@
 
 namespace lowrank {
 
-inline constexpr size_t kPhaseTerms = 25;
+inline constexpr size_t kPhaseTerms = 30;
 using CostTerms = std::array<double, 2 * kPhaseTerms + 14>;
 
 // For the tiled kernel. Each of its families has three sets of weights: for standalone plans, and

@@ -20,8 +20,9 @@ Family tiled_family(const Shape& shape, const Device& device, int group) {
   return half && device.has_tensor_cores() ? Family::kTensorCore : Family::kRegisterTile;
 }
 
-// The largest group that a kernel is compiled for, and smaller ones, whose tasks have less to copy.
-// Small factors may be read again from L2 for each vector: the kernel for one is the quickest.
+// The largest group that a kernel is compiled for, and half of it, which needs less shared memory.
+// A quarter gains nothing. Small factors may be read again from L2 for each vector, since the
+// kernel for one is the quickest.
 std::vector<int> group_sizes(const Shape& shape, const Device& device) {
   constexpr int64_t kMostRereadBytes = int64_t{12} << 20;
   int most = kFewVectors;
@@ -33,9 +34,7 @@ std::vector<int> group_sizes(const Shape& shape, const Device& device) {
                                 : ceil_div(shape.vectors, ceil_div(shape.vectors, limit)));
   };
   std::vector<int> sizes{even(most)};
-  for (int limit = most / 2; limit >= kFewVectors; limit /= 2) {
-    if (shape.vectors > limit) sizes.push_back(even(limit));
-  }
+  if (most > kFewVectors && shape.vectors > most / 2) sizes.push_back(even(most / 2));
   const int64_t rereads = shape.vectors - std::max<int64_t>(1, shape.pairs);
   const int64_t elements = std::max<int64_t>(1, (shape.n + shape.m) * shape.k);
   if (shape.vectors > 1 && shape.vectors <= kMostVectors &&

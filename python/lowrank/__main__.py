@@ -47,18 +47,19 @@ def bench(options: argparse.Namespace) -> None:
     print(f"A {shapes[0]}, B {shapes[1]}, v {shapes[2]}, {options.dtype}")
     print(lowrank.explain(A, B, v))
 
-    exact = A.double() @ (B.double() @ v.double())
     scope = {"lowrank": lowrank, "A": A, "B": B, "v": v}
+    statements = ["lowrank.matmul(A, B, v)", "A @ (B @ v)"]
     times = []
-    for statement, result in (
-        ("lowrank.matmul(A, B, v)", lowrank.matmul(A, B, v)),
-        ("A @ (B @ v)", A @ (B @ v)),
-    ):
+    for statement in statements:
         timer = Timer(statement, globals=scope, num_threads=torch.get_num_threads())
         timer.timeit(10)
         times.append(timer.blocked_autorange(min_run_time=0.5).median * 1e6)
+    # Only now, so that the float64 copies are not in the GPU's cache while the clock runs.
+    exact = A.double() @ (B.double() @ v.double())
+    results = [lowrank.matmul(A, B, v), A @ (B @ v)]
+    for statement, time, result in zip(statements, times, results, strict=True):
         error = ((result - exact).norm() / exact.norm()).item()
-        print(f"{statement:24} {times[-1]:10.1f} us   error against float64 {error:.1e}")
+        print(f"{statement:24} {time:10.1f} us   error against float64 {error:.1e}")
     print(f"speed-up: {times[1] / times[0]:.2f} x")
 
 

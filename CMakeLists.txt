@@ -3,7 +3,7 @@ cmake_minimum_required(VERSION 3.25)
 project(lowrank LANGUAGES CXX)
 
 option(LOWRANK_CUDA "Build the kernels" OFF)
-option(LOWRANK_DEVELOP "Build the tests and the benchmarks' helpers" OFF)
+option(LOWRANK_DEVELOP "Offer the tests and the benchmarks' helpers as the target `develop`" OFF)
 set(LOWRANK_TORCH_ROOT "" CACHE PATH "The torch package to build the extension for; none if empty")
 set(LOWRANK_TORCH_CXX11_ABI 1 CACHE STRING "Its _GLIBCXX_USE_CXX11_ABI")
 set(LOWRANK_MODULE_DIR "${CMAKE_BINARY_DIR}" CACHE PATH "Where the extension goes")
@@ -17,49 +17,43 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
-
-add_library(lowrank_plan STATIC
-  csrc/lowrank/choice.cpp
-  csrc/lowrank/cost.cpp
-  csrc/lowrank/describe.cpp
-  csrc/lowrank/packing.cpp
-  csrc/lowrank/plan.cpp
-  csrc/lowrank/plan_cache.cpp
-  csrc/lowrank/schedule.cpp
-  csrc/lowrank/shape.cpp
-  csrc/lowrank/tiling.cpp)
-target_include_directories(lowrank_plan PUBLIC csrc)
-target_compile_options(lowrank_plan PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
+set(LOWRANK_WARNINGS -Wall -Wextra -Wno-missing-field-initializers)
 
 if(LOWRANK_CUDA)
   enable_language(CUDA)
-  find_package(CUDAToolkit 12.4 REQUIRED)
+  find_package(CUDAToolkit REQUIRED)
+  find_package(Threads REQUIRED)
   set(CMAKE_CUDA_STANDARD 20)
+  set(CMAKE_CUDA_FLAGS_RELEASE "-O2 -DNDEBUG")
   # Debian 12 has CMake 3.25.1, the last not to know this flag.
   set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
   set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
-  set(LOWRANK_KERNELS "${PROJECT_SOURCE_DIR}/csrc/lowrank/kernels/guard.cu")
-  foreach(type Float32 BFloat16 Float16 Float64)
-    foreach(indexed false true)
-      foreach(kind general special)
-        set(source "${PROJECT_BINARY_DIR}/instances/${type}_${indexed}_${kind}.cu")
-        configure_file(csrc/lowrank/kernels/instances.cu.in "${source}" @ONLY)
-        list(APPEND LOWRANK_KERNELS "${source}")
-      endforeach()
-    endforeach()
-  endforeach()
-  add_library(lowrank_kernels STATIC csrc/lowrank/launch.cpp ${LOWRANK_KERNELS})
-  target_compile_options(lowrank_kernels PRIVATE
-    $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr --threads=0>)
+  # A new family needs no line here.
+  file(GLOB_RECURSE LOWRANK_HOST_SOURCES CONFIGURE_DEPENDS csrc/lowrank/*.cpp)
+  file(GLOB_RECURSE LOWRANK_KERNEL_SOURCES CONFIGURE_DEPENDS csrc/lowrank/kernels/*.cu)
+
+  add_library(lowrank_host OBJECT ${LOWRANK_HOST_SOURCES})
+  target_include_directories(lowrank_host PUBLIC csrc)
+  target_include_directories(lowrank_host SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
+  target_compile_options(lowrank_host PRIVATE ${LOWRANK_WARNINGS})
+  target_link_libraries(lowrank_host PUBLIC Threads::Threads)
+  set_target_properties(lowrank_host PROPERTIES CXX_VISIBILITY_PRESET hidden)
+
+  add_library(lowrank_kernels STATIC ${LOWRANK_KERNEL_SOURCES} csrc/lowrank/runtime/empty_kernel.cu)
+  target_compile_options(lowrank_kernels PRIVATE --expt-relaxed-constexpr --threads=0 -Xfatbin=-compress-all
+    $<$<BOOL:${LOWRANK_DEVELOP}>:-Xptxas=--warn-on-spills>)
   # A runtime of our own works beside any that torch brings, and has its own last error.
-  target_link_libraries(lowrank_kernels PUBLIC lowrank_plan CUDA::cudart_static)
+  target_link_libraries(lowrank_kernels PUBLIC lowrank_host CUDA::cudart_static)
 endif()
 
 if(LOWRANK_TORCH_ROOT)
-  add_subdirectory(csrc/torch)
+  add_subdirectory(csrc)
 endif()
 if(LOWRANK_DEVELOP)
   enable_testing()
-  add_subdirectory(tests/cpp)
-  add_subdirectory(benchmarks)
+  add_custom_target(develop)
+  if(LOWRANK_CUDA)
+    add_subdirectory(tests/cpp EXCLUDE_FROM_ALL)
+    add_subdirectory(benchmarks EXCLUDE_FROM_ALL)
+  endif()
 endif()

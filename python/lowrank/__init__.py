@@ -5,6 +5,7 @@ use the letters the other way round: ``A`` here is ``lora_B.weight``.
 """
 
 from . import nn, peft
+from ._flops import register_flop_formulas as _register_flop_formulas
 from ._functional import (
     explain,
     get_schedule,
@@ -15,6 +16,8 @@ from ._functional import (
 )
 from ._matrix import LowRankMatrix
 from ._version import VERSION as __version__
+
+_register_flop_formulas()
 
 __all__ = [
     "LowRankMatrix",

@@ -1,7 +1,8 @@
 """Loads the compiled extension, if it was built for this torch."""
 
+import importlib.machinery
 import json
-import os
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -30,11 +31,19 @@ def _read_build() -> dict[str, Any]:
 
 BUILD = _read_build()
 
-from . import _C as extension  # noqa: E402
-
 try:
-    extension.set_schedule(os.environ.get("LOWRANK_SCHEDULE") or "auto")
-except ValueError as error:
-    raise ValueError(f"{error} from LOWRANK_SCHEDULE") from None
+    from . import _C as extension
+except ImportError as error:
+    built = [path.name for path in Path(__file__).parent.glob("_C.*.so")]
+    wanted = f"_C{importlib.machinery.EXTENSION_SUFFIXES[0]}"
+    cause = (
+        f"does not load: {error}"
+        if wanted in built
+        else f"was built for another Python, or not at all: Python {sys.version.split()[0]} "
+        f"needs {wanted}, but there is {', '.join(built) or 'none'}"
+    )
+    raise ImportError(f"lowrank's extension {cause}. Build it again: {REBUILD}") from None
+
+extension.get_schedule()  # Refuses a wrong LOWRANK_SCHEDULE now, and not at some later call.
 
 __all__ = ["BUILD", "extension"]

@@ -1,7 +1,7 @@
 """The products. Each picks a way into the C++ op, and the checks of values are all there."""
 
 from collections.abc import Sequence
-from numbers import Real
+from numbers import Complex, Real
 from typing import Any, Literal, TypeAlias, cast
 
 import torch
@@ -27,12 +27,28 @@ def _ops() -> Any:
     return torch.ops.lowrank
 
 
-def _require_tensors(required: dict[str, Any], optional: dict[str, Any]) -> None:
+# What an argument may be, where that is more than a tensor.
+_EXPECTED = {"scale": "a number or a Tensor"}
+
+
+def require_tensors(required: dict[str, Any], optional: dict[str, Any]) -> None:
     given = required | {name: value for name, value in optional.items() if value is not None}
     for name, value in given.items():
         if not isinstance(value, Tensor | torch.fx.Proxy):
-            message = f"lowrank: expected {name} to be a Tensor, but got {type(value).__name__}"
+            expected = _EXPECTED.get(name, "a Tensor")
+            message = f"lowrank: expected {name} to be {expected}, but got {type(value).__name__}"
             raise TypeError(message) from None
+
+
+def _number_or_tensor(value: Any, absent: float | None) -> tuple[Any, Any]:
+    """The ops take a scalar as a float or as a tensor. Returns both, of which one is absent."""
+    if isinstance(value, _NUMBERS):
+        if isinstance(value, float) or abs(value) <= 2**53 or not abs(value) < 2**63:
+            return float(value), None
+        return absent, torch.tensor(value, device="cpu")  # A float would round it.
+    if isinstance(value, Complex):
+        return absent, torch.tensor(value, dtype=torch.complex128, device="cpu")
+    return absent, value
 
 
 def matmul(
@@ -57,10 +73,7 @@ def matmul(
     shift: Any = None
     terms: Any = diagonal
     if diagonal is not None and not isinstance(diagonal, Tensor):
-        if isinstance(diagonal, _NUMBERS):
-            shift, terms = diagonal, None
-        elif isinstance(diagonal, complex):
-            terms = torch.tensor(diagonal, dtype=torch.complex128)
+        shift, terms = _number_or_tensor(diagonal, None)
     traced = is_dynamo_compiling() or has_torch_function_variadic(A, B, v, middle, terms, out)
     ops = _ops() if traced else extension
     try:
@@ -68,7 +81,7 @@ def matmul(
             return ops.matmul(A, B, v, middle, terms, shift)
         ops.matmul_out(A, B, v, middle, terms, shift, out)
     except TypeError:
-        _require_tensors(
+        require_tensors(
             {"A": A, "B": B, "v": v}, {"middle": middle, "diagonal": terms, "out": out}
         )
         raise
@@ -110,7 +123,7 @@ def linear(
     """
     if isinstance(A, _LISTS) or isinstance(B, _LISTS) or isinstance(scale, _LISTS):
         return _linear_list(x, A, B, bias, scale, add, index, out)
-    number, scales = (scale, None) if isinstance(scale, _NUMBERS) else (1.0, scale)
+    number, scales = (scale, None) if type(scale) is float else _number_or_tensor(scale, 1.0)
     arguments: Any = (x, A, B, bias, number, scales, add, index)
     traced = is_dynamo_compiling() or has_torch_function_variadic(*arguments, out)
     ops = _ops() if traced else extension
@@ -120,17 +133,16 @@ def linear(
         ops.linear_out(*arguments, out)
     except TypeError:
         optional = {"bias": bias, "scale": scales, "add": add, "index": index, "out": out}
-        _require_tensors({"x": x, "A": A, "B": B}, optional)
+        require_tensors({"x": x, "A": A, "B": B}, optional)
         raise
     return out
 
 
 def _split_scale(scale: Any, pairs: int, x: Tensor) -> tuple[Sequence[float], Any]:
     """Returns the numbers and the tensor whose product is the scale."""
-    if isinstance(scale, _NUMBERS):
-        return [float(scale)], None
     if not isinstance(scale, _LISTS):
-        return [1.0], scale
+        number, scales = _number_or_tensor(scale, 1.0)
+        return [number], scales
     if len(scale) != pairs:
         raise ValueError(
             f"lowrank: expected a scale for each of {pairs} pairs, but got {len(scale)}"
@@ -138,14 +150,17 @@ def _split_scale(scale: Any, pairs: int, x: Tensor) -> tuple[Sequence[float], An
     numbers = [float(entry) for entry in scale if isinstance(entry, _NUMBERS)]
     if len(numbers) == pairs:
         return numbers, None
-    dtype = torch.promote_types(x.dtype, torch.float32)
-    entries = [
-        entry.to(x.device, dtype)
-        if isinstance(entry, Tensor)
-        else x.new_full((), entry, dtype=dtype)
-        for entry in scale
-    ]
-    return [1.0], torch.stack(entries)
+    require_tensors({"x": x}, {})
+    for i, entry in enumerate(scale):
+        if not (isinstance(entry, Complex) or (isinstance(entry, Tensor) and entry.dim() == 0)):
+            came = f"shape {tuple(entry.shape)}" if isinstance(entry, Tensor) else repr(entry)
+            raise TypeError(
+                f"lowrank: expected scale[{i}] to be a number or a 0-d Tensor, but got {came}"
+            )
+    # Adding a CPU scalar to a tensor does not synchronize, as copying it to the device would.
+    dtype = torch.promote_types(x.dtype, torch.float32) if x.is_floating_point() else x.dtype
+    zero = x.new_zeros((), dtype=dtype)
+    return [1.0], torch.stack([zero + entry for entry in scale])
 
 
 def _linear_list(
@@ -160,6 +175,13 @@ def _linear_list(
 ) -> Tensor:
     if index is None:
         raise ValueError("lowrank: a list for A, B or scale needs index, but index is None")
+    for name, factors in (("A", A), ("B", B)):
+        if not (isinstance(factors, _LISTS) or (isinstance(factors, Tensor) and factors.dim() == 3)):
+            came = f"shape {tuple(factors.shape)}" if isinstance(factors, Tensor) else repr(factors)
+            raise TypeError(
+                f"lowrank: with index, expected {name} to be a list of matrices or a stack of "
+                f"them, but got {came}"
+            )
     if len(A) != len(B) or len(A) == 0:
         raise ValueError(
             f"lowrank: expected A and B of one length, at least 1, but got {len(A)} and {len(B)}"
@@ -186,7 +208,7 @@ def _linear_list(
     except TypeError:
         factors = {f"A[{i}]": A[i] for i in slots} | {f"B[{i}]": B[i] for i in slots}
         optional = {"bias": bias, "scale": scales, "add": add, "out": out}
-        _require_tensors({"x": x, "index": index} | factors, optional)
+        require_tensors({"x": x, "index": index} | factors, optional)
         raise
     return out
 
@@ -197,7 +219,7 @@ def explain(A: Tensor, B: Tensor, v: Tensor) -> str:
     The first names the kernel, which is ``aten`` where PyTorch does the work. The plan for
     ``linear(x, A, B)`` is ``explain(A, B, x.T)``.
     """
-    _require_tensors({"A": A, "B": B, "v": v}, {})
+    require_tensors({"A": A, "B": B, "v": v}, {})
     return extension.explain(A, B, v, v.device)
 
 

@@ -5,10 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._functional import matmul
+from ._functional import matmul, require_tensors
 from ._optional import import_with_extra
 from ._svd import truncated_factors
-from ._woodbury import Woodbury
+from ._woodbury import Terms, Woodbury
+
+
+def _summary(tensor: Tensor) -> str:
+    return f"{tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}"
 
 
 class LowRankMatrix:
@@ -32,9 +36,14 @@ class LowRankMatrix:
         self.B = B
         self.middle = middle
         self.added_diagonal = diagonal
-        # A product with no vectors checks all of it, and broadcasts the batch dimensions.
-        no_vectors = B.new_empty(*B.shape[-1:], 0) if isinstance(B, Tensor) else B
-        self._shape = torch.Size((*self._times(no_vectors).shape[:-1], B.shape[-1]))
+        require_tensors({"A": A, "B": B}, {"middle": middle})
+        if A.dim() < 2 or B.dim() < 2 or A.device != B.device or A.dtype != B.dtype:
+            raise RuntimeError(
+                "lowrank: expected A (..., n, k) and B (..., k, m) of one dtype and on one device, "
+                f"but A is {_summary(A)} and B is {_summary(B)}"
+            )
+        # A product with no vectors checks the rest, and broadcasts the batch dimensions.
+        self._shape = torch.Size((*self._times(B.new_empty(B.shape[-1], 0)).shape[:-1], B.shape[-1]))
 
     @classmethod
     def from_dense(cls, W: Tensor, rank: int) -> "LowRankMatrix":
@@ -98,7 +107,8 @@ class LowRankMatrix:
     def _diagonal_vector(self, dtype: torch.dtype) -> Tensor | None:
         if self.added_diagonal is None:
             return None
-        values = torch.as_tensor(self.added_diagonal, dtype=dtype, device=self.device)
+        # Adding a number to a tensor does not synchronize, as copying it to the device would.
+        values = (self.A.new_zeros((), dtype=dtype) + self.added_diagonal).to(dtype)
         return values.expand(*values.shape[:-1], self.shape[-1])
 
     def diagonal(self) -> Tensor:
@@ -120,7 +130,27 @@ class LowRankMatrix:
                 f"lowrank: {what} needs a matrix with a diagonal, as in LowRankMatrix(A, B, "
                 f"diagonal=d), but this one of rank {self.A.shape[-1]} has none"
             )
-        return Woodbury(self.A, self.B, self.middle, added)
+        if not (self.dtype.is_floating_point or self.dtype.is_complex):
+            raise TypeError(f"lowrank: {what} needs a floating-point matrix, but got {self.dtype}")
+        return Woodbury(Terms.of(self.A, self.B, self.middle, added))
+
+    def _columns_of(self, v: Tensor) -> Tensor:
+        """A right-hand side as a matrix. It must be one that this matrix could multiply."""
+        require_tensors({"v": v}, {})
+        columns = v.unsqueeze(-1) if v.dim() == 1 else v
+        batches = zip(columns.shape[-3::-1], self.shape[-3::-1], strict=False)
+        if (
+            columns.shape[-2:-1] != self.shape[-1:]
+            or any(1 != given != own != 1 for given, own in batches)
+            or v.device != self.device
+            or (v.dtype != self.dtype and not torch.is_autocast_enabled(v.device.type))
+        ):
+            raise RuntimeError(
+                f"lowrank: expected v of length {self.shape[-1]} for a matrix that is "
+                f"{self.dtype} of shape {tuple(self.shape)} on {self.device}, "
+                f"but v is {_summary(v)}"
+            )
+        return columns
 
     def solve(self, v: Tensor) -> Tensor:
         """Returns ``inv(M) @ v`` for v of shape (n,) or (..., n, b), computed in float64.
@@ -128,21 +158,25 @@ class LowRankMatrix:
         Each call factors the matrix, in O(n k^2). For many quick solves, use :meth:`inverse`.
 
         Raises:
-            torch.linalg.LinAlgError: if the matrix or its diagonal part is singular.
+            torch.linalg.LinAlgError: if the matrix is singular, or the solution fails its check.
         """
-        woodbury = self._woodbury("solve")
-        columns = v.unsqueeze(-1) if isinstance(v, Tensor) and v.dim() == 1 else v
-        self._times(columns[..., :0] if isinstance(v, Tensor) and v.dim() > 0 else v)  # Checks v.
-        solution = woodbury.solve(columns).to(self.dtype)
+        columns = self._columns_of(v)
+        solution = self._woodbury("solve").solve(columns).to(self.dtype)
         return solution.squeeze(-1) if v.dim() == 1 else solution
 
     def inverse(self) -> "LowRankMatrix":
-        """Returns the inverse, of the same rank and dtype, so each use is one fused product.
+        """Returns the inverse, in the same dtype, so each use is one fused product.
 
         Its two terms cancel, so a product is off by about the dtype's epsilon times the condition
-        number. That suits a preconditioner; :meth:`solve` is accurate.
+        number. That suits a preconditioner; :meth:`solve` is accurate. The rank is the same, plus
+        one for each diagonal entry that is far smaller than the others.
         """
         A, B, diagonal = (part.to(self.dtype) for part in self._woodbury("inverse").inverse())
+        if not all(bool(part.isfinite().all()) for part in (A, B, diagonal)):
+            raise torch.linalg.LinAlgError(
+                f"lowrank: the terms of the inverse are beyond the range of {self.dtype}. "
+                "Use solve, or a wider dtype"
+            )
         return LowRankMatrix(A.contiguous(), B.contiguous(), diagonal=diagonal)
 
     def logdet(self) -> Tensor:
@@ -152,9 +186,7 @@ class LowRankMatrix:
     def to_linear_operator(self) -> Any:
         """Returns a ``linear_operator.LinearOperator``, for GPyTorch. Gradients flow through it."""
         operator = import_with_extra("_linear_operator", "linear_operator").LowRankLinearOperator
-        return operator.of(
-            self.A, self.B, self.middle, self._diagonal_vector(self.dtype), self.shape[:-2]
-        )
+        return operator.of(self.A, self.B, self.middle, self._diagonal_vector(self.dtype))
 
     def to_scipy(self) -> Any:
         """Returns a ``scipy.sparse.linalg.LinearOperator`` that computes on this device."""

@@ -1,5 +1,7 @@
 """The best low-rank factors of a dense matrix."""
 
+from numbers import Integral
+
 import torch
 from torch import Tensor
 
@@ -11,7 +13,7 @@ def truncated_factors(weight: Tensor, rank: int) -> tuple[Tensor, Tensor]:
             f"lowrank: expected a matrix (..., n, m), but got shape {tuple(weight.shape)}"
         )
     most = min(weight.shape[-2:])
-    if not isinstance(rank, int) or not 0 <= rank <= most:
+    if not isinstance(rank, Integral) or not 0 <= rank <= most:
         raise ValueError(
             f"lowrank: expected rank in [0, {most}] for shape {tuple(weight.shape)}, "
             f"but got {rank!r}"

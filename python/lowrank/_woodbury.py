@@ -1,66 +1,178 @@
 """Woodbury's identity for D + A diag(middle) B. All of it is in float64: float32 leaves a residual
 of the order of 1 once D is 1e-4 of the low-rank part."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
+from torch.linalg import LinAlgError, vector_norm
+
+EPS = torch.finfo(torch.float64).eps
+# The identity divides by the diagonal, so an entry this far below the others costs as many digits.
+_SMALL = 2.0**-8
+_MOST_CONDITION = 2.0**-6 / EPS
+_MOST_REFINEMENTS = 10
+
+
+def _largest(values: Tensor, dim: int) -> Tensor:
+    """The largest magnitude along a dimension that may be empty."""
+    values = values.detach().abs()
+    return values.amax(dim) if values.shape[dim] else values.sum(dim)
+
+
+def identity_like(square: Tensor) -> Tensor:
+    return torch.eye(square.shape[-1], dtype=square.dtype, device=square.device)
+
+
+class Terms(NamedTuple):
+    """``up @ down + diag(diagonal)`` in double precision. All three have the whole batch shape."""
+
+    up: Tensor
+    down: Tensor
+    diagonal: Tensor
+
+    @classmethod
+    def of(cls, A: Tensor, B: Tensor, middle: Tensor | None, diagonal: Tensor) -> "Terms":
+        wide = torch.promote_types(A.dtype, torch.float64)
+        batch = torch.broadcast_shapes(
+            A.shape[:-2], B.shape[:-2], diagonal.shape[:-1], () if middle is None else middle.shape[:-1]
+        )
+        up, down = (factor.to(wide).expand(*batch, -1, -1) for factor in (A, B))
+        terms = cls(up, down, diagonal.to(wide).expand(*batch, -1))
+        if middle is not None:
+            terms = terms.balanced()
+            terms = terms._replace(up=terms.up * middle.unsqueeze(-2))
+        return terms.balanced()
+
+    def balanced(self) -> "Terms":
+        """The same matrix, with each column of `up` about as large as its row of `down`."""
+        excess = _largest(self.up, -2).log2() - _largest(self.down, -1).log2()
+        factor = (excess.nan_to_num(0, 0, 0) / 2).round().exp2()
+        return self._replace(up=self.up / factor.unsqueeze(-2), down=self.down * factor.unsqueeze(-1))
+
+    def times(self, columns: Tensor) -> Tensor:
+        return self.up @ (self.down @ columns) + self.diagonal.unsqueeze(-1) * columns
+
+    def magnitudes(self) -> "Terms":
+        return Terms(*(part.detach().abs() for part in self))
+
+    def factor_size(self) -> Tensor:
+        """A bound on the norm of ``up @ down``, to which its rounding errors are relative."""
+        up, down = self.up.detach(), self.down.detach()
+        return (vector_norm(up, dim=-2) * vector_norm(down, dim=-1)).sum(-1)
+
+    def lifted(self, positive: bool = False) -> "Terms":
+        """The same matrix without small diagonal entries, or with `positive` without negative ones.
+
+        A well-conditioned matrix has no more of them than its factors have columns. Each is raised,
+        and one more column of the factors takes the difference away again.
+        """
+        length, rank = self.up.shape[-2:]
+        if min(length, rank) == 0:
+            return self
+        sizes = self.diagonal.detach().real if positive else self.diagonal.detach().abs()
+        sizes, rows = sizes.topk(min(length, rank + 1), largest=False)
+        usual = sizes[..., -1] if length > rank else self.factor_size()
+        # Where the factors add next to nothing, a small entry is what the matrix really holds.
+        coupling = _largest(self.up, -1) * _largest(self.down, -2) * rank
+        targets = coupling.gather(-1, rows).minimum(usual.unsqueeze(-1))
+        small = sizes < _SMALL * targets
+        wanted = small.reshape(-1, small.shape[-1]).any(0).nonzero().squeeze(-1)
+        if len(wanted) == 0:
+            return self
+        rows, targets, small = (part[..., wanted] for part in (rows, targets, small))
+        before = self.diagonal.gather(-1, rows)
+        after = targets.to(before.dtype).where(small, before)
+        units = before.new_zeros(*rows.shape, length).scatter(-1, rows.unsqueeze(-1), 1)
+        return Terms(
+            torch.cat([self.up, units.mT], -1),
+            torch.cat([self.down, units * (before - after).unsqueeze(-1)], -2),
+            self.diagonal.scatter(-1, rows, after),
+        ).balanced()
+
+
+def _spectral_radius(matrix: Tensor) -> Tensor:
+    """An upper bound for a matrix without negative entries, after a few steps of the power method."""
+    vector = torch.ones_like(matrix[..., :1])
+    for _ in range(6):
+        vector = matrix @ vector
+        vector = (vector / _largest(vector, -2).unsqueeze(-2)).clamp_min(1e-300)
+    return _largest(matrix @ vector / vector, -2)
 
 
 class Woodbury:
-    """Factors the k x k capacitance matrix I + B inv(D) A diag(middle)."""
+    """Factors the small capacitance matrix I + down inv(D) up, or raises LinAlgError."""
 
-    def __init__(self, A: Tensor, B: Tensor, middle: Tensor | None, diagonal: Tensor) -> None:
-        wide = torch.promote_types(A.dtype, torch.float64)
-        self.diagonal = diagonal.to(wide)
+    def __init__(self, matrix: Terms) -> None:
+        if not all(bool(part.isfinite().all()) for part in matrix):
+            raise LinAlgError(
+                "lowrank: expected finite factors and a finite diagonal, but they hold inf or NaN"
+            )
+        self.matrix = matrix
+        up, self.down, self.diagonal = matrix.lifted()
         if bool((self.diagonal == 0).any()):
-            raise torch.linalg.LinAlgError(
-                "lowrank: Woodbury's identity needs a diagonal without zeros, "
-                "but diagonal is singular"
+            raise LinAlgError(
+                "lowrank: the matrix is singular: it needs a diagonal without zeros, but for as "
+                f"many rows as its factors of rank {matrix.up.shape[-1]} can make up for"
             )
-        self.down = B.to(wide)
-        self.up = A.to(wide) / self.diagonal.unsqueeze(-1)
-        if middle is not None:
-            self.up = self.up * middle.unsqueeze(-2)
-        rank = A.shape[-1]
+        self.up = up / self.diagonal.unsqueeze(-1)
         coupling = self.down @ self.up
-        self.capacitance = coupling + torch.eye(rank, dtype=wide, device=A.device)
-        if rank > 0:
-            self._require_regular(coupling.detach(), rank)
+        self.capacitance = coupling + identity_like(coupling)
+        self._require_regular()
 
-    def _require_regular(self, coupling: Tensor, rank: int) -> None:
-        if not bool(coupling.isfinite().all()):
-            raise torch.linalg.LinAlgError(
-                "lowrank: expected finite factors, but they hold inf or NaN"
+    def _require_regular(self) -> None:
+        """This condition number is the same however the scale is shared between the factors."""
+        inverse, failed = torch.linalg.inv_ex(self.capacitance.detach())
+        sums = self.down.detach().abs() @ self.up.detach().abs()
+        condition = _spectral_radius(inverse.abs() @ (sums + identity_like(sums)))
+        if bool((condition < _MOST_CONDITION).all() & (failed == 0).all()):
+            return
+        up, down, _ = self.matrix
+        norm = ((up.mH @ up) * (down @ down.mH).mT).sum((-2, -1)).abs().sqrt()
+        if bool((norm < 1e-4 * self.matrix.factor_size()).any()):
+            raise LinAlgError(
+                "lowrank: the terms of A @ B cancel each other, which leaves Woodbury's identity "
+                "no digits. Use factors whose columns are independent, as from an SVD"
             )
-        smallest = torch.linalg.svdvals(self.capacitance.detach())[..., -1]
-        rounding = (
-            4 * rank * torch.finfo(torch.float64).eps * (1 + torch.linalg.matrix_norm(coupling))
+        raise LinAlgError(
+            "lowrank: the matrix is singular, or too close to it for float64: I + B inv(D) A has "
+            f"the condition number {condition.nan_to_num(torch.inf, torch.inf).max().item():.3g}"
         )
-        if bool((smallest <= rounding).any()):
-            raise torch.linalg.LinAlgError(
-                "lowrank: the matrix is singular: the smallest singular value of I + B inv(D) A "
-                f"is {smallest.min().item():.3g}"
-            )
 
-    def solve(self, columns: Tensor) -> Tensor:
-        first = columns.to(self.up.dtype) / self.diagonal.unsqueeze(-1)
+    def _estimate(self, columns: Tensor) -> Tensor:
+        first = columns / self.diagonal.unsqueeze(-1)
         weights = self.down @ first
         # Equal batch dimensions keep torch from reading a matrix as a batch of vectors.
-        capacitance = self.capacitance.expand(
-            *torch.broadcast_shapes(self.capacitance.shape[:-2], weights.shape[:-2]), -1, -1
-        )
-        return first - self.up @ torch.linalg.solve(
-            capacitance, weights.expand(*capacitance.shape[:-1], -1)
-        )
+        capacitance = self.capacitance.expand(*weights.shape[:-2], -1, -1)
+        return first - self.up @ torch.linalg.solve(capacitance, weights)
 
-    def inverse(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Returns A, B and the diagonal of the inverse."""
+    def solve(self, columns: Tensor) -> Tensor:
+        """Refines the solution until it is the exact one for terms that differ by rounding."""
+        columns = columns.to(self.up.dtype)
+        magnitudes = self.matrix.magnitudes()
+        finite = columns.isfinite().all(-2)
+        solution = self._estimate(columns)
+        previous = torch.inf
+        for _ in range(_MOST_REFINEMENTS):
+            residual = columns - self.matrix.times(solution)
+            size = magnitudes.times(solution.detach().abs()) + columns.detach().abs()
+            errors = _largest(residual, -2) / _largest(size, -2).clamp_min(1e-300)
+            error = _largest(errors.where(finite, 0).flatten(), 0).item()
+            if not 2 * EPS < error < previous / 2:
+                break
+            solution, previous = solution + self._estimate(residual), error
+        if not error <= 64 * EPS:
+            raise LinAlgError(
+                "lowrank: the matrix is too ill-conditioned for Woodbury's identity in float64: "
+                f"after refinement the solution's backward error is still {error:.3g}"
+            )
+        return solution
+
+    def inverse(self) -> Terms:
         up = -self.up @ torch.linalg.inv(self.capacitance)
         down = self.down / self.diagonal.unsqueeze(-2)
         # Factors of one size keep both within a narrow dtype's range.
-        up_size = torch.linalg.vector_norm(up.detach(), dim=-2)
-        down_size = torch.linalg.vector_norm(down.detach(), dim=-1)
-        balance = (down_size / up_size).sqrt().where((up_size > 0) & (down_size > 0), 1)
-        return up * balance.unsqueeze(-2), down / balance.unsqueeze(-1), self.diagonal.reciprocal()
+        return Terms(up, down, self.diagonal.reciprocal()).balanced()
 
     def logdet(self) -> Tensor:
         sign, magnitude = torch.linalg.slogdet(self.capacitance)

@@ -1,11 +1,12 @@
 """A linear layer whose weight is a product of two thin factors."""
 
 import math
+from numbers import Integral
 
 import torch
 from torch import Tensor
 
-from ._functional import linear
+from ._functional import linear, require_tensors
 from ._svd import truncated_factors
 
 __all__ = ["LowRankLinear"]
@@ -40,11 +41,13 @@ class LowRankLinear(torch.nn.Module):
             ("out_features", out_features),
             ("rank", rank),
         ):
+            if not isinstance(size, Integral):
+                raise TypeError(f"lowrank: expected {name} to be an integer, but got {size!r}")
             if size < 0:
                 raise ValueError(f"lowrank: expected {name} to be at least 0, but got {size}")
-        self.in_features = in_features
-        self.out_features = out_features
-        self.rank = rank
+        self.in_features = int(in_features)
+        self.out_features = int(out_features)
+        self.rank = int(rank)
 
         def empty(*shape: int) -> torch.nn.Parameter:
             return torch.nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
@@ -75,6 +78,7 @@ class LowRankLinear(torch.nn.Module):
     @classmethod
     def from_factors(cls, A: Tensor, B: Tensor, bias: Tensor | None = None) -> "LowRankLinear":
         """Returns a layer with copies of A (out_features, rank), B (rank, in_features) and bias."""
+        require_tensors({"A": A, "B": B}, {"bias": bias})
         with torch.no_grad():
             linear(B.new_empty(0, *B.shape[-1:]), A, B, bias)  # Raises unless they fit together.
         layer = cls(B.shape[1], A.shape[0], A.shape[1], bias is not None, device="meta")

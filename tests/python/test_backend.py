@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from lowrank import _backend
-from lowrank._rewrite import rewrite
+from lowrank._backend.rewrite import rewrite_products
 from support import assert_near, needs_gpu, randn
 
 
@@ -96,7 +96,7 @@ def rewritten(function, inputs, dynamic=False):
     graphs = []
 
     def backend(graph, _):
-        rewrite(graph, lambda *_: True)
+        rewrite_products(graph, lambda *_: True)
         graphs.append(graph)
         return graph
 

@@ -1,0 +1,113 @@
+#include "lowrank/core/shape.h"
+
+#include <algorithm>
+
+#include "lowrank/core/math.h"
+
+namespace lowrank {
+namespace {
+
+// `matrix` has `outer` rows of `cols` columns.
+Layout layout_of(const Matrix& matrix, int64_t outer, int64_t cols, bool column_major) {
+  const auto on_chunk = [&](int64_t stride) {
+    return stride * size_of(matrix.type) % kChunkBytes == 0;
+  };
+  Layout layout;
+  layout.column_major = column_major;
+  layout.line_stride = column_major ? matrix.col_stride : matrix.row_stride;
+  layout.span = (outer - 1) * matrix.row_stride + (cols - 1) * matrix.col_stride + 1;
+  layout.contiguous =
+      column_major ? matrix.row_stride == 1 || outer == 1 : matrix.col_stride == 1 || cols == 1;
+  layout.problems_aligned = reinterpret_cast<uintptr_t>(matrix.data) % kChunkBytes == 0 &&
+                            std::ranges::all_of(matrix.batch_stride, on_chunk);
+  layout.aligned = layout.problems_aligned && on_chunk(layout.line_stride);
+  return layout;
+}
+
+bool is_column_major(const Matrix& matrix, int64_t outer, int64_t cols) {
+  return matrix.row_stride == 1 && outer > 1 && (matrix.col_stride != 1 || cols == 1);
+}
+
+// The pair of the largest rank sets the orientation. If another lies the other way, the list is not
+// contiguous.
+Layout layout_of_list(const Problem& problem, Phase phase) {
+  const auto matrix_of = [&](const Pair& pair) {
+    const Pair::Factor& factor = pair.factor[phase];
+    return Matrix{const_cast<void*>(factor.data),
+                  factor.row_stride,
+                  factor.col_stride,
+                  {},
+                  problem.factor[phase].type};
+  };
+  const int64_t rows = problem.rows(phase);
+  const int64_t cols = problem.cols(phase);
+  const Pair& largest = *std::ranges::max_element(problem.list, {}, &Pair::rank);
+  Layout layout;
+  layout.column_major = is_column_major(matrix_of(largest), rows, cols);
+  for (const Pair& pair : problem.list) {
+    if (pair.rank == 0) continue;
+    const Layout own = layout_of(matrix_of(pair), phase == kDown ? pair.rank : rows,
+                                 phase == kDown ? cols : pair.rank, layout.column_major);
+    const int64_t bytes = pair.rank * size_of(problem.factor[phase].type);
+    layout.contiguous &= own.contiguous;
+    layout.aligned &=
+        own.aligned && (phase == kDown || layout.column_major || bytes % kChunkBytes == 0);
+    layout.line_stride |= own.line_stride;
+  }
+  return layout;
+}
+
+}  // namespace
+
+bool has_aligned_columns(const Matrix& matrix) {
+  return matrix.data == nullptr ||
+         (matrix.row_stride == 1 && layout_of(matrix, 1, 1, true).aligned);
+}
+
+Shape shape_of(const Problem& problem) {
+  Shape shape;
+  shape.n = problem.n;
+  shape.k = problem.k;
+  shape.m = problem.m;
+  shape.vectors = problem.vectors;
+  shape.batch = problem.batch[0] * problem.batch[1];
+  shape.flat_batch = problem.batch[0] == 1;
+  shape.factor_type = problem.factor[kDown].type;
+  shape.vector_type = problem.x.type;
+  shape.indexed = problem.index.data != nullptr;
+  shape.pairs = problem.list.empty() ? problem.index.pairs
+                                     : std::min<int64_t>(problem.index.pairs, kPairsPerLaunch);
+  shape.long_list = std::ssize(problem.list) > kPairsPerLaunch;
+  shape.index_repeat = problem.index.repeat;
+  shape.has_matmul_terms =
+      problem.middle.data != nullptr || problem.diagonal.data != nullptr || problem.shift != 0;
+  shape.slices = std::ssize(problem.slices);
+  shape.total_rank = problem.slices.empty() ? round_up(problem.k, kRankMultiple) : 0;
+  for (const Slice& slice : problem.slices) {
+    shape.total_rank += round_up(slice.pair.rank, kRankMultiple);
+  }
+  shape.has_weight = problem.weight.data != nullptr;
+  if (shape.has_weight) shape.weight = layout_of(problem.weight, problem.n, problem.m, false);
+  for (const Phase phase : {kDown, kUp}) {
+    const Matrix& factor = problem.factor[phase];
+    const int64_t rows = problem.rows(phase);
+    const int64_t cols = problem.cols(phase);
+    shape.factor[phase] = problem.list.empty()
+                              ? layout_of(factor, rows, cols, is_column_major(factor, rows, cols))
+                              : layout_of_list(problem, phase);
+  }
+  if (shape.indexed && problem.list.empty()) {
+    shape.factor[kDown].span += (shape.pairs - 1) * problem.factor[kDown].batch_stride[1];
+  }
+  Matrix vectors = problem.x;
+  std::swap(vectors.row_stride, vectors.col_stride);
+  if (problem.vectors == 1) vectors.row_stride = 0;
+  shape.x = layout_of(vectors, problem.vectors, problem.m,
+                      is_column_major(vectors, problem.vectors, problem.m));
+  shape.interleaved = !shape.indexed && problem.vectors > 1 && problem.x.col_stride == 1 &&
+                      problem.x.row_stride >= problem.vectors &&
+                      problem.x.row_stride <= kMaxInterleave;
+  return shape;
+}
+
+}  // namespace lowrank

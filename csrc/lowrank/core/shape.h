@@ -1,0 +1,72 @@
+// All that the planner may know of a problem: no pointers, so equal shapes share one plan.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "lowrank/core/device.h"
+#include "lowrank/core/problem.h"
+
+namespace lowrank {
+
+// Vectors that are columns are read by chunks while their rows are no longer than this.
+inline constexpr int kMaxInterleave = 64;
+
+// An operand is a set of lines, each running along its most nearly contiguous dimension.
+struct Layout {
+  int64_t line_stride = 0;    // In elements. For a list, the bits of all its strides.
+  int64_t span = 0;           // Elements from the first to the last of one matrix, or of B's stack.
+  bool column_major = false;  // A line is a column of a factor, or one element of all vectors.
+  bool contiguous = true;     // The elements of a line are adjacent.
+  bool aligned = true;        // Every line starts on a chunk.
+  bool problems_aligned = true;  // The matrix of every problem does.
+
+  bool operator==(const Layout&) const = default;
+};
+
+struct Shape {
+  int64_t n = 0;
+  int64_t k = 0;
+  int64_t m = 0;
+  int64_t vectors = 1;
+  int64_t batch = 1;
+  int64_t pairs = 0;         // How many pairs an index chooses among, in one launch.
+  int64_t index_repeat = 1;  // The neighbouring vectors that share an entry of the index.
+  int64_t slices = 0;
+  int64_t total_rank = 0;  // Of all slices, each padded to kRankMultiple.
+  std::array<Layout, 2> factor{};
+  Layout x;
+  Layout weight;
+  DType factor_type = DType::kFloat32;
+  DType vector_type = DType::kFloat32;
+  bool interleaved = false;  // X's rows are short runs of adjacent vectors.
+  bool indexed = false;
+  bool long_list = false;  // It takes more than one launch.
+  bool has_weight = false;
+  bool has_matmul_terms = false;  // `middle`, `diagonal` or `shift`.
+  bool flat_batch = true;         // One stride leads from each problem to the next.
+
+  bool operator==(const Shape&) const = default;
+
+  // Whether this is only the low-rank product, of one A and B or of an index's choice.
+  bool is_one_product() const { return !has_weight && slices == 0; }
+  // Whether device/gemm.cuh can compute it.
+  bool suits_gemm(const Device& device) const {
+    return device.has_tensor_cores() && is_half(vector_type) && batch == 1 && !has_matmul_terms;
+  }
+  int64_t rows(Phase phase) const { return phase == kDown ? k : n; }
+  int64_t cols(Phase phase) const { return phase == kDown ? m : k; }
+  int64_t factor_bytes(Phase phase) const {
+    return rows(phase) * cols(phase) * size_of(factor_type);
+  }
+};
+
+// In a workspace, the B X of each slice is padded to this many elements.
+inline constexpr int64_t kRankMultiple = 8;
+
+// Whether each column is contiguous and starts on a chunk. That holds of an absent matrix too.
+bool has_aligned_columns(const Matrix& matrix);
+
+Shape shape_of(const Problem& problem);
+
+}  // namespace lowrank

@@ -1,0 +1,68 @@
+// How the vectors are cut into tiles, so that all vectors of a tile use one pair of factors.
+#pragma once
+
+#include <algorithm>
+
+#include "lowrank/core/math.h"
+#include "lowrank/core/shape.h"
+
+namespace lowrank {
+
+enum class Grouping : uint8_t {
+  kRuns,    // Neighbouring vectors: there is no index, or each of its entries covers many.
+  kSearch,  // Each block searches a window of the index for its own vectors.
+  kSorted,  // A kernel before has sorted each window of the index.
+};
+
+inline constexpr int kSearchWindow = 256;
+
+// A grid has a window for each z, and its blocks along y take that window's tiles in turn.
+struct VectorTiling {
+  Grouping grouping = Grouping::kRuns;
+  int vectors = 0;
+  int tile_vectors = 0;
+  int run = 0;  // Vectors, in a run or a window.
+  int tiles_per_run = 0;
+  int most_tiles = 0;  // In a window, whatever the index holds.
+  int grid_y = 0;
+  int windows = 1;
+};
+
+// What a sort leaves in the workspace.
+struct SortedIndex {
+  int* order = nullptr;  // The vectors of each window, by pair.
+  // For each window, each tile's start in `order` and its pair. Past the last, all start at the
+  // end.
+  int* tiles = nullptr;
+
+  static constexpr int pitch(const VectorTiling& tiling) { return 2 * (tiling.most_tiles + 1); }
+};
+
+// The pairs in use, at most. Vectors without one count as one more.
+inline int64_t most_groups(const Shape& shape, int64_t vectors) {
+  return std::min(shape.pairs + 1, ceil_div(vectors, shape.index_repeat) + 1);
+}
+
+inline VectorTiling make_vector_tiling(const Shape& shape, Grouping grouping, int tile_vectors,
+                                       int window) {
+  VectorTiling tiling{grouping, static_cast<int>(shape.vectors), tile_vectors};
+  if (grouping == Grouping::kRuns) {
+    tiling.run = static_cast<int>(shape.indexed ? shape.index_repeat : shape.vectors);
+    tiling.tiles_per_run = ceil_div(tiling.run, tile_vectors);
+    tiling.most_tiles = ceil_div(tiling.vectors, tiling.run) * tiling.tiles_per_run;
+    tiling.grid_y = std::min<int>(tiling.most_tiles, kMaxGridYZ);
+    return tiling;
+  }
+  const int64_t count = std::min<int64_t>(window, shape.vectors);
+  tiling.run = window;
+  tiling.windows = ceil_div(tiling.vectors, window);
+  tiling.most_tiles = static_cast<int>(
+      std::min(count, (count + most_groups(shape, count) * (tile_vectors - 1)) / tile_vectors));
+  // A block without a tile still takes a microsecond, and a large stack may be mostly unused.
+  constexpr int64_t kSpareTiles = 64;
+  tiling.grid_y =
+      static_cast<int>(std::min<int64_t>(tiling.most_tiles, count / tile_vectors + kSpareTiles));
+  return tiling;
+}
+
+}  // namespace lowrank

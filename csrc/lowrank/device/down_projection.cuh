@@ -1,0 +1,70 @@
+// T = B X on the tensor cores, for every slice and pair, into a float32 workspace.
+#pragma once
+
+#include "lowrank/device/down_params.h"
+#include "lowrank/device/gemm.cuh"
+#include "lowrank/device/vector_tiles.cuh"
+
+namespace lowrank {
+
+// blockIdx.x counts the splits of K, then the tiles of a slice's ranks, and then the slices.
+template <class F, class X, int kOctets>
+LOWRANK_DEVICE void project_down(const DownParams& params, const FactorTable& table,
+                                 const VectorTile& tile) {
+  const GemmTiling& tiling = params.tiling;
+  const int number = ptx::opaque(static_cast<int>(blockIdx.x)) >> tiling.split_k_log2;
+  const int slice = table.slices == 1 ? 0 : number / params.rank_tiles;
+  const int top = (number - slice * params.rank_tiles) * tiling.tile_rows;
+  const FoundFactor b = find_factor(table, slice, tile.pair, kDown);
+  const int rows = min(tiling.tile_rows, b.rank - top);
+  if (rows <= 0) return;
+  open_cluster(tiling);
+  const ColumnSplit split(tiling, params.cols);
+  TileGemm<F, X, kOctets> gemm(tiling, rows, tile.count, split.count);
+  gemm.run(
+      TileLoader<F>{b.data + times(top, b.row_bytes) + times(split.first, b.col_bytes), b.row_bytes,
+                    b.col_bytes, rows, split.count},
+      TileLoader<X>{
+          params.x + times(tile.first, params.vector_bytes) + times(split.first, params.col_bytes),
+          params.vector_bytes, params.col_bytes, tile.count, split.count, tile.listed});
+  const TileTotals totals = gemm.totals();
+
+  // Zeros pad the rank, so that a reader may take whole fragments.
+  const OutputMap<kRankMultiple> map(totals.rows);
+  if (map.count <= 0) return;
+  const int partial =
+      (static_cast<int>(blockIdx.x) & ((1 << tiling.split_k_log2) - 1)) >> tiling.cluster_log2;
+  float* to = params.t.data + times(partial, params.t.partial_stride) +
+              table.span[slice].first_rank + top + totals.first_row + map.row;
+#pragma unroll 1
+  for (int slot = map.first_slot; slot < tile.count; slot += map.slot_step) {
+    auto sums = totals.template at<kRankMultiple>(slot, map.row);
+#pragma unroll
+    for (int i = 0; i < kRankMultiple; ++i) sums.values[i] = i < map.count ? sums.values[i] : 0;
+    *reinterpret_cast<decltype(sums)*>(to + times(tile[slot], params.t.pitch)) = sums;
+  }
+}
+
+// Four neighbouring ranks of T, summed over the parts that project_down() left.
+template <int kAtOnce = 4>
+LOWRANK_DEVICE uint4 sum_partials(const DownResult& t, const float* from) {
+  float total[4] = {};
+#pragma unroll 1
+  for (int first = 0; first < t.partials; first += kAtOnce) {
+    uint4 loaded[kAtOnce] = {};
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i, from += t.partial_stride) {
+      if (first + i < t.partials) loaded[i] = ptx::ld_cached(from);
+    }
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      float values[4];
+      unpack<float>(loaded[i], values);
+#pragma unroll
+      for (int e = 0; e < 4; ++e) total[e] += values[e];
+    }
+  }
+  return pack(total);
+}
+
+}  // namespace lowrank

@@ -1,0 +1,297 @@
+// Every instruction that needs PTX or depends on the compile target, behind a name.
+// Loads are volatile and never `.nc`, so that none can move above a wait.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <cstring>
+#include <cuda/ptx>
+#include <type_traits>
+
+namespace lowrank::ptx {
+
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+inline constexpr bool kHasTensorCores = false;
+#else
+inline constexpr bool kHasTensorCores = true;
+#endif
+
+// What the runtime takes as a kernel's name.
+template <auto kFunction>
+const void* handle_of() {
+  return reinterpret_cast<const void*>(kFunction);
+}
+
+// Hides where a value came from. The compiler would compute all that follows from it ahead of the
+// loops that rarely repeat, and leave the arithmetic no registers.
+__device__ inline const char* opaque(const char* pointer) {
+  asm volatile("" : "+l"(pointer));
+  return pointer;
+}
+
+__device__ inline int opaque(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+__device__ inline uint32_t thread_number() { return threadIdx.x; }
+
+// threadIdx.y. The shuffle tells the compiler that a warp never diverges on it.
+__device__ inline uint32_t uniform_thread_y() { return __shfl_sync(0xffffffffU, threadIdx.y, 0); }
+
+// A named barrier, for a part of a block.
+__device__ inline void bar_sync(uint32_t barrier, uint32_t threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+__device__ inline void bar_arrive(uint32_t barrier, uint32_t threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+__device__ inline char* shared_memory() {
+  extern __shared__ uint4 dynamic_shared[];
+  return reinterpret_cast<char*>(dynamic_shared);
+}
+
+__device__ inline uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Makes a whole warp compute a value here, while its loads are in flight. ptxas would put that off
+// until the value's use, after the wait, but it cannot move a shuffle.
+__device__ inline void pin(int& value) {
+  asm volatile("shfl.sync.bfly.b32 %0, %0, 0, 31, -1;" : "+r"(value));
+}
+
+template <class T>
+__device__ inline void pin(T*& pointer) {
+  int halves[2];
+  memcpy(halves, &pointer, sizeof pointer);
+  pin(halves[0]);
+  pin(halves[1]);
+  memcpy(&pointer, halves, sizeof pointer);
+}
+
+template <class T>
+__device__ inline void pin_shared(T*& pointer) {
+  auto address = static_cast<int>(shared_address(pointer));
+  pin(address);
+  pointer = static_cast<T*>(__cvta_shared_to_generic(static_cast<uint32_t>(address)));
+}
+
+// A chunk that is read once. It comes from L2, so it is safe before a dependent kernel's own wait.
+__device__ inline uint4 ld_streaming(const void* global) {
+  uint4 chunk;
+  asm volatile("ld.relaxed.gpu.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(chunk.x), "=r"(chunk.y), "=r"(chunk.z), "=r"(chunk.w)
+               : "l"(global));
+  return chunk;
+}
+
+// A chunk that many blocks read at the same time.
+__device__ inline uint4 ld_cached(const void* global) {
+  uint4 chunk;
+  asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(chunk.x), "=r"(chunk.y), "=r"(chunk.z), "=r"(chunk.w)
+               : "l"(global));
+  return chunk;
+}
+
+// A chunk that another block has just written, to global or to shared memory.
+__device__ inline uint4 ld_relaxed(const void* address) {
+  uint4 chunk;
+  asm volatile("ld.relaxed.gpu.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(chunk.x), "=r"(chunk.y), "=r"(chunk.z), "=r"(chunk.w)
+               : "l"(address)
+               : "memory");
+  return chunk;
+}
+
+template <int kBytes>
+__device__ inline auto ld_relaxed_scalar(const void* global) {
+  std::conditional_t<kBytes == 2, uint16_t, std::conditional_t<kBytes == 4, uint32_t, uint64_t>>
+      bits;
+  if constexpr (kBytes == 2) {
+    asm volatile("ld.relaxed.gpu.global.u16 %0, [%1];" : "=h"(bits) : "l"(global));
+  } else if constexpr (kBytes == 4) {
+    asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(bits) : "l"(global));
+  } else {
+    asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(bits) : "l"(global));
+  }
+  return bits;
+}
+
+// One cache line.
+__device__ inline void prefetch_l2(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
+// Whole chunks. Does nothing before sm_90.
+__device__ inline void prefetch_bulk_l2([[maybe_unused]] const void* global,
+                                        [[maybe_unused]] uint32_t bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
+#endif
+}
+
+// Starts the copy of one chunk. Before sm_80 it is done on return. `.cg` would be up to three times
+// slower where the two addresses differ modulo 128.
+__device__ inline void cp_async(void* shared, const void* global) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)),
+               "l"(global)
+               : "memory");
+#else
+  *static_cast<uint4*>(shared) = ld_relaxed(global);
+#endif
+}
+
+// The same past L1, for sm_80 and later. It reads only so many bytes, and the rest become zeros.
+__device__ inline void cp_async_cg([[maybe_unused]] void* shared,
+                                   [[maybe_unused]] const void* global,
+                                   [[maybe_unused]] int bytes) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile(
+      "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
+      "l"(global), "r"(bytes)
+      : "memory");
+#endif
+}
+
+__device__ inline void cp_async_commit() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits for all of this thread's committed copies but the last kPending groups.
+template <int kPending>
+__device__ inline void cp_async_wait() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+#endif
+}
+
+// Programmatic dependent launch. Older targets are launched in plain stream order.
+__device__ inline void griddepcontrol_wait() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+__device__ inline void griddepcontrol_launch_dependents() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// Clusters. No plan uses them before sm_90.
+#if __CUDA_ARCH__ >= 900
+#define LOWRANK_SM90(...) __VA_ARGS__
+#else
+#define LOWRANK_SM90(...) __trap()
+#endif
+
+__device__ inline uint32_t cluster_ctarank() {
+  uint32_t block = 0;
+  LOWRANK_SM90(block = cuda::ptx::get_sreg_cluster_ctarank());
+  return block;
+}
+
+// It orders only mbarrier_init(). To order all else would cost 0.4 us.
+__device__ inline void cluster_arrive_relaxed() {
+  LOWRANK_SM90(cuda::ptx::barrier_cluster_arrive(cuda::ptx::sem_relaxed));
+}
+
+__device__ inline void cluster_wait() { LOWRANK_SM90(cuda::ptx::barrier_cluster_wait()); }
+
+// An mbarrier that counts the bytes that other blocks write to this block's shared memory.
+__device__ inline void mbarrier_init(uint64_t* mbarrier) {
+  using namespace cuda::ptx;
+  LOWRANK_SM90(cuda::ptx::mbarrier_init(mbarrier, 1);
+               fence_mbarrier_init(sem_release, scope_cluster));
+}
+
+// One thread says how many bytes to wait for. They may have come already.
+__device__ inline void mbarrier_expect_tx(uint64_t* mbarrier, uint32_t bytes) {
+  using namespace cuda::ptx;
+  LOWRANK_SM90(mbarrier_arrive_expect_tx(sem_release, scope_cta, space_shared, mbarrier, bytes));
+}
+
+// The scope is the cluster, because that is where st.async releases.
+__device__ inline void mbarrier_wait(uint64_t* mbarrier) {
+  using namespace cuda::ptx;
+  LOWRANK_SM90(while (!mbarrier_try_wait_parity(sem_acquire, scope_cluster, mbarrier, 0)){});
+}
+
+// Writes 4, 8 or 16 bytes to that block of the cluster, at the place that `shared` has in this one.
+template <int kBytes>
+__device__ inline void st_async(uint32_t block, void* shared, const void* value,
+                                uint64_t* mbarrier) {
+#if __CUDA_ARCH__ >= 900
+  uint32_t bits[kBytes / 4];
+  memcpy(bits, value, kBytes);
+  const auto remote = [&]<class T>(T* local) {
+    uint32_t address;
+    asm("mapa.shared::cluster.u32 %0, %1, %2;"
+        : "=r"(address)
+        : "r"(shared_address(local)), "r"(block));
+    return static_cast<T*>(__cvta_shared_to_generic(address));
+  };
+  if constexpr (kBytes == 4) {
+    cuda::ptx::st_async(remote(static_cast<uint32_t*>(shared)), bits[0], remote(mbarrier));
+  } else {
+    cuda::ptx::st_async(remote(static_cast<uint32_t*>(shared)), bits, remote(mbarrier));
+  }
+#else
+  __trap();
+#endif
+}
+#undef LOWRANK_SM90
+
+// Four 8 x 8 matrices of half-precision elements. Lane i names row i % 8 of matrix i / 8.
+__device__ inline uint4 ldmatrix(const void* shared) {
+  uint4 bits;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(bits.x), "=r"(bits.y), "=r"(bits.z), "=r"(bits.w)
+               : "r"(shared_address(shared))
+               : "memory");
+  return bits;
+}
+
+struct Tf32 {};
+
+// sum (16 x 8) += a (16 x K) b (K x 8). K is 16 for half types and 8 for Tf32.
+template <class T>
+__device__ inline void mma(float (&sum)[4], uint4 a, uint32_t b0, uint32_t b1) {
+#if __CUDA_ARCH__ >= 800
+#define LOWRANK_MMA(kind)                                      \
+  asm("mma.sync.aligned." kind                                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "    \
+      "{%0, %1, %2, %3};"                                      \
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3]) \
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1))
+  if constexpr (std::is_same_v<T, Tf32>) {
+    LOWRANK_MMA("m16n8k8.row.col.f32.tf32.tf32");
+  } else if constexpr (std::is_same_v<T, __half>) {
+    LOWRANK_MMA("m16n8k16.row.col.f32.f16.f16");
+  } else {
+    LOWRANK_MMA("m16n8k16.row.col.f32.bf16.bf16");
+  }
+#undef LOWRANK_MMA
+#endif
+}
+
+__device__ inline float cvt_tf32(float value) {
+  uint32_t bits = 0;
+#if __CUDA_ARCH__ >= 900
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+#elif __CUDA_ARCH__ >= 800
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+#endif
+  return __uint_as_float(bits);
+}
+
+}  // namespace lowrank::ptx

@@ -1,0 +1,84 @@
+#include "lowrank/dispatch/plan.h"
+
+#include <algorithm>
+#include <sstream>
+
+namespace lowrank {
+namespace {
+
+template <class... Function>
+struct Overloads : Function... {
+  using Function::operator()...;
+};
+
+const char* why_no_kernel(const Shape& shape) {
+  if (shape.has_weight)
+    return "the layer kernel is for up to 64 half-precision rows, an aligned row-major weight and "
+           "ranks up to 64";
+  if (shape.slices > 0)
+    return "one launch for all slices needs half-precision rows and tensor cores";
+  if (!shape.factor[kDown].contiguous || !shape.factor[kUp].contiguous) {
+    return "a factor is neither row- nor column-major";
+  }
+  return "cuBLAS is faster for this many vectors";
+}
+
+template <class... Family>
+AnyPlan first_plan(const Shape& shape, const Device& device, FamilyList<Family...> /*families*/) {
+  AnyPlan result = HandOver{why_no_kernel(shape)};
+  const auto ask = [&]<class F>(F) {
+    const auto plan = F::plan(shape, device);
+    if (plan) result = PlanOf<F>{*plan};
+    return plan.has_value();
+  };
+  (void)(ask(Family{}) || ...);
+  return result;
+}
+
+}  // namespace
+
+AnyPlan make_plan(const Shape& shape, const Device& device) {
+  if (std::max({shape.n, shape.k, shape.m, shape.vectors, shape.batch}) > kMaxExtent) {
+    return HandOver{"a size is beyond 2^30"};
+  }
+  const bool only_product = shape.is_one_product() && !shape.indexed;
+  if (std::min({shape.n, shape.vectors, shape.batch}) == 0 ||
+      (only_product && std::min(shape.k, shape.m) == 0)) {
+    return HandOver{"a size is 0"};
+  }
+  return first_plan(shape, device, Families{});
+}
+
+int64_t workspace_bytes(const AnyPlan& plan) {
+  return std::visit(
+      Overloads{[](HandOver) { return int64_t{0}; },
+                []<class F>(const PlanOf<F>& own) { return own.plan.workspace_bytes; }},
+      plan);
+}
+
+void launch(const Problem& problem, const Shape& shape, const AnyPlan& plan,
+            const Context& context) {
+  std::visit(
+      Overloads{
+          [](HandOver) { throw std::logic_error("lowrank: a hand-over has no launch"); },
+          [&]<class F>(const PlanOf<F>& own) { F::launch(problem, shape, own.plan, context); }},
+      plan);
+}
+
+std::string explain(const Shape& shape, const AnyPlan& plan, const Context& context) {
+  std::string text = std::visit(
+      Overloads{[](HandOver none) { return std::string("aten\nreason: ") + none.reason; },
+                [&]<class F>(const PlanOf<F>& own) {
+                  return F::describe(shape, own.plan, context) +
+                         "\nscratch: " + std::to_string(own.plan.workspace_bytes) + " bytes";
+                }},
+      plan);
+  std::ostringstream problem;
+  problem << "\nproblem: n=" << shape.n << " k=" << shape.k << " m=" << shape.m
+          << " vectors=" << shape.vectors << " batch=" << shape.batch;
+  if (shape.indexed) problem << " pairs=" << shape.pairs;
+  if (shape.slices > 0) problem << " slices=" << shape.slices;
+  return "kernel: " + text.insert(text.find('\n'), problem.str());
+}
+
+}  // namespace lowrank

@@ -1,0 +1,37 @@
+// Picks the family for a problem, and runs it.
+#pragma once
+
+#include <variant>
+
+#include "lowrank/dispatch/families.h"
+
+namespace lowrank {
+
+// No kernel of ours: the caller uses its BLAS.
+struct HandOver {
+  const char* reason = "";
+};
+
+template <class Family>
+struct PlanOf {
+  typename Family::Plan plan;
+};
+
+template <class... Family>
+std::variant<HandOver, PlanOf<Family>...> any_plan_of(FamilyList<Family...>);
+
+using AnyPlan = decltype(any_plan_of(Families{}));
+
+// An indexed product always gets a kernel, unless it has millions of vectors.
+AnyPlan make_plan(const Shape& shape, const Device& device);
+
+int64_t workspace_bytes(const AnyPlan& plan);
+
+// The plan is not a HandOver.
+void launch(const Problem& problem, const Shape& shape, const AnyPlan& plan,
+            const Context& context);
+
+// One "key: value" line for each decision.
+std::string explain(const Shape& shape, const AnyPlan& plan, const Context& context);
+
+}  // namespace lowrank

@@ -1,0 +1,156 @@
+#include "lowrank/device/collectives.cuh"
+#include "lowrank/device/epilogue.cuh"
+#include "lowrank/kernels/fp16_fixup/fixup.h"
+
+namespace lowrank::fp16_fixup {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kWarps = kThreads / kWarpSize;
+constexpr int kRowsPerWarp = 2;
+constexpr float kLargest = 65504;
+constexpr float kLeastNormal = 0x1p-14F;
+// A result is mended if it could be off by more than this.
+constexpr float kTolerance = kLeastNormal / 8;
+
+struct Params {
+  Problem problem;
+  Operands operands;
+  EpilogueParams epilogue;
+  int64_t first_problem = 0;
+};
+
+template <class T>
+LOWRANK_DEVICE T* vector_of(const Matrix& matrix, BatchCoord coord, int64_t vector) {
+  return static_cast<T*>(matrix.data) + coord.offset(matrix, 0, vector);
+}
+
+// A warp takes a vector. One that overflows is left out of N as a whole, since its large terms may
+// cancel the others.
+__global__ __launch_bounds__(kThreads) void narrow_kernel(const __grid_constant__ Params params) {
+  const Problem& problem = params.problem;
+  const int64_t number = params.first_problem + blockIdx.y;
+  const BatchCoord coord = batch_coord(number, problem.batch[1]);
+  const int64_t vector = int64_t{blockIdx.x} * kWarps + warp_id();
+  ptx::griddepcontrol_wait();
+  if (vector >= problem.vectors) return;
+  float* __restrict__ wide = vector_of<float>(problem.saved, coord, vector);
+  Float16* __restrict__ narrow = vector_of<Float16>(params.operands.narrow, coord, vector);
+  const float scale = scale_of<Float16>(params.epilogue, 0);
+  if (problem.middle.data != nullptr) {
+    for (int rank = lane_id(); rank < problem.k; rank += kWarpSize) {
+      wide[rank] *= read<Float16>(problem.middle, coord.offset(problem.middle, rank));
+    }
+  }
+  bool too_large = false;
+#pragma unroll 8
+  for (int rank = lane_id(); rank < problem.k; rank += kWarpSize) {
+    const float value = wide[rank] * scale;
+    too_large |= fabsf(value) > kLargest && isfinite(value);
+  }
+  const bool overflows = __ballot_sync(kWholeWarp, too_large) != 0;
+  float lost = 0;
+#pragma unroll 8
+  for (int rank = lane_id(); rank < problem.k; rank += kWarpSize) {
+    const float value = wide[rank] * scale;
+    const auto rounded = static_cast<Float16>(overflows && isfinite(value) ? 0 : value);
+    narrow[rank] = rounded;
+    if (overflows ? isfinite(value) : fabsf(value) < kLeastNormal)
+      lost += fabsf(value - static_cast<float>(rounded));
+  }
+  lost = warp_sum(lost);
+  if (lane_id() == 0) params.operands.lost[number * problem.vectors + vector] = lost;
+}
+
+// A warp takes a few rows of A. It is one short launch when nothing was lost.
+__global__ __launch_bounds__(kThreads) void mend_kernel(const __grid_constant__ Params params) {
+  const Problem& problem = params.problem;
+  const Matrix& a = problem.factor[kUp];
+  const int64_t number = params.first_problem + blockIdx.y;
+  const BatchCoord coord = batch_coord(number, problem.batch[1]);
+  const float* lost = params.operands.lost + number * problem.vectors;
+  ptx::griddepcontrol_wait();
+  ptx::griddepcontrol_launch_dependents();
+  float most_lost = 0;
+#pragma unroll 8
+  for (int vector = thread_id(); vector < problem.vectors; vector += kThreads)
+    most_lost = max(most_lost, lost[vector]);
+  float* by_warp = shared_at<float>(0);
+  most_lost = warp_max(most_lost);
+  if (lane_id() == 0) by_warp[warp_id()] = most_lost;
+  __syncthreads();
+  most_lost = warp_max(by_warp[lane_id() % kWarps]);
+  most_lost = __shfl_sync(kWholeWarp, most_lost, 0);
+  if (most_lost == 0) return;
+
+  const int64_t top = (int64_t{blockIdx.x} * kWarps + warp_id()) * kRowsPerWarp;
+  const auto a_at = [&](int i, int rank) {
+    const int64_t row = top + i < problem.n ? top + i : problem.n - 1;
+    return static_cast<float>(static_cast<const Float16*>(a.data)[coord.offset(a, row, rank)]);
+  };
+  float largest = 0;
+#pragma unroll 8
+  for (int rank = lane_id(); rank < problem.k; rank += kWarpSize) {
+#pragma unroll
+    for (int i = 0; i < kRowsPerWarp; ++i) largest = max(largest, fabsf(a_at(i, rank)));
+  }
+  const float least_lost = kTolerance / __shfl_sync(kWholeWarp, warp_max(largest), 0);
+  if (most_lost <= least_lost) return;
+  const float scale = scale_of<Float16>(params.epilogue, 0);
+#pragma unroll 1
+  for (int first = 0; first < problem.vectors; first += kWarpSize) {
+    const bool mine = first + lane_id() < problem.vectors && lost[first + lane_id()] > least_lost;
+    for (unsigned left = __ballot_sync(kWholeWarp, mine); left != 0; left &= left - 1) {
+      const int vector = first + __popc(~left & (left - 1));
+      const float* wide = vector_of<float>(problem.saved, coord, vector);
+      const Float16* narrow = vector_of<Float16>(params.operands.narrow, coord, vector);
+      float sums[kRowsPerWarp] = {};
+#pragma unroll 4
+      for (int rank = lane_id(); rank < problem.k; rank += kWarpSize) {
+        const float value = wide[rank] * scale;
+        const float rest = isfinite(value) ? value - static_cast<float>(narrow[rank]) : 0;
+#pragma unroll
+        for (int i = 0; i < kRowsPerWarp; ++i) sums[i] += a_at(i, rank) * rest;
+      }
+#pragma unroll
+      for (int i = 0; i < kRowsPerWarp; ++i) {
+        const float sum = warp_sum(sums[i]);
+        if (lane_id() != 0 || top + i >= problem.n) continue;
+        const int64_t offset = coord.offset(problem.y, top + i, vector);
+        write<Float16>(problem.y, offset, read<Float16>(problem.y, offset) + sum);
+      }
+    }
+  }
+}
+
+void launch(const Kernel& kernel, int64_t blocks, const Problem& problem, const Operands& operands,
+            const Context& context) {
+  const int64_t problems = problem.batch[0] * problem.batch[1];
+  Params params{problem, operands, epilogue_params(problem)};
+  for (; params.first_problem < problems; params.first_problem += kMaxGridYZ) {
+    const dim3 grid(blocks, std::min(kMaxGridYZ, problems - params.first_problem));
+    launch_kernel(
+        kernel,
+        {.grid = grid, .block = dim3(kThreads), .shared_bytes = kWarps * 4, .dependent = true},
+        context, {&params});
+  }
+}
+
+}  // namespace
+
+std::span<const Kernel> kernels() {
+  static const Kernel table[] = {{ptx::handle_of<narrow_kernel>()},
+                                 {ptx::handle_of<mend_kernel>()}};
+  return table;
+}
+
+void launch_narrow(const Problem& problem, const Operands& operands, const Context& context) {
+  launch(kernels()[0], ceil_div<int64_t>(problem.vectors, kWarps), problem, operands, context);
+}
+
+void launch_mend(const Problem& problem, const Operands& operands, const Context& context) {
+  launch(kernels()[1], ceil_div<int64_t>(problem.n, int64_t{kWarps} * kRowsPerWarp), problem,
+         operands, context);
+}
+
+}  // namespace lowrank::fp16_fixup

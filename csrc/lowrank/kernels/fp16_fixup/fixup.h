@@ -1,0 +1,26 @@
+// Two short kernels around cuBLAS, which keep float16's narrow range from touching T = B X:
+//
+//   cuBLAS   T = B X, in float32
+//   narrow   N = scale * diag(middle) T in float16, with a note of what each vector lost
+//   cuBLAS   Y = A N + the terms
+//   mend     Y += A (what N lost), where that could show
+#pragma once
+
+#include "lowrank/core/problem.h"
+#include "lowrank/runtime/launch.h"
+
+namespace lowrank::fp16_fixup {
+
+// Of a problem whose `saved` is T. The ranks of a vector are adjacent in both T and N.
+struct Operands {
+  Matrix narrow;
+  float* lost = nullptr;  // One for each vector of each problem.
+};
+
+// It also multiplies `saved` by `middle`.
+void launch_narrow(const Problem& problem, const Operands& operands, const Context& context);
+void launch_mend(const Problem& problem, const Operands& operands, const Context& context);
+
+std::span<const Kernel> kernels();
+
+}  // namespace lowrank::fp16_fixup

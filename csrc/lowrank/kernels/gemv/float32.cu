@@ -1,0 +1,5 @@
+#include "lowrank/kernels/gemv/instances.cuh"
+
+namespace lowrank::gemv {
+template void enter_kernels<DType::kFloat32>(Kernels&);
+}

@@ -1,0 +1,145 @@
+// The one table of gemv kernels. The planner, the build and the tests all read it.
+#pragma once
+
+#include <algorithm>
+#include <optional>
+
+#include "lowrank/kernels/gemv/plan.h"
+#include "lowrank/runtime/launch.h"
+
+namespace lowrank::gemv {
+
+// The kernels of a variant, as bits.
+enum Entries : uint8_t {
+  // One kernel with every mainloop. It runs both phases of the cooperative schedule, and batches.
+  // It takes as long to compile as a dozen of the others.
+  kAnyLaunch = 1,
+  kClusterFused = 2,
+  // A kernel for each phase and mainloop, which is 0.3 to 1 us quicker than the one for any launch.
+  kAlignedRowPhases = 4,
+  kOtherPhases = 8,
+  kPhases = kAlignedRowPhases | kOtherPhases,
+};
+
+struct Variant {
+  DType type;
+  int vectors;
+  bool indexed;
+  int entries;
+};
+
+// For each type, from the fewest vectors to the most.
+inline constexpr std::array kVariants{
+    Variant{DType::kFloat32, 1, false, kPhases | kAnyLaunch | kClusterFused},
+    Variant{DType::kFloat32, 1, true, kAlignedRowPhases | kClusterFused},
+    Variant{DType::kFloat32, kFewVectors, false, kPhases | kAnyLaunch},
+    Variant{DType::kFloat32, kManyVectors, false, kPhases},
+    Variant{DType::kBFloat16, 1, false, kPhases | kAnyLaunch | kClusterFused},
+    Variant{DType::kBFloat16, 1, true, kAlignedRowPhases | kClusterFused},
+    Variant{DType::kBFloat16, kManyVectors, false, kPhases | kAnyLaunch},
+    Variant{DType::kBFloat16, kTensorVectors, false, kPhases},
+    Variant{DType::kFloat16, 1, false, kPhases | kAnyLaunch | kClusterFused},
+    Variant{DType::kFloat16, 1, true, kAlignedRowPhases | kClusterFused},
+    Variant{DType::kFloat16, kManyVectors, false, kPhases | kAnyLaunch},
+    Variant{DType::kFloat16, kTensorVectors, false, kPhases},
+    Variant{DType::kFloat64, 1, false, kAnyLaunch},
+    Variant{DType::kFloat64, kFewVectors, false, kAnyLaunch},
+};
+
+constexpr bool serves(const Variant& variant, const Shape& shape) {
+  return variant.type == shape.factor_type && variant.indexed == shape.indexed &&
+         (shape.batch == 1 || (variant.entries & kAnyLaunch) != 0);
+}
+
+// Without tensor cores, a half-precision variant is compiled as a register tile of a few vectors.
+constexpr int vectors_of(const Variant& variant, bool has_tensor_cores) {
+  const bool falls_back = is_half(variant.type) && !has_tensor_cores;
+  return falls_back ? std::min(variant.vectors, int{kFewVectors}) : variant.vectors;
+}
+
+// That a tile can have. 0 if there is no kernel.
+inline int most_vectors(const Shape& shape, const Device& device) {
+  int most = 0;
+  for (const Variant& variant : kVariants) {
+    if (serves(variant, shape)) most = vectors_of(variant, device.has_tensor_cores());
+  }
+  return most;
+}
+
+constexpr bool has_mainloop(int vectors, Phase phase, Mainloop mainloop, bool unaligned) {
+  // With several vectors, the sums of many rows would not fit in registers.
+  if (mainloop == Mainloop::kManyRows) return vectors == 1;
+  // A column mainloop takes any alignment of the factor, so only X can make it unaligned.
+  return mainloop != Mainloop::kColumns || phase == kDown || !unaligned;
+}
+
+struct Instance {
+  size_t variant = 0;
+  Entries entry = kAnyLaunch;  // Or kClusterFused, or kPhases with the fields below.
+  Phase phase = kDown;
+  Mainloop mainloop = Mainloop::kOneRow;
+  bool unaligned = false;
+
+  bool operator==(const Instance&) const = default;
+};
+
+template <class Visit>
+constexpr void for_each_instance(Visit visit) {
+  for (size_t i = 0; i < kVariants.size(); ++i) {
+    const Variant& variant = kVariants[i];
+    for (const Entries entry : {kAnyLaunch, kClusterFused}) {
+      if ((variant.entries & entry) != 0) visit(Instance{i, entry});
+    }
+    for (int bits = 0; bits < 16; ++bits) {
+      const Instance one{i, kPhases, static_cast<Phase>(bits / 8),
+                         static_cast<Mainloop>(bits / 2 % 4), bits % 2 == 1};
+      const bool aligned_rows = !one.unaligned && one.mainloop != Mainloop::kColumns;
+      if (has_mainloop(variant.vectors, one.phase, one.mainloop, one.unaligned) &&
+          (variant.entries & (aligned_rows ? kAlignedRowPhases : kOtherPhases)) != 0) {
+        visit(one);
+      }
+    }
+  }
+}
+
+inline constexpr auto kInstances = [] {
+  constexpr size_t kCount = [] {
+    size_t count = 0;
+    for_each_instance([&](const Instance&) { ++count; });
+    return count;
+  }();
+  std::array<Instance, kCount> all{};
+  for_each_instance([next = all.begin()](const Instance& one) mutable { *next++ = one; });
+  return all;
+}();
+
+// The row of kInstances for a launch of those phases: its own if it has one, or else the one for
+// any launch, or else none.
+inline std::optional<size_t> find_instance(const Shape& shape, const Plan& plan, Phase first,
+                                           Phase last) {
+  const size_t variant =
+      std::ranges::find_if(kVariants,
+                           [&](const Variant& row) {
+                             return serves(row, shape) && row.vectors >= plan.tile_vectors;
+                           }) -
+      kVariants.begin();
+  const auto find = [](const Instance& wanted) {
+    const auto* found = std::ranges::find(kInstances, wanted);
+    return found == kInstances.end() ? std::nullopt
+                                     : std::optional<size_t>(found - kInstances.begin());
+  };
+  if (plan.cluster_fused) return shape.batch == 1 ? find({variant, kClusterFused}) : std::nullopt;
+  const Tiling& tiling = plan.tiling[first];
+  const auto own = first == last && shape.batch == 1
+                       ? find({variant, kPhases, first, tiling.mainloop, tiling.unaligned})
+                       : std::nullopt;
+  return own ? own : find({variant, kAnyLaunch});
+}
+
+using Kernels = std::array<Kernel, kInstances.size()>;
+
+// Enters the instances of one type. Each has a source file, so that they build side by side.
+template <DType kType>
+void enter_kernels(Kernels& kernels);
+
+}  // namespace lowrank::gemv

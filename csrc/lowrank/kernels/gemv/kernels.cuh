@@ -1,0 +1,96 @@
+// The kernels that run phases.cuh. One does any launch. A tile lives for a few thousand cycles, so
+// the usual launches also have kernels of their own. All work on a copy of the parameters with
+// constants written over it, and the compiler drops all that they rule out.
+#pragma once
+
+#include "lowrank/kernels/gemv/instances.h"
+#include "lowrank/kernels/gemv/phases.cuh"
+
+namespace lowrank::gemv {
+
+template <class Mainloops, class List, class T = typename Mainloops::Element>
+using OperandsOf = std::conditional_t<std::is_same_v<List, NoList>,
+                                      PlainOperands<T, Mainloops::kVectors>, IndexedOperands<T>>;
+
+LOWRANK_DEVICE Params without_cluster_fusion(Params params) {
+  params.cluster_fused = false;
+  params.fused_cluster_log2 = 0;
+  return params;
+}
+
+// A launch that begins with `phase`.
+LOWRANK_DEVICE Params without_batch(Params params, Phase phase) {
+  params.first = params.last = phase;
+  params.batched = false;
+  return params;
+}
+
+template <class Mainloops, Phase kPhase, bool kUnaligned, class Operands>
+LOWRANK_DEVICE void run_mainloop(const Params& params, const Operands& operands, const Sync& sync) {
+  const auto run_if = [&]<Mainloop kMainloop>() {
+    if constexpr (has_mainloop(Mainloops::kVectors, kPhase, kMainloop, kUnaligned)) {
+      // The last needs no test, and so leaves no path without a mainloop.
+      if (kMainloop == Mainloop::kColumns || params.phase[kPhase].tiling.mainloop == kMainloop) {
+        run_tile<Mainloops, kPhase, kMainloop, kUnaligned, false>(params, operands, sync);
+        return true;
+      }
+    }
+    return false;
+  };
+  (void)(run_if.template operator()<Mainloop::kOneRow>() ||
+         run_if.template operator()<Mainloop::kFewRows>() ||
+         run_if.template operator()<Mainloop::kManyRows>() ||
+         run_if.template operator()<Mainloop::kColumns>());
+}
+
+template <class Mainloops, Phase kPhase, class Operands>
+LOWRANK_DEVICE void run_phase(const Params& params, const Operands& operands, const Sync& sync) {
+  if (!operands.has_work()) return sync.skip_up();
+  if (LOWRANK_RARELY(params.phase[kPhase].tiling.unaligned)) {
+    return run_mainloop<Mainloops, kPhase, true>(params, operands, sync);
+  }
+  run_mainloop<Mainloops, kPhase, false>(params, operands, sync);
+}
+
+template <class Mainloops, class List>
+__global__ __launch_bounds__(kThreads, kBlocksPerSm) void any_launch_kernel(
+    const __grid_constant__ Params given, const __grid_constant__ List list) {
+  const Params params = without_cluster_fusion(given);
+  Sync sync(params);
+  // Each phase finds its own operands, or they would hold registers all through the other.
+  using Operands = OperandsOf<Mainloops, List>;
+  if (params.first == kDown) {
+    run_phase<Mainloops, kDown>(params, Operands(params, list, kDown), sync);
+    sync.finish_down();
+  }
+  if (params.last == kUp) run_phase<Mainloops, kUp>(params, Operands(params, list, kUp), sync);
+}
+
+// Its block leaves each thread as many registers as two plain blocks do.
+template <class Mainloops, class List>
+__global__ __launch_bounds__(kBlocksPerSm* kThreads,
+                             1) void cluster_fused_kernel(const __grid_constant__ Params given,
+                                                          const __grid_constant__ List list) {
+  Params params = without_batch(given, kDown);
+  params.cluster_fused = true;
+  params.phase[kDown].tiling.cluster_split_log2 = params.phase[kUp].tiling.cluster_split_log2 = 0;
+  const Sync sync(params);
+  const OperandsOf<Mainloops, List> operands(params, list, sync.first());
+  if (sync.first() == kDown) return run_phase<Mainloops, kDown>(params, operands, sync);
+  run_phase<Mainloops, kUp>(params, operands, sync);
+}
+
+// A launch of the PDL schedule.
+template <class Mainloops, class List, Phase kPhase, Mainloop kMainloop, bool kUnaligned>
+__global__ __launch_bounds__(kThreads,
+                             kBlocksPerSm) void phase_kernel(const __grid_constant__ Params given,
+                                                             const __grid_constant__ List list) {
+  const Params params = without_cluster_fusion(without_batch(given, kPhase));
+  const Sync sync(params);
+  const OperandsOf<Mainloops, List> operands(params, list, kPhase);
+  if (!operands.has_work()) return sync.skip_up();
+  constexpr bool kPins = !kUnaligned || Mainloops::kVectors < kTensorVectors;
+  run_tile<Mainloops, kPhase, kMainloop, kUnaligned, kPins>(params, operands, sync);
+}
+
+}  // namespace lowrank::gemv

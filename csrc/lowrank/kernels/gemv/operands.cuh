@@ -1,0 +1,124 @@
+// Which factors and which vectors a block works on.
+#pragma once
+
+#include <concepts>
+
+#include "lowrank/device/index.cuh"
+#include "lowrank/kernels/gemv/tile.cuh"
+
+namespace lowrank::gemv {
+
+template <class Operands>
+concept OperandFinder = requires(const Operands operands, const Params params) {
+  { operands.factor(params, kDown) } -> std::same_as<FactorView>;
+  { operands.vectors() } -> std::same_as<Vectors>;
+  { operands.has_work() } -> std::same_as<bool>;
+  operands.scale().apply(0, 0);
+  // Where the problem lies in its batch, in X, in Y and in the workspace.
+  { operands.coord } -> std::convertible_to<BatchCoord>;
+  { operands.x_offset + operands.y_offset + operands.first_partial } -> std::same_as<int64_t>;
+};
+
+// blockIdx.z is the problem, and blockIdx.y a tile of its vectors.
+template <class T, int kVectors>
+class PlainOperands {
+ public:
+  BatchCoord coord;
+  int64_t first_partial = 0;
+  int64_t x_offset = 0;
+  int64_t y_offset = 0;
+
+  LOWRANK_DEVICE PlainOperands(const Params& params, NoList /*list*/, Phase phase)
+      : params_(params) {
+    if (phase == kDown) prefetch_b(params);
+    if (LOWRANK_RARELY(params.batched)) {
+      const int64_t number = params.first_z + ptx::opaque(static_cast<int>(blockIdx.z));
+      coord = batch_coord(number, params.inner_batch);
+      first_partial = number * params.vectors;
+      x_offset = coord.offset(params.epilogue.x, 0);
+      y_offset = coord.offset(params.y_batch, 0);
+    }
+  }
+
+  LOWRANK_DEVICE FactorView factor(const Params& params, Phase phase) const {
+    FactorView view = params.phase[phase].factor;
+    if (LOWRANK_RARELY(params.batched)) {
+      view.data += coord.offset(params.factor[phase], 0) * int64_t{sizeof(T)};
+    }
+    return view;
+  }
+
+  LOWRANK_DEVICE bool has_work() const { return true; }
+
+  LOWRANK_DEVICE Vectors vectors() const {
+    if constexpr (kVectors == 1) return {static_cast<int>(blockIdx.y)};
+    const int first = static_cast<int>(blockIdx.y) * params_.tile_vectors;
+    return {first, min(int{params_.tile_vectors}, params_.vectors - first)};
+  }
+
+  LOWRANK_DEVICE Scale<Acc<T>> scale() const {
+    if (LOWRANK_RARELY(params_.has_extra[kUp])) return {scale_of<T>(params_.epilogue, 0)};
+    return {static_cast<Acc<T>>(params_.scale)};
+  }
+
+ private:
+  const Params& params_;
+};
+
+// blockIdx.y is a vector. Those that share a pair share its factors through L2.
+template <class T>
+class IndexedOperands {
+ public:
+  const BatchCoord coord{};
+  static constexpr int64_t first_partial = 0;
+  static constexpr int64_t x_offset = 0;
+  static constexpr int64_t y_offset = 0;
+
+  LOWRANK_DEVICE IndexedOperands(const Params& params, const PairList& list, Phase phase)
+      : params_(params), list_(list) {
+    const int2 entry = load_entry(params.index, static_cast<int>(blockIdx.y));
+    // Only now, or the index would wait behind B.
+    if (phase == kDown) prefetch_b(params);
+    pair_ = pair_of(params.index, entry);
+  }
+
+  LOWRANK_DEVICE FactorView factor(const Params& params, Phase phase) const {
+    FactorView view = params.phase[phase].factor;
+    int& rank = phase == kDown ? view.rows : view.cols;
+    if (pair_ < 0) {
+      rank = 0;
+    } else if (LOWRANK_RARELY(params.index.listed_pairs > 0)) {
+      const Pair& pair = listed();
+      view.data = static_cast<const char*>(pair.factor[phase].data);
+      view.row_bytes = pair.factor[phase].row_stride * int64_t{sizeof(T)};
+      view.col_bytes = pair.factor[phase].col_stride * int64_t{sizeof(T)};
+      rank = static_cast<int>(pair.rank);
+    } else {
+      view.data += times(pair_, params.pair_bytes[phase]);
+    }
+    return view;
+  }
+
+  LOWRANK_DEVICE bool has_work() const { return is_in_this_launch(params_.index, pair_); }
+
+  LOWRANK_DEVICE Vectors vectors() const { return {static_cast<int>(blockIdx.y)}; }
+
+  LOWRANK_DEVICE Scale<Acc<T>> scale() const {
+    const int rank = factor(params_, kUp).cols;
+    const double own = pair_ >= 0 && params_.index.listed_pairs > 0 ? listed().scale : 1;
+    // The usual call reads no more lines of its parameters.
+    if (!LOWRANK_RARELY(rank == 0 || params_.has_extra[kUp])) {
+      return {static_cast<Acc<T>>(params_.scale) * static_cast<Acc<T>>(own)};
+    }
+    return scale_for<T>(params_.epilogue, pair_, rank, own);
+  }
+
+ private:
+  LOWRANK_DEVICE const Pair& listed() const { return list_[pair_ - params_.index.first_pair]; }
+
+  const Params& params_;
+  const PairList& list_;
+  int pair_;
+};
+
+}  // namespace lowrank::gemv

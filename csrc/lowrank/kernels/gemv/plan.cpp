@@ -1,0 +1,38 @@
+#include "lowrank/core/library_cost.h"
+#include "lowrank/kernels/gemv/candidates.h"
+#include "lowrank/kernels/gemv/cost.h"
+#include "lowrank/kernels/gemv/family.h"
+
+namespace lowrank::gemv {
+namespace {
+
+bool beats_cublas(const Shape& shape, const Device& device, const Plan& plan) {
+  if (shape.indexed || (shape.vectors == 1 && shape.batch == 1)) return true;
+  // Without tensor cores, cuBLAS is far from the floor on thin products.
+  const bool thin =
+      shape.vectors <= kFewVectors || (shape.vectors <= kTensorVectors && shape.k <= 64);
+  if (shape.factor_type == DType::kFloat32 && shape.batch == 1 && thin) return true;
+  // A few vectors of a short product are limited by the host, where one launch saves 20 us.
+  const double ours = kernel_microseconds(shape, device, plan);
+  const bool host_bound =
+      shape.vectors <= kTensorVectors && shape.factor_type != DType::kFloat64 && ours < 20;
+  // For many vectors the model's cheapest plan takes about a tenth longer than it expects.
+  const double margin = shape.vectors > kTensorVectors ? 1.1 : 1;
+  return ours * margin <= library_microseconds(shape, device) + (host_bound ? 2 : 0);
+}
+
+}  // namespace
+
+std::optional<Plan> Family::plan(const Shape& shape, const Device& device) {
+  if (!shape.is_one_product() || shape.vectors > kMostVectors) return std::nullopt;
+  // The many-rows family is quicker.
+  if (shape.suits_gemm(device) &&
+      shape.vectors > (shape.indexed ? 2 * kTensorVectors : kTensorVectors)) {
+    return std::nullopt;
+  }
+  const std::optional<Config> config = best_config(shape, device);
+  const std::optional<Plan> plan = config ? plan_of(shape, device, *config) : std::nullopt;
+  return plan && beats_cublas(shape, device, *plan) ? plan : std::nullopt;
+}
+
+}  // namespace lowrank::gemv

@@ -1,0 +1,79 @@
+#pragma once
+
+#include "lowrank/kernels/layer/adapter.cuh"
+
+namespace lowrank::layer {
+
+// It releases the second launch only once the kernel before it is done and flushed. So that launch
+// may read all but T at once, even a W that was just written, as long as it reads from L2.
+template <class F, class X>
+__global__ __launch_bounds__(kGemmThreads,
+                             2) void down_kernel(const __grid_constant__ DownParams params,
+                                                 const __grid_constant__ VectorTiling vectors,
+                                                 const __grid_constant__ Weight weight,
+                                                 const __grid_constant__ FactorTable table) {
+  ptx::griddepcontrol_wait();
+  ptx::griddepcontrol_launch_dependents();
+  // The second launch takes a microsecond to start, in which DRAM would be idle.
+  if (weight.prefetch_bytes > 0) {
+    const int threads = static_cast<int>(gridDim.x * gridDim.y) * kGemmThreads;
+    const int block = static_cast<int>(blockIdx.y * gridDim.x + blockIdx.x);
+    for (int row = thread_id() * (threads / kGemmThreads) + block; row < weight.rows;
+         row += threads) {
+      ptx::prefetch_bulk_l2(weight.data + times(row, weight.row_bytes), weight.prefetch_bytes);
+    }
+  }
+  for_each_vector_tile(vectors, table.index, {}, [&](const VectorTile& tile) {
+    project_down<F, X, kDownVectors / kOctet>(params, table, tile);
+  });
+}
+
+// blockIdx.x counts the splits of K, and then the tiles of W's rows.
+template <class T, int kOctets>
+__global__ __launch_bounds__(kGemmThreads + kAdapterThreads, kOctets > 4 ? 1 : 2) void layer_kernel(
+    const __grid_constant__ Params params, const __grid_constant__ FactorTable table) {
+  constexpr int kTermsReady = 3;  // A named barrier.
+  constexpr int kAllThreads = kGemmThreads + kAdapterThreads;
+  const GemmTiling& tiling = params.tiling;
+  const Weight& weight = params.weight;
+  const int top = (static_cast<int>(blockIdx.x) >> tiling.split_k_log2) * tiling.tile_rows;
+  const int rows = min(tiling.tile_rows, weight.rows - top);
+  ptx::griddepcontrol_launch_dependents();
+  open_cluster(tiling);
+  if (thread_id() >= kGemmThreads) {
+    const RowShare share(tiling, rows);
+    compute_adapter_terms<T>(params, table, top + share.first, share.count);
+    ptx::bar_arrive(kTermsReady, kAllThreads);
+    if (tiling.cluster_log2 > 0) ptx::cluster_wait();
+    return;
+  }
+
+  const ColumnSplit split(tiling, params.cols);
+  const int64_t start = split.first * int64_t{sizeof(T)};
+  TileGemm<T, T, kOctets> gemm(tiling, rows, params.vectors, split.count);
+  gemm.run(AlignedLoader<T>{{weight.data + times(top, weight.row_bytes) + start, weight.row_bytes,
+                             sizeof(T), rows, split.count}},
+           AlignedLoader<T>{
+               {params.x + start, params.vector_bytes, sizeof(T), params.vectors, split.count}});
+  const TileTotals totals = gemm.totals();
+  ptx::bar_sync(kTermsReady, kAllThreads);
+
+  constexpr int kCount = 4;
+  const OutputMap<kCount> map(totals.rows);
+  if (map.count <= 0) return;
+  const float* terms = shared_at<float>(params.terms_offset) + map.row;
+  T* to =
+      static_cast<T*>(params.y.data) + times(top + totals.first_row + map.row, params.y.row_stride);
+#pragma unroll 1
+  for (int vector = map.first_slot; vector < params.vectors; vector += map.slot_step) {
+    auto sums = totals.template at<kCount>(vector, map.row);
+    float adapter[kCount];
+    read_fragment<kCount>(terms + vector * tiling.share_rows, adapter);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) sums.values[i] += adapter[i];
+    store_fragment<kCount>(to + times(vector, params.y.col_stride), params.y.row_stride, map.count,
+                           sums.values);
+  }
+}
+
+}  // namespace lowrank::layer

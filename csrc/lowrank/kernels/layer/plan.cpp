@@ -1,0 +1,67 @@
+#include "lowrank/device/down_params.h"
+#include "lowrank/kernels/layer/family.h"
+
+namespace lowrank::layer {
+namespace {
+
+constexpr int kMostRank = 64;
+
+int find_instance(bool down, DType factor, DType x, int vectors) {
+  const auto* found = std::ranges::find_if(kInstances, [&](const Instance& one) {
+    return one.down == down && one.factor == factor && one.x == x && one.vectors >= vectors;
+  });
+  return static_cast<int>(found - kInstances.begin());
+}
+
+bool has_aligned_rows(const Layout& layout) {
+  return layout.contiguous && layout.aligned && !layout.column_major;
+}
+
+}  // namespace
+
+std::optional<Plan> plan_of(const Shape& shape, const Device& device, const Config& config) {
+  const int size = size_of(shape.vector_type);
+  const auto down =
+      make_gemm_tiling(config.down, shape.m, size_of(shape.factor_type), size, device);
+  const auto base = make_gemm_tiling(config.base, shape.m, size, size, device);
+  if (!down || !base || base->partials() > 1 || base->share_rows > kAdapterThreads)
+    return std::nullopt;
+  const auto vectors = static_cast<int>(shape.vectors);
+  const bool searches = shape.indexed && shape.index_repeat < shape.vectors;
+  Plan plan{
+      .down = *down,
+      .vectors = make_vector_tiling(shape, searches ? Grouping::kSearch : Grouping::kRuns,
+                                    kDownVectors, kSearchWindow),
+      .base = *base,
+      .down_instance = find_instance(true, shape.factor_type, shape.vector_type, kDownVectors),
+      .base_instance =
+          find_instance(false, shape.vector_type, shape.vector_type, base->tile_vectors),
+      .prefetch_bytes = static_cast<int>(
+          std::min<int64_t>(config.prefetch_bytes, shape.m * size / kChunkBytes * kChunkBytes)),
+      .terms_offset = base->shared_bytes,
+      .t_offset = base->shared_bytes + vectors * base->share_rows * 4,
+      .workspace_bytes = down_result_bytes(shape, *down)};
+  plan.shared_bytes = plan.t_offset + vectors * static_cast<int>(shape.total_rank) * 4;
+  return plan.shared_bytes <= device.shared_per_block ? std::optional(plan) : std::nullopt;
+}
+
+Config default_config(const Shape& shape, const Device& device) {
+  Config config;
+  const int vectors = round_up(static_cast<int>(shape.vectors), 16);
+  config.down = {16, kDownVectors, 256, 8, 1};
+  const int rows = static_cast<int>(
+      std::min<int64_t>(128, round_up<int64_t>(ceil_div<int64_t>(shape.n, device.sms), 8)));
+  config.base = {rows, vectors, rows > 64 ? 64 : 128, 1, 1};
+  return config;
+}
+
+std::optional<Plan> Family::plan(const Shape& shape, const Device& device) {
+  if (!shape.has_weight || !shape.suits_gemm(device) || shape.vectors > kMaxTileVectors ||
+      shape.k > kMostRank || shape.m == 0 || shape.long_list || !has_aligned_rows(shape.weight) ||
+      !has_aligned_rows(shape.x)) {
+    return std::nullopt;
+  }
+  return plan_of(shape, device, default_config(shape, device));
+}
+
+}  // namespace lowrank::layer

@@ -1,0 +1,66 @@
+// The layer family is a whole adapted layer, W X + A (B X), for up to 64 half-precision vectors.
+// A small launch computes T = B X. The next starts at once and streams W past X, while a few warps
+// of each block wait for T and work out the adapter's term. So the adapter hides under W's bytes.
+#pragma once
+
+#include <array>
+#include <optional>
+
+#include "lowrank/core/gemm_tiling.h"
+#include "lowrank/core/vector_tiling.h"
+
+namespace lowrank::layer {
+
+inline constexpr int kAdapterThreadsLog2 = 7;
+inline constexpr int kAdapterThreads = 1 << kAdapterThreadsLog2;
+inline constexpr int kDownVectors = 16;  // Of a tile.
+
+struct Instance {
+  bool down;
+  DType factor;  // Of the matrix that it multiplies: B, or W.
+  DType x;
+  int vectors;
+};
+
+// The one table of kernels. For each type, from the fewest vectors to the most.
+inline constexpr auto kInstances = [] {
+  using enum DType;
+  return std::to_array<Instance>({
+      {true, kBFloat16, kBFloat16, kDownVectors},
+      {true, kFloat16, kFloat16, kDownVectors},
+      {true, kFloat32, kBFloat16, kDownVectors},
+      {true, kFloat32, kFloat16, kDownVectors},
+      {false, kBFloat16, kBFloat16, 16},
+      {false, kBFloat16, kBFloat16, 32},
+      {false, kBFloat16, kBFloat16, 64},
+      {false, kFloat16, kFloat16, 16},
+      {false, kFloat16, kFloat16, 32},
+      {false, kFloat16, kFloat16, 64},
+  });
+}();
+
+struct Config {
+  GemmConfig down;
+  GemmConfig base;
+  int prefetch_bytes = 0;  // Of each row of W, which the first launch asks L2 for.
+};
+
+struct Plan {
+  GemmTiling down;
+  VectorTiling vectors;
+  GemmTiling base;
+  int down_instance = 0;
+  int base_instance = 0;
+  int prefetch_bytes = 0;
+  // In shared memory, after the GEMM's: the adapter's term for each result, and T.
+  int terms_offset = 0;
+  int t_offset = 0;
+  int shared_bytes = 0;
+  int64_t workspace_bytes = 0;
+};
+
+// What the planner would use, and the plan that follows from it, if that fits the device.
+Config default_config(const Shape& shape, const Device& device);
+std::optional<Plan> plan_of(const Shape& shape, const Device& device, const Config& config);
+
+}  // namespace lowrank::layer

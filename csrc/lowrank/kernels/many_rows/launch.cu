@@ -1,0 +1,99 @@
+#include <sstream>
+
+#include "lowrank/kernels/many_rows/family.h"
+#include "lowrank/kernels/many_rows/kernels.cuh"
+
+namespace lowrank::many_rows {
+namespace {
+
+template <size_t kRow>
+struct Instantiate {
+  static constexpr Instance kOne = kInstances[kRow];
+  using F = ElementOf<kOne.factor>;
+  using X = ElementOf<kOne.x>;
+
+  static const void* handle() {
+    if constexpr (kOne.step == Step::kSort) {
+      return sort_kernel_handle<kOne.vectors>();
+    } else if constexpr (kOne.step == Step::kDown) {
+      return ptx::handle_of<down_kernel<F, X, kOne.vectors / kOctet>>();
+    } else {
+      return ptx::handle_of<up_kernel<F, X, kOne.vectors / kOctet>>();
+    }
+  }
+};
+
+LaunchShape launch_shape(const Plan& plan, Phase phase, int blocks) {
+  return {.grid = dim3(blocks, plan.vectors[phase].grid_y, plan.vectors[phase].windows),
+          .block = dim3(kGemmThreads),
+          .shared_bytes = plan.tiling[phase].shared_bytes,
+          .cluster = 1 << plan.tiling[phase].cluster_log2,
+          .dependent = true};
+}
+
+LaunchShape sort_shape(const Plan& plan) {
+  const VectorTiling& vectors = plan.vectors[kDown];
+  return {.grid = dim3(vectors.windows),
+          .block = dim3(vectors.run / kSortItems),
+          .shared_bytes = sort_shared_bytes(vectors.run),
+          .dependent = true};
+}
+
+}  // namespace
+
+std::span<const Kernel> Family::kernels() {
+  return kernel_table<Instantiate, kInstances.size(), true>();
+}
+
+void Family::launch(const Problem& problem, const Shape& shape, const Plan& plan,
+                    const Context& context) {
+  // Clearing a table takes as long as all else here, so each thread has one for good.
+  thread_local FactorTable table;
+  fill_factor_table(problem, table);
+  const DownParams down = down_params(problem, shape, plan.tiling[kDown], context.workspace);
+  UpParams up{.tiling = plan.tiling[kUp],
+              .whole_chunks = has_aligned_columns(problem.y) && has_aligned_columns(problem.add),
+              .t = down.t,
+              .y = problem.y,
+              .saved = problem.saved,
+              .saved_rows = static_cast<int>(problem.k),
+              .epilogue = epilogue_params(problem)};
+  int up_blocks = 0;
+  for (const FactorTable::Span& span : std::span(table.span).first(table.slices)) {
+    up_blocks += ceil_div(span.rows, up.tiling.tile_rows) << up.tiling.split_k_log2;
+    up.whole_chunks &= span.rows * size_of(problem.y.type) % kChunkBytes == 0;
+  }
+  int* order = reinterpret_cast<int*>(static_cast<char*>(context.workspace) + plan.sort_offset);
+  const SortedIndex sorted{order, order + problem.vectors};
+  const std::array<TileParams, 2> tiles{
+      {{plan.vectors[kDown], sorted}, {plan.vectors[kUp], sorted}}};
+  if (plan.vectors[kDown].grouping == Grouping::kSorted) {
+    launch_kernel(kernels()[plan.sort_instance], sort_shape(plan), context,
+                  {&tiles[kDown], &table.index});
+  }
+  for_each_list_part(problem, table.index, table.pairs, [&] {
+    launch_kernel(kernels()[plan.instance[kDown]],
+                  launch_shape(plan, kDown, down_blocks(shape, down.tiling)), context,
+                  {&down, &tiles[kDown], &table});
+    launch_kernel(kernels()[plan.instance[kUp]], launch_shape(plan, kUp, up_blocks), context,
+                  {&up, &tiles[kUp], &table});
+  });
+}
+
+std::string Family::describe(const Shape& shape, const Plan& plan, const Context& /*context*/) {
+  constexpr std::array kGroupings{"runs of neighbours", "each block searches the index",
+                                  "sorted by a launch before"};
+  const auto& [down, up] = plan.tiling;
+  const Grouping grouping = plan.vectors[kDown].grouping;
+  std::ostringstream text;
+  text << "many-rows\nschedule: chained (two launches)\nvectors: "
+       << kGroupings.at(static_cast<size_t>(grouping)) << "\nB v: " << lowrank::describe(down)
+       << "\nA (B v): " << lowrank::describe(up);
+  if (grouping == Grouping::kSorted) text << lowrank::describe(sort_shape(plan));
+  const auto up_tiles = static_cast<int>(ceil_div<int64_t>(shape.n, up.tile_rows));
+  text << lowrank::describe(launch_shape(plan, kDown, down_blocks(shape, down)))
+       << lowrank::describe(launch_shape(plan, kUp, up_tiles << up.split_k_log2));
+  return text.str();
+}
+
+}  // namespace lowrank::many_rows

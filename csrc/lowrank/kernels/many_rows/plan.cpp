@@ -1,0 +1,82 @@
+#include "lowrank/device/down_params.h"
+#include "lowrank/kernels/many_rows/family.h"
+
+namespace lowrank::many_rows {
+namespace {
+
+// The first that is large enough, or else the largest.
+int find_instance(Step step, const Shape& shape, int64_t vectors) {
+  int found = 0;
+  for (int row = 0; row < std::ssize(kInstances); ++row) {
+    const Instance& one = kInstances[row];
+    const bool types_fit = one.factor == shape.factor_type && one.x == shape.vector_type;
+    if (one.step != step || (step != Step::kSort && !types_fit)) continue;
+    found = row;
+    if (one.vectors >= vectors) break;
+  }
+  return found;
+}
+
+}  // namespace
+
+std::optional<Plan> plan_of(const Shape& shape, const Device& device, const Config& config) {
+  const bool sorted = config.grouping == Grouping::kSorted;
+  Plan plan;
+  plan.sort_instance = find_instance(Step::kSort, shape, shape.vectors);
+  for (const Phase phase : {kDown, kUp}) {
+    const GemmConfig& gemm = config.gemm[phase];
+    const auto tiling = make_gemm_tiling(gemm, shape.cols(phase), size_of(shape.factor_type),
+                                         phase == kDown ? size_of(shape.vector_type) : 4, device);
+    const VectorTiling vectors =
+        make_vector_tiling(shape, config.grouping, gemm.tile_vectors,
+                           sorted ? kInstances[plan.sort_instance].vectors : kSearchWindow);
+    // A cluster's mbarrier serves one tile, and only a cluster can add up the splits of Y.
+    if (!tiling || vectors.windows > kMaxGridYZ ||
+        (gemm.cluster > 1 && vectors.grid_y < vectors.most_tiles) ||
+        (phase == kUp && gemm.split_k != gemm.cluster) ||
+        (sorted && gemm.tile_vectors != config.gemm[kDown].tile_vectors)) {
+      return std::nullopt;
+    }
+    plan.tiling[phase] = *tiling;
+    plan.vectors[phase] = vectors;
+    plan.instance[phase] =
+        find_instance(phase == kDown ? Step::kDown : Step::kUp, shape, gemm.tile_vectors);
+  }
+  plan.workspace_bytes = plan.sort_offset = down_result_bytes(shape, plan.tiling[kDown]);
+  if (sorted) {
+    const VectorTiling& vectors = plan.vectors[kDown];
+    plan.workspace_bytes +=
+        (shape.vectors + int64_t{vectors.windows} * SortedIndex::pitch(vectors)) * 4;
+  }
+  return plan;
+}
+
+Config default_config(const Shape& shape, const Device& device) {
+  Config config;
+  if (shape.indexed && shape.index_repeat < 16) {
+    config.grouping = shape.vectors <= kSearchWindow ? Grouping::kSearch : Grouping::kSorted;
+  }
+  const int64_t group =
+      shape.indexed ? shape.vectors / std::max<int64_t>(1, shape.pairs) : shape.vectors;
+  const int tile_vectors = group > 512 ? 64 : 32;
+  const int64_t tiles = make_vector_tiling(shape, config.grouping, tile_vectors, 4096).most_tiles;
+  const int rows = static_cast<int>(std::clamp<int64_t>(round_up<int64_t>(shape.k, 8), 8, 64));
+  const int64_t blocks = tiles * ceil_div<int64_t>(std::max<int64_t>(1, shape.k), rows);
+  const int split =
+      1 << floor_log2(std::clamp<int64_t>(std::min(2 * device.sms / blocks, shape.m / 256), 1, 8));
+  config.gemm[kDown] = {rows, tile_vectors, 64, split, 1};
+  config.gemm[kUp] = {128, tile_vectors, 32, 1, 1};
+  return config;
+}
+
+std::optional<Plan> Family::plan(const Shape& shape, const Device& device) {
+  const bool many =
+      shape.vectors > 16 && (shape.k <= kMostThinRank || shape.vectors <= kMostWideVectors);
+  if (!shape.suits_gemm(device) || shape.has_weight ||
+      !(many || shape.indexed || shape.slices > 0)) {
+    return std::nullopt;
+  }
+  return plan_of(shape, device, default_config(shape, device));
+}
+
+}  // namespace lowrank::many_rows

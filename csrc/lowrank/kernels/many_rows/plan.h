@@ -1,0 +1,71 @@
+// The many-rows family is for more than 16 half-precision vectors, and for slices: x and y stream
+// past the factors. One launch computes T = B X and the next Y = A T, both on the tensor cores.
+#pragma once
+
+#include <array>
+#include <optional>
+
+#include "lowrank/core/gemm_tiling.h"
+#include "lowrank/core/vector_tiling.h"
+
+namespace lowrank::many_rows {
+
+// Up to this rank a product is thin, and bound by the bytes of x and y.
+inline constexpr int kMostThinRank = 64;
+// Beyond this many vectors a wide product is bound by arithmetic, where cuBLAS is quicker.
+inline constexpr int kMostWideVectors = 128;
+
+enum class Step : uint8_t { kSort, kDown, kUp };
+
+struct Instance {
+  Step step;
+  int vectors;  // The most in a tile, or in the window of a sort.
+  DType factor = DType::kFloat32;
+  DType x = DType::kFloat32;
+};
+
+// The one table of kernels. For each step and types, from the fewest vectors to the most.
+inline constexpr auto kInstances = [] {
+  using enum DType;
+  return std::to_array<Instance>({
+      {Step::kSort, 1024},
+      {Step::kSort, 4096},
+      {Step::kDown, 32, kBFloat16, kBFloat16},
+      {Step::kDown, 64, kBFloat16, kBFloat16},
+      {Step::kDown, 32, kFloat16, kFloat16},
+      {Step::kDown, 64, kFloat16, kFloat16},
+      {Step::kDown, 32, kFloat32, kBFloat16},
+      {Step::kDown, 64, kFloat32, kBFloat16},
+      {Step::kDown, 32, kFloat32, kFloat16},
+      {Step::kDown, 64, kFloat32, kFloat16},
+      {Step::kUp, 32, kBFloat16, kBFloat16},
+      {Step::kUp, 64, kBFloat16, kBFloat16},
+      {Step::kUp, 32, kFloat16, kFloat16},
+      {Step::kUp, 64, kFloat16, kFloat16},
+      {Step::kUp, 32, kFloat32, kBFloat16},
+      {Step::kUp, 64, kFloat32, kBFloat16},
+      {Step::kUp, 32, kFloat32, kFloat16},
+      {Step::kUp, 64, kFloat32, kFloat16},
+  });
+}();
+
+// By phase.
+struct Config {
+  Grouping grouping = Grouping::kRuns;
+  std::array<GemmConfig, 2> gemm{};
+};
+
+struct Plan {
+  std::array<GemmTiling, 2> tiling{};
+  std::array<VectorTiling, 2> vectors{};
+  std::array<int, 2> instance{};
+  int sort_instance = 0;
+  int64_t sort_offset = 0;  // In the workspace, after T.
+  int64_t workspace_bytes = 0;
+};
+
+// What the planner would use, and the plan that follows from it, if that fits the device.
+Config default_config(const Shape& shape, const Device& device);
+std::optional<Plan> plan_of(const Shape& shape, const Device& device, const Config& config);
+
+}  // namespace lowrank::many_rows

@@ -1,0 +1,79 @@
+// Launches a kernel on the current device. Nothing here synchronizes or keeps device state.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <atomic>
+#include <cstdint>
+#include <initializer_list>
+#include <span>
+#include <stdexcept>
+#include <string>
+#include <utility>
+
+#include "lowrank/core/device.h"
+#include "lowrank/core/schedule.h"
+
+namespace lowrank {
+
+class CudaError : public std::runtime_error {
+ public:
+  explicit CudaError(cudaError_t code);
+  cudaError_t code() const { return code_; }
+
+  // Whether a launch asked for more SMs at once than its context has. Nothing has run then, so a
+  // smaller launch may take its place.
+  bool is_refusal() const {
+    return code_ == cudaErrorCooperativeLaunchTooLarge || code_ == cudaErrorInvalidClusterSize;
+  }
+
+ private:
+  cudaError_t code_;
+};
+
+// Throws CudaError.
+void check_cuda(cudaError_t code);
+
+struct Kernel {
+  const void* function = nullptr;
+  // Two kernels share an SM only if the driver divides its L1 in the same way for both. Those that
+  // overlap but differ in their shared memory ask for the most.
+  bool prefers_shared = false;
+  mutable std::atomic<uint64_t> prepared{0};  // A bit for each device where it has been launched.
+};
+
+// A kernel for each row of a family's table of instances. Instantiate<row>::handle() makes one.
+template <template <size_t> class Instantiate, size_t kRows, bool kPrefersShared = false>
+std::span<const Kernel> kernel_table() {
+  return []<size_t... kRow>(std::index_sequence<kRow...>) {
+    static const Kernel table[] = {{Instantiate<kRow>::handle(), kPrefersShared}...};
+    return std::span<const Kernel>(table);
+  }(std::make_index_sequence<kRows>());
+}
+
+// Raises a kernel's limits on shared memory and on clusters, once for each device.
+void prepare(const Kernel& kernel, const Device& device);
+
+struct Context {
+  Device device;
+  Schedule schedule = Schedule::kPdl;
+  cudaStream_t stream = nullptr;
+  void* workspace = nullptr;  // As much device memory as the plan asks for, with any contents.
+};
+
+struct LaunchShape {
+  dim3 grid;
+  dim3 block;
+  int shared_bytes = 0;
+  int cluster = 1;         // Blocks, along x.
+  bool dependent = false;  // PDL: it may start before the kernel ahead of it has ended.
+  bool cooperative = false;
+};
+
+void launch_kernel(const Kernel& kernel, const LaunchShape& shape, const Context& context,
+                   std::initializer_list<const void*> parameters);
+
+// A line of explain().
+std::string describe(const LaunchShape& shape);
+
+}  // namespace lowrank

@@ -1,0 +1,63 @@
+#include "lowrank/runtime/query.h"
+
+#include <future>
+
+namespace lowrank {
+namespace {
+
+// A block that takes all the shared memory has an SM to itself. A size that the device refuses
+// counts as none.
+void count_clusters(Device& device) {
+  const Kernel kernel{empty_kernel_handle()};
+  prepare(kernel, device);
+  for (int size_log2 = 0; size_log2 <= kMaxClusterLog2; ++size_log2) {
+    cudaLaunchAttribute attribute{cudaLaunchAttributeClusterDimension};
+    attribute.val.clusterDim = {1U << size_log2, 1, 1};
+    const cudaLaunchConfig_t config{dim3(1U << size_log2),
+                                    dim3(256),
+                                    static_cast<size_t>(device.shared_per_block),
+                                    nullptr,
+                                    &attribute,
+                                    1};
+    int count = 0;
+    if (cudaOccupancyMaxActiveClusters(&count, kernel.function, &config) != cudaSuccess) break;
+    device.clusters[size_log2] = count;
+  }
+}
+
+Device query_in_this_thread(int ordinal) {
+  // The caller may be capturing a graph, which would otherwise forbid this thread to load a kernel.
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  check_cuda(cudaThreadExchangeStreamCaptureMode(&mode));
+  check_cuda(cudaSetDevice(ordinal));
+  const auto get = [&](cudaDeviceAttr attribute) {
+    int value = 0;
+    check_cuda(cudaDeviceGetAttribute(&value, attribute, ordinal));
+    return value;
+  };
+  cudaFuncAttributes attributes{};
+  check_cuda(cudaFuncGetAttributes(&attributes, empty_kernel_handle()));
+  // The clock is in kHz, and each of its cycles moves the bus's width twice.
+  const int64_t kilobits =
+      int64_t{2} * get(cudaDevAttrMemoryClockRate) * get(cudaDevAttrGlobalMemoryBusWidth);
+  // A GPU that shares the host's memory may report no clock.
+  constexpr int64_t kLeastGigabytes = 50;
+  Device device{
+      .sms = get(cudaDevAttrMultiProcessorCount),
+      .shared_per_sm = get(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
+      .shared_per_block = get(cudaDevAttrMaxSharedMemoryPerBlockOptin),
+      .arch = attributes.ptxVersion,
+      .gigabytes_per_second = static_cast<int>(std::max(kilobits / 8'000'000, kLeastGigabytes)),
+      .cooperative = get(cudaDevAttrCooperativeLaunch) != 0};
+  if (device.has_clusters()) count_clusters(device);
+  return device;
+}
+
+}  // namespace
+
+// A new thread is in the device's primary context. The caller's may be a green one with a few SMs.
+Device query_device(int ordinal) {
+  return std::async(std::launch::async, query_in_this_thread, ordinal).get();
+}
+
+}  // namespace lowrank

@@ -1,0 +1,192 @@
+#include "ops/aten.h"
+
+#include <ATen/ExpandUtils.h>
+#include <ATen/TensorSubclassLikeUtils.h>
+#include <ATen/TracerMode.h>
+#include <ATen/ops/add.h>
+#include <ATen/ops/bmm.h>
+#include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/linear.h>
+#include <ATen/ops/mm.h>
+#include <ATen/ops/where.h>
+
+#include <limits>
+#include <numeric>
+
+#include "ops/checks.h"
+
+namespace lowrank::op {
+namespace {
+
+Tensor as(const Tensor& tensor, at::ScalarType type) {
+  return tensor.scalar_type() == type ? tensor : tensor.to(type);
+}
+
+Tensor times(const Call& call, const Tensor& factor, const Tensor& vectors) {
+  if (call.rows) return at::linear(vectors, factor);
+  if (vectors.dim() > 1) return factor.matmul(vectors);
+  // DTensor's placement for mv depends on the hash seed in torch 2.11, so ranks disagree and hang.
+  if (at::isTensorSubclassLike(factor)) return factor.matmul(vectors.unsqueeze(-1)).squeeze(-1);
+  return factor.mv(vectors);
+}
+
+// Multiplies each row of column vectors.
+Tensor weigh(const Tensor& weights, const Tensor& vectors) {
+  const Tensor column = vectors.dim() == 1 || weights.dim() == 0 ? weights : weights.unsqueeze(-1);
+  return as(column, vectors.scalar_type()).mul(vectors);
+}
+
+// A float would turn an integer tensor into a floating-point one. check() has seen that it is
+// whole.
+at::Scalar number_for(const Tensor& tensor, double number) {
+  if (c10::isIntegralType(tensor.scalar_type(), true)) return static_cast<int64_t>(number);
+  return number;
+}
+
+// Without a look at the index, each pair is applied to all rows, and the others' are selected away.
+Result indexed_product(const Call& call) {
+  if (call.index.is_cpu() && !at::isTensorSubclassLike(call.index)) check_index_range(call);
+  const at::ScalarType type = saved_type(call);
+  const Tensor x = as(call.x, type);
+  const c10::SymDimVector t_sizes = result_sizes(call, true);
+  Tensor y = x.new_zeros_symint(result_sizes(call));
+  Tensor t = x.new_zeros_symint(t_sizes);
+  const auto factor = [&](const Tensors& factors, int64_t pair) {
+    return as(call.is_list() ? factors[pair] : factors[0][pair], type);
+  };
+  const auto padded = [&](const Tensor& own) {
+    return at::constant_pad_nd_symint(own, {0, t_sizes.back() - own.sym_size(-1)});
+  };
+  if (may_read_index(call)) {
+    const Tensor rows = as_matrix(x);
+    for_each_used_pair(call, [&](int64_t pair, const Tensor& mine) {
+      const Tensor own = at::linear(rows.index_select(0, mine), factor(call.b, pair));
+      as_matrix(y).index_copy_(0, mine, at::linear(scaled(call, own, pair), factor(call.a, pair)));
+      as_matrix(t).index_copy_(0, mine, padded(own));
+    });
+    return {y, t};
+  }
+  const Tensor index = row_index(call);
+  for (int64_t pair = 0; pair < call.pairs(); ++pair) {
+    const Tensor mine = index.eq(pair);
+    const auto only_mine = [&](const Tensor& rows) { return at::where(mine, rows, 0); };
+    const Tensor own = only_mine(at::linear(only_mine(x), factor(call.b, pair)));
+    y = at::where(mine, at::linear(only_mine(scaled(call, own, pair)), factor(call.a, pair)), y);
+    t = t.add(padded(own));
+  }
+  if (!c10::isIntegralType(type, true)) {
+    y = y.masked_fill(index.lt(-1).logical_or(index.ge(call.pairs())),
+                      std::numeric_limits<double>::quiet_NaN());
+  }
+  return {y, t};
+}
+
+Tensor project(const Call& call) {
+  const at::ScalarType type = saved_type(call);
+  const Tensor t = times(call, as(call.b[0], type), as(call.x, type));
+  return call.middle.defined() ? weigh(call.middle, t) : t;
+}
+
+// All but `add`.
+Tensor expand(const Call& call, const Tensor& t) {
+  const at::ScalarType type = t.scalar_type();
+  if (call.bias.defined()) return at::linear(t, as(call.a[0], type), as(call.bias, type));
+  Tensor y = times(call, as(call.a[0], type), t);
+  if (call.diagonal.defined()) y = y.add(weigh(call.diagonal, as(call.x, type)));
+  return call.shift ? y.add(call.x, number_for(y, *call.shift)) : y;
+}
+
+Result finish(const Call& call, const Tensor& y, const Tensor& t, const Tensor& out) {
+  Result result{out};
+  if (!out.defined()) {
+    result.y = as(call.add.defined() ? y.add(call.add) : y, call.x.scalar_type());
+  } else if (call.add.defined()) {
+    at::add_out(result.y, y, call.add);
+  } else {
+    out.copy_(y);
+  }
+  if (call.keep)
+    result.saved = as(t, saved_type(call)).expand_symint(result_sizes(call, true)).contiguous();
+  return result;
+}
+
+}  // namespace
+
+Tensor as_matrix(const Tensor& rows) {
+  if (rows.dim() == 2) return rows;
+  // Not flatten(), which autograd's batched gradients have no rule for.
+  const c10::SymIntArrayRef leading = rows.sym_sizes().slice(0, rows.dim() - 1);
+  return rows.reshape_symint(
+      {std::accumulate(leading.begin(), leading.end(), c10::SymInt(1), std::multiplies()),
+       rows.sym_size(-1)});
+}
+
+Tensor row_index(const Call& call) {
+  Tensor index = call.index;
+  while (index.dim() < call.x.dim()) index = index.unsqueeze(-1);
+  return index;
+}
+
+bool may_read_index(const Call& call) {
+  return call.x.is_cpu() && !call.any_tensor(at::isTensorSubclassLike) &&
+         !at::tracer::impl::is_dispatch_enabled();
+}
+
+void for_each_used_pair(const Call& call,
+                        const std::function<void(int64_t, const Tensor&)>& visit) {
+  const Tensor index =
+      row_index(call).squeeze(-1).expand(call.x.sizes().slice(0, call.x.dim() - 1));
+  const auto [sorted, order] = index.flatten().to(at::kLong).sort(true, 0, false);
+  const int64_t* pairs = sorted.const_data_ptr<int64_t>();
+  for (int64_t first = 0, end = 0; first < sorted.numel(); first = end) {
+    end = std::upper_bound(pairs + first, pairs + sorted.numel(), pairs[first]) - pairs;
+    if (pairs[first] >= 0) visit(pairs[first], order.slice(0, first, end));
+  }
+}
+
+Tensor scaled(const Call& call, const Tensor& t, int64_t pair) {
+  Tensor result = call.scale_of(pair) == 1 ? t : t.mul(number_for(t, call.scale_of(pair)));
+  if (!call.scales.defined()) return result;
+  return as(result.mul(call.scales.dim() == 0 ? call.scales : call.scales[pair]), t.scalar_type());
+}
+
+Tensor matmul_to_float(const Tensor& left, const Tensor& right) {
+  if (left.dim() == 2 && right.dim() == 2) return at::mm(left, right, at::kFloat);
+  const auto batch_of = [](const Tensor& tensor) {
+    return tensor.sym_sizes().slice(0, tensor.dim() - 2);
+  };
+  const c10::SymDimVector batch = at::infer_size_symdimvector(batch_of(left), batch_of(right));
+  const c10::SymInt count =
+      std::accumulate(batch.begin(), batch.end(), c10::SymInt(1), std::multiplies());
+  const auto whole = [&](const c10::SymInt& rows, const c10::SymInt& cols) {
+    c10::SymDimVector sizes = batch;
+    sizes.append({rows, cols});
+    return sizes;
+  };
+  const auto stacked = [&](const Tensor& tensor) {
+    const c10::SymInt rows = tensor.sym_size(-2);
+    const c10::SymInt cols = tensor.sym_size(-1);
+    return tensor.expand_symint(whole(rows, cols)).reshape_symint({count, rows, cols});
+  };
+  return at::bmm(stacked(left), stacked(right), at::kFloat)
+      .view_symint(whole(left.sym_size(-2), right.sym_size(-1)));
+}
+
+Tensor aten_down(const Call& call) {
+  return call.index.defined() ? indexed_product(call).saved : project(call);
+}
+
+Result aten_product(const Call& call, const Tensor& out) {
+  if (call.is_layer()) {
+    const Tensor y = layer_by_parts(call, [](const Call& part) { return aten_product(part); });
+    return {out.defined() ? out.copy_(y) : y};
+  }
+  if (call.index.defined()) {
+    const auto [y, t] = indexed_product(call);
+    return finish(call, call.bias.defined() ? y.add(call.bias) : y, t, out);
+  }
+  const Tensor t = project(call);
+  return finish(call, expand(call, scaled(call, t)), t, out);
+}
+
+}  // namespace lowrank::op

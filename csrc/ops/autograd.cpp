@@ -1,0 +1,174 @@
+// Joins the ops to autograd. A call saves only what the wanted gradients are computed from, so
+// anything else may change in place before the backward pass, as with F.linear.
+#include <torch/csrc/autograd/custom_function.h>
+#include <torch/library.h>
+
+#include "ops/aten.h"
+#include "ops/checks.h"
+#include "ops/entry.h"
+#include "ops/gradients.h"
+
+namespace lowrank::op {
+namespace {
+
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+
+// The inputs that can have a gradient, after the factors.
+struct DifferentiableOperand {
+  Tensor Call::* tensor;
+  bool Needs::* needs;
+};
+
+constexpr std::array<DifferentiableOperand, 6> kDifferentiable{{{&Call::x, &Needs::x},
+                                                                {&Call::middle, &Needs::middle},
+                                                                {&Call::diagonal, &Needs::diagonal},
+                                                                {&Call::bias, &Needs::bias},
+                                                                {&Call::add, &Needs::add},
+                                                                {&Call::scales, &Needs::scales}}};
+
+// Bits: which of kDifferentiable a call has, and then whether its vectors are rows.
+constexpr int64_t kRowsBit = 1 << kDifferentiable.size();
+
+Needs needs_of(const Call& call) {
+  Needs needs{.a = std::ranges::any_of(call.a, &Tensor::requires_grad),
+              .b = std::ranges::any_of(call.b, &Tensor::requires_grad)};
+  for (const auto& [tensor, flag] : kDifferentiable) {
+    needs.*flag = (call.*tensor).defined() && (call.*tensor).requires_grad();
+  }
+  return needs;
+}
+
+// A factor without its long dimension, which holds no memory.
+Tensor outline_of(const Tensor& factor, int64_t long_dim) {
+  c10::SymDimVector sizes(factor.sym_sizes().begin(), factor.sym_sizes().end());
+  sizes[sizes.size() + long_dim] = 0;
+  return factor.new_empty_symint(sizes);
+}
+
+Tensor sum_of(const Tensor& first, const Tensor& second) {
+  return first.defined() && second.defined() ? first.add(second) : first.defined() ? first : second;
+}
+
+Result below_autograd(const Call& call) {
+  const at::AutoDispatchBelowADInplaceOrView guard;
+  return call_op(call);
+}
+
+// Its second output is t. A second derivative reaches x and B through it, so the gradient for A
+// needs neither of them saved.
+struct Product : torch::autograd::Function<Product> {
+  // Compiled autograd may trace this, since the context holds only tensors and plain values.
+  static constexpr bool is_traceable = true;
+
+  // The first argument tells the engine what the gradients are for.
+  static variable_list forward(AutogradContext* context, at::TensorList /*inputs*/,
+                               const Call* given) {
+    Call call = *given;
+    const Needs needs = needs_of(call);
+    call.keep = given->keep || needs.reads_t();
+    const auto [y, t] = below_autograd(call);
+    const auto only_if = [](bool read, const Tensor& tensor) { return read ? tensor : Tensor(); };
+    variable_list saved{only_if(needs.reads_t(), t),
+                        only_if(needs.reads_x(), call.x),
+                        only_if(needs.reads_middle(), call.middle),
+                        only_if(needs.reads_diagonal(), call.diagonal),
+                        only_if(needs.reads_scales() || needs.scales, call.scales),
+                        only_if(needs.reads_index(), call.index)};
+    for (const Tensor& up : call.a) saved.push_back(needs.reads_a() ? up : outline_of(up, -2));
+    for (const Tensor& down : call.b)
+      saved.push_back(needs.reads_b() ? down : outline_of(down, -1));
+    context->save_for_backward(std::move(saved));
+    int64_t facts = call.rows ? kRowsBit : 0;
+    for (size_t i = 0; i < kDifferentiable.size(); ++i) {
+      if ((call.*kDifferentiable[i].tensor).defined()) facts |= 1 << i;
+    }
+    context->saved_data["facts"] = facts;
+    if (call.shift) context->saved_data["shift"] = *call.shift;
+    if (call.scale.size() > 1 || call.scale[0] != 1) {
+      context->saved_data["scale"] = std::vector<double>(call.scale.begin(), call.scale.end());
+    }
+    context->set_materialize_grads(false);
+    if (!call.keep) return {y};
+    if (!needs.x && !needs.b && !needs.middle) context->mark_non_differentiable({t});
+    return {y, t};
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& output_gradients) {
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    const Tensor& for_y = output_gradients[0];
+    const Tensor for_t = output_gradients.size() > 1 ? output_gradients[1] : Tensor();
+    const variable_list saved = context->get_saved_variables();
+    const int64_t facts = context->saved_data["facts"].toInt();
+    const auto a = saved.begin() + 6;
+    const auto b = a + (saved.end() - a) / 2;
+    Call call{.a = Tensors(a, b),
+              .b = Tensors(b, saved.end()),
+              .x = saved[1].defined() ? saved[1]
+                   : for_y.defined()  ? for_y
+                                      : for_t,
+              .middle = saved[2],
+              .diagonal = saved[3],
+              .scales = saved[4],
+              .index = saved[5],
+              .rows = (facts & kRowsBit) != 0};
+    if (context->saved_data.count("shift") > 0)
+      call.shift = context->saved_data["shift"].toDouble();
+    if (context->saved_data.count("scale") > 0) {
+      const std::vector<double> scale = context->saved_data["scale"].toDoubleVector();
+      call.scale.assign(scale.begin(), scale.end());
+    }
+    const size_t pairs = call.a.size();
+    Needs needs;
+    size_t input = 0;
+    for (; input < 2 * pairs; ++input)
+      (input < pairs ? needs.a : needs.b) |= context->needs_input_grad(input);
+    for (size_t i = 0; i < kDifferentiable.size(); ++i) {
+      if ((facts >> i & 1) != 0)
+        needs.*kDifferentiable[i].needs = context->needs_input_grad(input++);
+    }
+
+    Call first = for_y.defined() ? gradients_of(call, saved[0], for_y, needs) : Call{};
+    Call second = for_t.defined() ? gradients_through_t(call, for_t, needs) : Call{};
+    for (Tensors* factors : {&first.a, &first.b, &second.b}) factors->resize(pairs);
+    variable_list gradients(first.a.begin(), first.a.end());
+    for (size_t i = 0; i < pairs; ++i) gradients.push_back(sum_of(first.b[i], second.b[i]));
+    for (size_t i = 0; i < kDifferentiable.size(); ++i) {
+      const auto tensor = kDifferentiable[i].tensor;
+      if ((facts >> i & 1) != 0) gradients.push_back(sum_of(first.*tensor, second.*tensor));
+    }
+    gradients.emplace_back();  // For the Call.
+    return gradients;
+  }
+};
+
+Result with_autograd(const Call& call) {
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      !call.any_tensor([](const Tensor& tensor) { return tensor._fw_grad(0).defined(); }),
+      "lowrank::product has no forward-mode derivative. Call lowrank.matmul or lowrank.linear, "
+      "which have.");
+  // A program that was decomposed before it came to the exporter holds the ops themselves.
+  if (is_traced_for_onnx(call)) return aten_product(call);
+  if (!at::GradMode::is_enabled() || !call.any_tensor(std::mem_fn(&Tensor::requires_grad)))
+    return below_autograd(call);
+  if (call.is_layer()) {
+    check(call);
+    return {layer_by_parts(call, call_op)};
+  }
+  variable_list inputs(call.a.begin(), call.a.end());
+  inputs.insert(inputs.end(), call.b.begin(), call.b.end());
+  for (const auto& operand : kDifferentiable) {
+    if ((call.*operand.tensor).defined()) inputs.push_back(call.*operand.tensor);
+  }
+  const variable_list results = Product::apply(at::TensorList(inputs), &call);
+  return {results[0], call.keep ? results[1] : Tensor()};
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(lowrank, Autograd, library) {
+  library.impl("product", TORCH_FN(product_kernel<with_autograd>));
+  library.impl("layer", TORCH_FN(layer_kernel<with_autograd>));
+}
+
+}  // namespace lowrank::op

@@ -1,0 +1,183 @@
+#include "ops/bind.h"
+
+#include <algorithm>
+
+namespace lowrank::op {
+namespace {
+
+// In the order of DType.
+constexpr std::array kScalarTypes{at::kFloat, at::kBFloat16, at::kHalf, at::kDouble};
+static_assert(kScalarTypes.size() == kDTypes.size(), "a dtype needs its name in ATen");
+
+DType type_of(const Tensor& tensor) {
+  const auto* found = std::ranges::find(kScalarTypes, tensor.scalar_type());
+  TORCH_CHECK(found != kScalarTypes.end(),
+              "lowrank::product takes only real floating-point tensors, but got ",
+              tensor.scalar_type());
+  return static_cast<DType>(found - kScalarTypes.begin());
+}
+
+// A null address means that an operand is absent, so a meta tensor gets one that is merely aligned.
+void* address_of(const Tensor& tensor) {
+  constexpr int64_t kAnywhere = 4096;
+  if (tensor.is_meta())
+    return reinterpret_cast<void*>(kAnywhere + tensor.storage_offset() * tensor.element_size());
+  return const_cast<void*>(tensor.const_data_ptr());
+}
+
+// Counts from the last dimension. One that is missing or of size 1 is broadcast.
+int64_t stride_from_end(const Tensor& tensor, int64_t back) {
+  const int64_t dim = tensor.dim() - back;
+  return dim < 0 || tensor.sizes()[dim] == 1 ? 0 : tensor.strides()[dim];
+}
+
+// The operands that step through the batch. The first kPerVector step through the vectors too.
+enum Operand : uint8_t { kX, kY, kAdd, kSaved, kB, kA, kMiddle, kDiagonal, kOperands };
+constexpr int kPerVector = kB;
+
+// A dimension of the result other than its rows.
+struct Axis {
+  int64_t size = 1;
+  std::array<int64_t, kOperands> stride{};
+
+  bool shares_factors() const {
+    return std::all_of(stride.begin() + kPerVector, stride.end(),
+                       [](int64_t step) { return step == 0; });
+  }
+  bool continues(const Axis& inner) const {
+    return std::ranges::equal(stride, inner.stride, [&](int64_t outer, int64_t step) {
+      return outer == step * inner.size;
+    });
+  }
+};
+
+using Operands = std::array<const Tensor*, kOperands>;
+
+// From the innermost, with neighbours merged where one stride walks both.
+c10::SmallVector<Axis, 3> axes_of(const Operands& tensors, int64_t rows_back) {
+  const Tensor& y = *tensors[kY];
+  c10::SmallVector<Axis, 3> axes;
+  for (int64_t back = 1; back <= y.dim(); ++back) {
+    Axis axis{y.size(-back)};
+    if (back == rows_back || axis.size == 1) continue;
+    const bool is_batch = rows_back == 2 && back > 2;
+    for (int i = 0; i < (is_batch ? kOperands : kPerVector); ++i) {
+      // The strides of an empty tensor mean nothing.
+      if (tensors[i]->defined() && tensors[i]->numel() > 0)
+        axis.stride[i] = stride_from_end(*tensors[i], i >= kMiddle ? back - 1 : back);
+    }
+    if (!axes.empty() && axis.continues(axes.back())) {
+      axes.back().size *= axis.size;
+    } else {
+      axes.push_back(axis);
+    }
+  }
+  return axes;
+}
+
+Pair pair_of(const Call& call, size_t i, double scale) {
+  const auto factor = [](const Tensor& tensor) {
+    return Pair::Factor{tensor.const_data_ptr(), tensor.stride(-2), tensor.stride(-1)};
+  };
+  return {{factor(call.b[i]), factor(call.a[i])}, scale, call.a[i].size(-1)};
+}
+
+void bind_slices(const Call& call, BoundProblem& bound) {
+  Problem& problem = bound.problem;
+  problem.n = 0;
+  for (size_t i = 0; i < call.a.size(); ++i) {
+    const Slice& slice = bound.slices.emplace_back(
+        Slice{pair_of(call, i, 1),
+              {stride_from_end(call.b[i], 3), stride_from_end(call.a[i], 3)},
+              call.a[i].size(-2)});
+    problem.n += slice.rows;
+    problem.k = std::max(problem.k, slice.pair.rank);
+  }
+  problem.slices = {bound.slices.data(), bound.slices.size()};
+}
+
+void bind_index(const Call& call, BoundProblem& bound) {
+  Problem& problem = bound.problem;
+  const int64_t entries = call.index.numel();
+  problem.index = {address_of(call.index), stride_from_end(call.index, 1),
+                   std::max<int64_t>(1, problem.vectors / std::max<int64_t>(1, entries)),
+                   call.pairs(), call.index.scalar_type() == at::kLong};
+  if (!call.is_list()) {
+    problem.factor[kDown].batch_stride[1] = stride_from_end(call.b[0], 3);
+    problem.factor[kUp].batch_stride[1] = stride_from_end(call.a[0], 3);
+    return;
+  }
+  bound.list.reserve(call.a.size());
+  for (int64_t i = 0; i < call.pairs(); ++i) {
+    bound.list.push_back(pair_of(call, i, call.scale_of(i)));
+    problem.k = std::max(problem.k, bound.list.back().rank);
+  }
+  problem.scale = 1;
+  problem.list = bound.list;
+}
+
+}  // namespace
+
+bool bind(const Call& call, const Result& result, BoundProblem& bound) {
+  const Tensor& a = call.a[0];
+  const Tensor& b = call.b[0];
+  const Operands tensors{&call.x, &result.y, &call.add,    &result.saved,
+                         &b,      &a,        &call.middle, &call.diagonal};
+  const int64_t rows_back = call.rows || call.x.dim() == 1 ? 1 : 2;
+  auto axes = axes_of(tensors, rows_back);
+  // The vectors are the longest axis along which the factors stay the same.
+  Axis vectors;
+  auto* longest = std::ranges::max_element(
+      axes, {}, [](const Axis& axis) { return axis.shares_factors() ? axis.size : -1; });
+  if (longest != axes.end() && longest->shares_factors()) {
+    vectors = *longest;
+    axes.erase(longest);
+  }
+  const bool fits = call.index.defined() || call.is_layer() ? axes.empty() : axes.size() <= 2;
+  axes.resize(2);
+
+  const auto matrix = [&](Operand operand, int64_t row_stride, int64_t col_stride) {
+    const Tensor& tensor = *tensors[operand];
+    return Matrix{address_of(tensor),
+                  row_stride,
+                  col_stride,
+                  {axes[1].stride[operand], axes[0].stride[operand]},
+                  type_of(tensor)};
+  };
+  const auto columns = [&](Operand operand, int64_t back) {
+    const Tensor& tensor = *tensors[operand];
+    return tensor.defined()
+               ? matrix(operand, stride_from_end(tensor, back), vectors.stride[operand])
+               : Matrix{};
+  };
+  const auto column = [](const Tensor& tensor) {
+    return tensor.defined()
+               ? Matrix{address_of(tensor), stride_from_end(tensor, 1), 0, {}, type_of(tensor)}
+               : Matrix{};
+  };
+  Problem& problem = bound.problem;
+  problem.n = a.size(-2);
+  problem.k = a.size(-1);
+  problem.m = b.size(-1);
+  problem.vectors = vectors.size;
+  problem.batch = {axes[1].size, axes[0].size};
+  problem.factor = {matrix(kB, b.stride(-2), b.stride(-1)), matrix(kA, a.stride(-2), a.stride(-1))};
+  problem.x = columns(kX, rows_back);
+  problem.y = columns(kY, rows_back);
+  problem.add = columns(kAdd, rows_back);
+  problem.saved = columns(kSaved, rows_back);
+  problem.middle = columns(kMiddle, 1);
+  problem.diagonal = columns(kDiagonal, 1);
+  problem.bias = column(call.bias);
+  problem.scales = column(call.scales);
+  problem.scale = call.scale[0];
+  problem.shift = call.shift.value_or(0);
+  if (call.index.defined()) bind_index(call, bound);
+  if (call.packed) bind_slices(call, bound);
+  if (const Tensor& weight = call.weight; weight.defined()) {
+    problem.weight = {address_of(weight), weight.stride(0), weight.stride(1), {}, type_of(weight)};
+  }
+  return fits && bound.slices.size() <= kMaxSlices;
+}
+
+}  // namespace lowrank::op

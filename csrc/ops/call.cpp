@@ -1,0 +1,107 @@
+#include "ops/call.h"
+
+#include <ATen/ExpandUtils.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/linear.h>
+
+namespace lowrank::op {
+
+bool needs_column(const Call& call) {
+  const auto batched = [](const Tensor& tensor, int64_t own) {
+    return tensor.defined() && tensor.dim() > own;
+  };
+  return !call.rows && call.x.dim() == 1 &&
+         (batched(call.a[0], 2) || batched(call.b[0], 2) || batched(call.middle, 1) ||
+          batched(call.diagonal, 1));
+}
+
+c10::SymDimVector result_sizes(const Call& call, bool saved) {
+  c10::SymInt rows = call.a[0].sym_size(saved ? -1 : -2);
+  for (size_t i = 1; saved && i < call.a.size(); ++i) rows = rows.max(call.a[i].sym_size(-1));
+  for (size_t i = 1; call.packed && i < call.a.size(); ++i) rows += call.a[i].sym_size(-2);
+  const c10::SymIntArrayRef x = call.x.sym_sizes();
+  if (call.rows || (x.size() == 1 && !needs_column(call))) {
+    c10::SymDimVector sizes(x.begin(), x.end());
+    sizes.back() = std::move(rows);
+    return sizes;
+  }
+  c10::SymDimVector sizes(x.begin(), x.size() == 1 ? x.begin() : x.end() - 2);
+  const auto broadcast = [&](const Tensor& tensor, int64_t own) {
+    if (!tensor.defined() || tensor.dim() <= own) return;
+    sizes = at::infer_size_symdimvector(sizes, tensor.sym_sizes().slice(0, tensor.dim() - own));
+  };
+  broadcast(call.a[0], 2);
+  broadcast(call.b[0], 2);
+  broadcast(call.middle, 1);
+  broadcast(call.diagonal, 1);
+  sizes.push_back(std::move(rows));
+  if (x.size() > 1) sizes.push_back(x.back());
+  return sizes;
+}
+
+at::ScalarType saved_type(const Call& call) {
+  const at::ScalarType type = call.a[0].scalar_type();
+  return type == at::kHalf ? at::kFloat : type;
+}
+
+Call transposed(const Call& call, const Tensor& gradient) {
+  Call back = call;
+  for (size_t i = 0; i < call.a.size(); ++i) {
+    back.a[i] = call.b[i].transpose(-1, -2);
+    back.b[i] = call.a[i].transpose(-1, -2);
+  }
+  back.x = gradient;
+  back.bias = back.add = Tensor();
+  return back;
+}
+
+Call slice_of(const Call& call, size_t slice, const c10::SymInt& first) {
+  Call part = call;
+  part.packed = false;
+  part.a = {call.a[slice]};
+  part.b = {call.b[slice]};
+  for (Tensor* term : {&part.bias, &part.add}) {
+    if (term->defined()) *term = term->narrow_symint(-1, first, part.a[0].sym_size(-2));
+  }
+  return part;
+}
+
+Tensor layer_by_parts(const Call& call, Result (*product)(const Call&)) {
+  Call adapter = call;
+  if (call.weight.defined()) {
+    const Tensor base = at::linear(call.x, std::exchange(adapter.weight, {}));
+    adapter.add = call.add.defined() ? base.add(call.add) : base;
+  }
+  if (!call.packed) return product(adapter).y;
+  std::vector<Tensor> parts;
+  c10::SymInt first = 0;
+  for (size_t slice = 0; slice < call.a.size(); ++slice) {
+    parts.push_back(product(slice_of(adapter, slice, first)).y);
+    first += call.a[slice].sym_size(-2);
+  }
+  return at::cat(parts, -1);
+}
+
+Result call_op(const Call& call) {
+  static const auto layer =
+      c10::Dispatcher::singleton().findSchemaOrThrow("lowrank::layer", "").typed<LayerSignature>();
+  static const auto product = c10::Dispatcher::singleton()
+                                  .findSchemaOrThrow("lowrank::product", "")
+                                  .typed<ProductSignature>();
+  const auto given = [](const Tensor& tensor) {
+    return tensor.defined() ? OptionalTensor(tensor) : std::nullopt;
+  };
+  if (call.is_layer()) {
+    return {layer.call(call.a, call.b, call.x, given(call.weight), given(call.bias),
+                       given(call.add), given(call.scales), given(call.index), call.scale,
+                       call.packed)};
+  }
+  std::vector<Tensor> results =
+      product.call(call.a, call.b, call.x, given(call.middle), given(call.diagonal),
+                   given(call.bias), given(call.add), given(call.scales), given(call.index),
+                   call.scale, call.shift, call.rows, call.keep);
+  return {std::move(results[0]), call.keep ? std::move(results[1]) : Tensor()};
+}
+
+}  // namespace lowrank::op

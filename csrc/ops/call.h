@@ -1,0 +1,151 @@
+// One product, in tensors. matmul, linear and their gradients for the vectors are all this.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/util/SmallVector.h>
+
+#include <optional>
+#include <vector>
+
+namespace lowrank::op {
+
+using at::Tensor;
+using OptionalTensor = std::optional<Tensor>;
+using Tensors = c10::SmallVector<Tensor, 1>;
+
+// Absent tensors are undefined.
+struct Call {
+  // One matrix, batch or stack each; or the matrices of a list, where a hole has rank 0; or with
+  // `packed`, a matrix or a stack for each slice.
+  Tensors a;
+  Tensors b;
+  Tensor x;
+  Tensor weight;
+  Tensor middle;
+  Tensor diagonal;
+  Tensor bias;
+  Tensor add;
+  Tensor scales;
+  Tensor index;
+  c10::SmallVector<double, 1> scale{1.0};  // One number, or one for each pair of a list.
+  std::optional<double> shift;             // A diagonal given as a number.
+  bool rows = false;                       // x is (..., m), as in linear, not (m,) or (..., m, b).
+  bool packed = false;  // The results of all entries of `a` and `b` lie side by side.
+  bool keep = false;    // Also return diag(middle) B x, for the backward pass.
+
+  bool is_list() const { return index.defined() && !packed && a[0].dim() == 2; }
+  // Such a call is the op lowrank::layer, and any other lowrank::product.
+  bool is_layer() const { return packed || weight.defined(); }
+  int64_t pairs() const { return is_list() ? static_cast<int64_t>(a.size()) : a[0].size(0); }
+  double scale_of(int64_t pair) const { return scale[scale.size() > 1 ? pair : 0]; }
+
+  template <class Self, class Visit>
+  static void visit_tensors(Self& call, Visit visit) {
+    for (auto& factor : call.a) visit("A", factor);
+    for (auto& factor : call.b) visit("B", factor);
+    visit(call.rows ? "x" : "v", call.x);
+    const auto optional = [&](const char* name, auto& tensor) {
+      if (tensor.defined()) visit(name, tensor);
+    };
+    optional("weight", call.weight);
+    optional("middle", call.middle);
+    optional("diagonal", call.diagonal);
+    optional("bias", call.bias);
+    optional("add", call.add);
+    optional("scale", call.scales);
+    optional("index", call.index);
+  }
+
+  template <class Predicate>
+  bool any_tensor(Predicate predicate) const {
+    bool found = false;
+    visit_tensors(*this,
+                  [&](const char*, const Tensor& tensor) { found = found || predicate(tensor); });
+    return found;
+  }
+};
+
+struct Result {
+  Tensor y;
+  Tensor saved;
+};
+
+// Whether matmul's one vector meets batched operands. The ops take it only as a column.
+bool needs_column(const Call& call);
+
+// The sizes of y, or with `saved` those of B x. The call has passed check().
+c10::SymDimVector result_sizes(const Call& call, bool saved = false);
+
+// B x is saved in the factors' type, but in float32 where float16 could overflow.
+at::ScalarType saved_type(const Call& call);
+
+// The product with A and B transposed and exchanged: the gradient for x, given y's.
+Call transposed(const Call& call, const Tensor& gradient);
+
+// The low-rank product of one slice of a packed call, whose results begin at `first`.
+Call slice_of(const Call& call, size_t slice, const c10::SymInt& first);
+
+// A layer as F.linear and one product for each slice, computed by `product`.
+Tensor layer_by_parts(const Call& call, Result (*product)(const Call&));
+
+// The dispatcher's op for the call, on any device and under any mode.
+Result call_op(const Call& call);
+
+using LayerSignature = Tensor(at::TensorList, at::TensorList, const Tensor&, const OptionalTensor&,
+                              const OptionalTensor&, const OptionalTensor&, const OptionalTensor&,
+                              const OptionalTensor&, at::ArrayRef<double>, bool);
+
+using ProductSignature = std::vector<Tensor>(at::TensorList, at::TensorList, const Tensor&,
+                                             const OptionalTensor&, const OptionalTensor&,
+                                             const OptionalTensor&, const OptionalTensor&,
+                                             const OptionalTensor&, const OptionalTensor&,
+                                             at::ArrayRef<double>, std::optional<double>, bool,
+                                             bool);
+
+inline Tensor or_undefined(const OptionalTensor& tensor) { return tensor.value_or(Tensor()); }
+
+// These make a kernel of an op out of a function of a Call.
+template <Result (*kFunction)(const Call&)>
+std::vector<Tensor> product_kernel(at::TensorList a, at::TensorList b, const Tensor& x,
+                                   const OptionalTensor& middle, const OptionalTensor& diagonal,
+                                   const OptionalTensor& bias, const OptionalTensor& add,
+                                   const OptionalTensor& scales, const OptionalTensor& index,
+                                   at::ArrayRef<double> scale, std::optional<double> shift,
+                                   bool rows, bool keep) {
+  Result result = kFunction({.a = Tensors(a.begin(), a.end()),
+                             .b = Tensors(b.begin(), b.end()),
+                             .x = x,
+                             .middle = or_undefined(middle),
+                             .diagonal = or_undefined(diagonal),
+                             .bias = or_undefined(bias),
+                             .add = or_undefined(add),
+                             .scales = or_undefined(scales),
+                             .index = or_undefined(index),
+                             .scale = c10::SmallVector<double, 1>(scale.begin(), scale.end()),
+                             .shift = shift,
+                             .rows = rows,
+                             .keep = keep});
+  if (keep) return {std::move(result.y), std::move(result.saved)};
+  return {std::move(result.y)};
+}
+
+template <Result (*kFunction)(const Call&)>
+Tensor layer_kernel(at::TensorList a, at::TensorList b, const Tensor& x,
+                    const OptionalTensor& weight, const OptionalTensor& bias,
+                    const OptionalTensor& add, const OptionalTensor& scales,
+                    const OptionalTensor& index, at::ArrayRef<double> scale, bool packed) {
+  return kFunction({.a = Tensors(a.begin(), a.end()),
+                    .b = Tensors(b.begin(), b.end()),
+                    .x = x,
+                    .weight = or_undefined(weight),
+                    .bias = or_undefined(bias),
+                    .add = or_undefined(add),
+                    .scales = or_undefined(scales),
+                    .index = or_undefined(index),
+                    .scale = c10::SmallVector<double, 1>(scale.begin(), scale.end()),
+                    .rows = true,
+                    .packed = packed})
+      .y;
+}
+
+}  // namespace lowrank::op

@@ -1,0 +1,116 @@
+#include "ops/cublas.h"
+
+#include <ATen/ops/addmm.h>
+#include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/mm.h>
+
+#include "lowrank/core/math.h"
+#include "lowrank/kernels/fp16_fixup/fixup.h"
+#include "ops/aten.h"
+#include "ops/bind.h"
+
+namespace lowrank::op {
+namespace {
+
+// cuBLAS is 3 to 5 times slower for half-precision rows that are not whole chunks. So a rank that
+// gives such rows is padded with zeros, in copies of the factors.
+Call with_aligned_rank(const Call& call) {
+  const int64_t rank = call.a[0].size(-1);
+  const int64_t padding = round_up<int64_t>(rank, kChunkBytes / 2) - rank;
+  Call padded = call;
+  if (padding == 0 || call.middle.defined()) return padded;
+  padded.a[0] = at::constant_pad_nd(call.a[0], {0, padding});
+  padded.b[0] = at::constant_pad_nd(call.b[0], {0, 0, 0, padding});
+  return padded;
+}
+
+// alpha t A^T + add + bias, for t in rows. cuBLAS adds them up in float32, and rounds once.
+Tensor expand_rows(const Call& call, const Tensor& t, double alpha, const Tensor& out) {
+  const bool direct = out.defined() && out.is_contiguous();
+  const Tensor y = direct ? out : t.new_empty_symint(result_sizes(call));
+  Tensor rows = as_matrix(y);
+  Tensor terms = call.add.defined() ? call.add : call.bias;
+  double beta = 1;
+  if (call.add.defined() && call.bias.defined()) {
+    terms = call.add.lerp(call.bias, 0.5);  // Their sum could overflow.
+    beta = 2;
+  }
+  if (!terms.defined()) {
+    rows.addmm_(as_matrix(t), call.a[0].t(), 0, alpha);
+  } else if (terms.is_alias_of(y) && terms.const_data_ptr() == y.const_data_ptr()) {
+    rows.addmm_(as_matrix(t), call.a[0].t(), beta, alpha);
+  } else {
+    at::addmm_out(rows, terms.dim() > 2 ? as_matrix(terms) : terms, as_matrix(t), call.a[0].t(),
+                  beta, alpha);
+  }
+  return y;
+}
+
+// B x stays in float32, and fp16_fixup takes it across float16's range.
+std::optional<Result> float16_product(const Call& call, const Context& context, const Tensor& out) {
+  if (call.diagonal.defined() || call.shift || call.x.dim() == 1) return std::nullopt;
+  const auto swapped = [&](const Tensor& tensor) { return call.rows ? tensor : tensor.mT(); };
+  c10::SymDimVector sizes = result_sizes(call, true);
+  if (!call.rows) std::swap(sizes[sizes.size() - 1], sizes[sizes.size() - 2]);
+  const Tensor product =
+      matmul_to_float(call.rows ? as_matrix(call.x) : call.x.mT(), call.b[0].mT());
+  const Tensor t =
+      swapped(call.rows ? product.view_symint(sizes) : product.expand_symint(sizes).contiguous());
+  const Tensor narrow = swapped(call.x.new_empty_symint(sizes));
+  const Tensor lost = t.new_empty({t.numel() / call.a[0].size(-1)});
+  // The kernels read neither x nor the terms, so those must not keep dimensions from merging.
+  Call bare = call;
+  bare.x = narrow;
+  bare.add = bare.bias = Tensor();
+  BoundProblem bound;
+  const Tensor y_outline =
+      call.x.new_empty_symint(result_sizes(call), call.x.options().device(at::kMeta));
+  if (!bind(bare, {y_outline, t}, bound)) return std::nullopt;
+  const fp16_fixup::Operands operands{bound.problem.x, lost.data_ptr<float>()};
+  fp16_fixup::launch_narrow(bound.problem, operands, context);
+  const Tensor y =
+      call.rows ? expand_rows(call, narrow, 1, out) : call.a[0].matmul(narrow).contiguous();
+  bound.problem.y.data = y.data_ptr();
+  fp16_fixup::launch_mend(bound.problem, operands, context);
+  return Result{y, t};
+}
+
+// Empty for what only ATen's composite computes.
+std::optional<Result> quick_product(const Call& given, const Context& context, const Tensor& out) {
+  const at::ScalarType type = given.x.scalar_type();
+  const bool unusual = given.any_tensor([&](const Tensor& tensor) {
+    return (&tensor != &given.scales && tensor.scalar_type() != type) ||
+           std::ranges::any_of(tensor.sizes(),
+                               [](int64_t size) { return size == 0 || size > kMaxExtent; });
+  });
+  if (unusual) return std::nullopt;
+  const Call call = given.x.element_size() == 2 ? with_aligned_rank(given) : given;
+  std::optional<Result> result;
+  if (type == at::kHalf) {
+    result = float16_product(call, context, out);
+  } else if (call.rows) {
+    const Tensor t = aten_down(call);
+    const bool by_alpha = !call.scales.defined() && call.scale[0] != 0;  // A zero would hide NaN.
+    result = {expand_rows(call, by_alpha ? t : scaled(call, t), by_alpha ? call.scale[0] : 1, out),
+              t};
+  } else {
+    result = aten_product(call);
+  }
+  if (result && call.keep)
+    result->saved =
+        result->saved.narrow(call.rows || call.x.dim() == 1 ? -1 : -2, 0, given.a[0].size(-1))
+            .contiguous();
+  if (result && out.defined() && !result->y.is_same(out)) result->y = out.copy_(result->y);
+  return result;
+}
+
+}  // namespace
+
+Result cublas_product(const Call& call, const Context& context, const Tensor& out) {
+  std::optional<Result> quick = quick_product(call, context, out);
+  Result result = quick ? std::move(*quick) : aten_product(call, out);
+  if (!out.defined()) result.y = result.y.contiguous();
+  return result;
+}
+
+}  // namespace lowrank::op

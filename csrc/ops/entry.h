@@ -1,0 +1,34 @@
+// Where every public call goes first: autocast, and then the op or, where an op would be opaque,
+// ATen's composite.
+#pragma once
+
+#include "ops/call.h"
+
+namespace lowrank::op {
+
+// matmul's v of shape (m,) may meet batched factors here, but not further in.
+Tensor apply(Call call);
+void apply_out(Call call, const Tensor& out);
+
+// The same without autocast, for a call that is already in the op's form.
+Result route(const Call& call);
+
+bool needs_composite(const Call& call);
+
+// The exporter knows only ATen's ops.
+bool is_traced_for_onnx(const Call& call);
+
+// What only the interpreter knows. A C++ program has none, and keeps these answers.
+struct PythonHooks {
+  // Whether a tensor with Python dispatch is a subclass such as DTensor, rather than one of the
+  // stand-ins that trace an op.
+  bool (*is_user_subclass)(const Tensor&) = [](const Tensor&) { return true; };
+  bool (*is_exporting_to_onnx)() = [] { return false; };
+};
+
+PythonHooks& python_hooks();
+
+// The plan that apply() would follow on `device`. The tensors may be meta tensors.
+std::string explain(Call call, c10::Device device);
+
+}  // namespace lowrank::op

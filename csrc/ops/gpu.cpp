@@ -1,0 +1,176 @@
+#include "ops/gpu.h"
+
+#include <ATen/cuda/EmptyTensor.h>
+#include <ATen/ops/linear.h>
+#include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAGuard.h>
+#include <torch/library.h>
+
+#include <mutex>
+
+#include "lowrank/dispatch/plan_cache.h"
+#include "lowrank/runtime/query.h"
+#include "ops/aten.h"
+#include "ops/bind.h"
+#include "ops/checks.h"
+#include "ops/cublas.h"
+#include "ops/schedule.h"
+
+namespace lowrank::op {
+namespace {
+
+Device query(c10::DeviceIndex index) try {
+  return query_device(index);
+} catch (const CudaError& error) {
+  if (error.code() != cudaErrorNoKernelImageForDevice &&
+      error.code() != cudaErrorInvalidDeviceFunction)
+    throw;
+  cudaDeviceProp gpu{};
+  check_cuda(cudaGetDeviceProperties(&gpu, index));
+  TORCH_CHECK(false, "lowrank: this build has no code for the ", gpu.name, " (sm_", gpu.major,
+              gpu.minor, "). Install it again with TORCH_CUDA_ARCH_LIST=", gpu.major, '.',
+              gpu.minor, "; the kernels need 7.5 or later.");
+}
+
+// The device is the current one.
+Context context_on(c10::DeviceIndex index) {
+  static std::array<Device, C10_COMPILE_TIME_MAX_GPUS> devices;
+  static std::mutex mutex;
+  static std::array<std::atomic<bool>, C10_COMPILE_TIME_MAX_GPUS> known{};
+  if (!known.at(index).load(std::memory_order_acquire)) {
+    const std::scoped_lock lock(mutex);
+    if (!known[index]) devices[index] = query(index);
+    known[index].store(true, std::memory_order_release);
+  }
+  cudaStream_t stream = c10::cuda::getCurrentCUDAStream(index).stream();
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  check_cuda(cudaStreamIsCapturing(stream, &status));
+  return {devices[index], choose_schedule(status != cudaStreamCaptureStatusNone), stream};
+}
+
+Tensor allocate(const Call& call, bool saved) {
+  const c10::SymDimVector sizes = result_sizes(call, saved);
+  return at::detail::empty_cuda(C10_AS_INTARRAYREF_SLOW(sizes),
+                                saved ? saved_type(call) : call.x.scalar_type(), call.x.device(),
+                                std::nullopt);
+}
+
+// False if the planner hands the problem over.
+bool launch_planned(const Problem& problem, const Shape& shape, Context context) {
+  const AnyPlan& plan = cached_plan(shape, context.device);
+  if (std::holds_alternative<HandOver>(plan)) return false;
+  // The allocator frees in stream order, so this may go as soon as the launch is queued.
+  const c10::DataPtr workspace =
+      c10::cuda::CUDACachingAllocator::get()->allocate(workspace_bytes(plan));
+  context.workspace = workspace.get();
+  try {
+    launch(problem, shape, plan, context);
+  } catch (const CudaError& error) {
+    // A context with a few of the GPU's SMs may have no room for a cluster.
+    if (!error.is_refusal() || context.device.clusters[0] == 0) throw;
+    context.device.clusters = {};
+    return launch_planned(problem, shape, context);
+  }
+  return true;
+}
+
+// An index, a weight and slices count rows, so those must be one dimension.
+bool needs_flattening(const Call& call, const Tensor& out) {
+  const auto one_stride = [](const Tensor& tensor) {
+    return !tensor.defined() || tensor.dim() <= 2 || tensor.is_contiguous();
+  };
+  if (!call.index.defined() && !call.is_layer()) return false;
+  return (call.index.defined() && call.index.dim() > 1) || !one_stride(call.x) ||
+         !one_stride(call.add) || !one_stride(out);
+}
+
+Call flattened(Call call) {
+  call.x = as_matrix(call.x);
+  if (call.add.defined()) call.add = as_matrix(call.add);
+  if (call.index.defined()) call.index = call.index.flatten();
+  return call;
+}
+
+Result flattened_product(const Call& call, const Tensor& out) {
+  const Tensor flat_out = out.defined() ? as_matrix(out) : out;
+  const auto [y, saved] = gpu_product(flattened(call), flat_out);
+  const auto shaped = [&](const Tensor& tensor, bool is_saved) {
+    return tensor.defined() ? tensor.view_symint(result_sizes(call, is_saved)) : tensor;
+  };
+  if (out.defined() && !flat_out.is_alias_of(out)) out.copy_(shaped(y, false));
+  return {out.defined() ? out : shaped(y, false), shaped(saved, true)};
+}
+
+// The base GEMM is cuBLAS's. Whichever of the two products runs second adds to the first's result.
+Tensor base_and_adapter(const Call& call, const Tensor& out) {
+  Call adapter = call;
+  adapter.weight = Tensor();
+  if (!call.add.defined()) {
+    adapter.add = at::linear(call.x, call.weight).contiguous();
+    return gpu_product(adapter, out.defined() ? out : adapter.add).y;
+  }
+  Tensor y = gpu_product(adapter, out).y;
+  as_matrix(y).addmm_(as_matrix(call.x), call.weight.t());
+  return y;
+}
+
+Tensor slice_by_slice(const Call& call, const Tensor& out) {
+  Tensor y = out.defined() ? out : allocate(call, false);
+  int64_t first = 0;
+  for (size_t slice = 0; slice < call.a.size(); ++slice) {
+    const int64_t width = call.a[slice].size(-2);
+    gpu_product(slice_of(call, slice, first), y.narrow(-1, first, width));
+    first += width;
+  }
+  return y;
+}
+
+Result checked_product(const Call& call) {
+  check_op(call);
+  return gpu_product(call);
+}
+
+}  // namespace
+
+Result gpu_product(const Call& call, const Tensor& out) {
+  const c10::cuda::CUDAGuard device(call.x.device());
+  if (out.defined()) out.mutable_data_ptr();  // Ends any copy-on-write sharing of its memory.
+  if (needs_flattening(call, out)) return flattened_product(call, out);
+  const Context context = context_on(call.x.device().index());
+  Result result{out.defined() ? out : allocate(call, false),
+                call.keep ? allocate(call, true) : Tensor()};
+  BoundProblem bound;
+  if (bind(call, result, bound) && launch_planned(bound.problem, shape_of(bound.problem), context))
+    return result;
+  result = {};
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  if (call.weight.defined()) return {base_and_adapter(call, out)};
+  return call.packed ? Result{slice_by_slice(call, out)} : cublas_product(call, context, out);
+}
+
+std::string gpu_explain(const Call& call, c10::Device device) {
+  if (needs_flattening(call, {})) return gpu_explain(flattened(call), device);
+  const c10::cuda::CUDAGuard guard(device);
+  const Context context = context_on(guard.current_device().index());
+  const Tensor y = call.x.new_empty_symint(result_sizes(call), call.x.options().device(at::kMeta));
+  BoundProblem bound;
+  if (!bind(call, {y}, bound)) {
+    return std::string("kernel: aten\nreason: ") +
+           (call.packed ? "there are too many slices for one launch"
+                        : "the batch dimensions do not merge into two");
+  }
+  const Shape shape = shape_of(bound.problem);
+  const AnyPlan& plan = cached_plan(shape, context.device);
+  std::string text = lowrank::explain(shape, plan, context);
+  if (!call.weight.defined() || !std::holds_alternative<HandOver>(plan)) return text;
+  Call adapter = call;
+  adapter.weight = Tensor();
+  return text + "\nadapter " + gpu_explain(adapter, device);
+}
+
+TORCH_LIBRARY_IMPL(lowrank, CUDA, library) {
+  library.impl("product", TORCH_FN(product_kernel<checked_product>));
+  library.impl("layer", TORCH_FN(layer_kernel<checked_product>));
+}
+
+}  // namespace lowrank::op

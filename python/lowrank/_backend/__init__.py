@@ -1,0 +1,50 @@
+"""``torch.compile(f, backend="lowrank")``: rewrites low-rank products, then calls Inductor."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._inductor import list_mode_options
+from torch._inductor.compile_fx import compile_fx
+
+from .._extension import extension
+from .rewrite import rewrite_products
+
+
+def _typical(size: int | torch.SymInt) -> int:
+    """A symbolic size's value in this call. Reading it adds no guard, so nothing recompiles."""
+    return size if isinstance(size, int) else size.node.hint or 0
+
+
+def runs_our_kernel(A: Tensor, B: Tensor, v: Tensor) -> bool:
+    def stand_in(tensor: Tensor) -> Tensor:
+        sizes, strides = (
+            [_typical(size) for size in part] for part in (tensor.shape, tensor.stride())
+        )
+        return torch.empty_strided(sizes, strides, dtype=tensor.dtype, device="meta")
+
+    return not extension.explain(stand_in(A), stand_in(B), stand_in(v), v.device).startswith(
+        "kernel: aten"
+    )
+
+
+def compile_graph(
+    graph: torch.fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: dict[str, Any] | None = None,
+    name: str | None = None,
+) -> Callable[..., Any]:
+    """The entry point. It works on Dynamo's graph, since Inductor soon turns ``mv`` into sums.
+
+    Newer versions of torch.compile pass on a `name`, which only labels their logs.
+    """
+    for module in graph.modules():
+        if isinstance(module, torch.fx.GraphModule):
+            rewrite_products(module, runs_our_kernel)
+    settings = dict(list_mode_options(mode or "default"))
+    settings |= {key.replace("-", "_"): value for key, value in (options or {}).items()}
+    compiled: Any = compile_fx(graph, example_inputs, config_patches=settings)
+    return compiled

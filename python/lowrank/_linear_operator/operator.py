@@ -1,0 +1,276 @@
+"""The operator. Every method is exact: the base class's would use CG, Lanczos or random probes."""
+
+from typing import Any
+
+import torch
+from linear_operator.operators import (
+    DenseLinearOperator,
+    DiagLinearOperator,
+    LinearOperator,
+    RootLinearOperator,
+    TriangularLinearOperator,
+)
+from linear_operator.utils.errors import NotPSDError
+from torch import Tensor
+
+from .._functional import matmul
+from .._matrix import LowRankMatrix
+from .._woodbury import Terms, Woodbury, identity_like
+from . import roots
+
+
+class LowRankLinearOperator(LinearOperator):
+    """The base class indexes, permutes and differentiates the tensors that it is given, so all have
+    the whole batch shape, and `middle` and `diagonal` are columns: (..., k, 1) and (..., n, 1)."""
+
+    @classmethod
+    def of(
+        cls, A: Tensor, B: Tensor, middle: Tensor | None, diagonal: Tensor | None
+    ) -> "LowRankLinearOperator":
+        columns = [A.new_ones(A.shape[-1]) if middle is None else middle]
+        columns += [] if diagonal is None else [diagonal.expand(*diagonal.shape[:-1], B.shape[-1])]
+        parts = [A, B, *(column.unsqueeze(-1) for column in columns)]
+        batch = torch.broadcast_shapes(*(part.shape[:-2] for part in parts))
+        return cls(
+            *(part if part.shape[:-2] == batch else part.expand(*batch, -1, -1) for part in parts)
+        )
+
+    def _parts(self) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        """The arguments of of()."""
+        A, B, middle, *diagonal = self._args
+        return A, B, middle.squeeze(-1), diagonal[0].squeeze(-1) if diagonal else None
+
+    def _matrix(self) -> LowRankMatrix:
+        A, B, middle, diagonal = self._parts()
+        return LowRankMatrix(A, B, middle=middle, diagonal=diagonal)
+
+    def _terms(self) -> Terms:
+        A, B, middle, diagonal = self._parts()
+        return Terms.of(A, B, middle, A.new_zeros(B.shape[-1]) if diagonal is None else diagonal)
+
+    def _from_terms(self, terms: Terms) -> "LowRankLinearOperator":
+        up, down, diagonal = (part.to(self.dtype) for part in terms)
+        return self.of(up, down, None, diagonal)
+
+    def _require_square(self, what: str) -> None:
+        if not self.is_square:
+            raise RuntimeError(
+                f"lowrank: {what} needs a square matrix, but this has shape {tuple(self.shape)}"
+            )
+
+    # Products and entries.
+
+    def _matmul(self, rhs: Tensor) -> Tensor:
+        A, B, middle, diagonal = self._parts()
+        return matmul(A, B, rhs, middle=middle, diagonal=diagonal)
+
+    def matmul(self, other: Any) -> Any:
+        return self._matmul(other) if isinstance(other, Tensor) else super().matmul(other)
+
+    def _size(self) -> torch.Size:
+        A, B, *_ = self._args
+        return torch.Size((*A.shape[:-1], B.shape[-1]))
+
+    def _transpose_nonbatch(self) -> "LowRankLinearOperator":
+        A, B, *columns = self._args
+        return type(self)(B.mT, A.mT, *columns)
+
+    def _expand_batch(self, batch_shape: torch.Size) -> "LowRankLinearOperator":
+        return type(self)(*(part.expand(*batch_shape, -1, -1) for part in self._args))
+
+    def _diagonal(self) -> Tensor:
+        return self._matrix().diagonal()
+
+    def _get_indices(self, row_index: Tensor, col_index: Tensor, *batch_indices: Tensor) -> Tensor:
+        A, B, middle, *diagonal = self._args
+        rows = (*batch_indices, row_index)
+        values = ((A * middle.mT)[rows] * B.mT[(*batch_indices, col_index)]).sum(-1)
+        if not diagonal:
+            return values
+        size = B.shape[-1]
+        return values + diagonal[0].squeeze(-1)[rows] * (row_index % size == col_index % size)
+
+    def to_dense(self) -> Tensor:
+        return self._matrix().to_dense()
+
+    # What is again a low-rank matrix plus a diagonal stays this operator.
+
+    def _getitem(self, row_index: Any, col_index: Any, *batch_indices: Any) -> Any:
+        A, B, middle, *diagonal = (part[batch_indices] for part in self._args)
+        slices = isinstance(row_index, slice) and isinstance(col_index, slice)
+        if slices and diagonal:
+            rows, cols = (range(B.shape[-1])[index] for index in (row_index, col_index))
+            if not (rows and cols) or rows[-1] < cols[0] or cols[-1] < rows[0]:
+                diagonal = []  # The block lies beside it.
+            slices = not diagonal or rows == cols
+        if not slices:
+            return super()._getitem(row_index, col_index, *batch_indices)
+        kept = (column[..., row_index, :] for column in diagonal)
+        return type(self)(A[..., row_index, :], B[..., col_index], middle, *kept)
+
+    def repeat(self, *sizes: Any) -> Any:
+        if len(sizes) < max(3, self.dim()) or tuple(sizes[-2:]) != (1, 1):
+            return super().repeat(*sizes)
+        return type(self)(*(part.repeat(*sizes) for part in self._args))
+
+    def _sum_batch(self, dim: int) -> "LowRankLinearOperator":
+        A, B, middle, *diagonal = self._args
+        return type(self)(
+            A.movedim(dim, -2).flatten(-2),
+            *(part.movedim(dim, -3).flatten(-3, -2) for part in (B, middle)),
+            *(column.sum(dim) for column in diagonal),
+        )
+
+    def mul(self, other: Any) -> Any:
+        # The base class builds the dense matrix for a batch of constants that is wider than ours.
+        if isinstance(other, Tensor) and other.shape[-2:] == (1, 1):
+            return self._mul_constant(other[..., 0, 0])
+        return super().mul(other)
+
+    def _mul_constant(self, other: Tensor) -> "LowRankLinearOperator":
+        A, B, middle, diagonal = self._parts()
+        factor = other.to(self.dtype).unsqueeze(-1)
+        return self.of(A, B, middle * factor, None if diagonal is None else diagonal * factor)
+
+    def add_diagonal(self, diag: Tensor) -> "LowRankLinearOperator":
+        self._require_square("add_diagonal")
+        if diag.shape[-1:] not in ((), (1,), self.shape[-1:]):
+            raise RuntimeError(
+                f"lowrank: expected diag of shape (..., {self.shape[-1]}) or (..., 1), "
+                f"but it has shape {tuple(diag.shape)}"
+            )
+        A, B, middle, diagonal = self._parts()
+        diag = diag.to(self.dtype)
+        return self.of(A, B, middle, diag if diagonal is None else diagonal + diag)
+
+    def add_low_rank(self, low_rank_mat: Any, *_: Any, **__: Any) -> Any:
+        columns = low_rank_mat.to_dense()
+        return self + self.of(columns, columns.mT, None, None)
+
+    def __add__(self, other: Any) -> Any:
+        if isinstance(other, DiagLinearOperator) and other.matrix_shape == self.matrix_shape:
+            return self.add_diagonal(other.diagonal())
+        if not isinstance(other, LowRankLinearOperator) or other.matrix_shape != self.matrix_shape:
+            return super().__add__(other)
+        batch = torch.broadcast_shapes(self.batch_shape, other.batch_shape)
+        both = [operator._expand_batch(batch)._args for operator in (self, other)]
+        joined = (torch.cat([own[i] for own in both], dim) for i, dim in enumerate((-1, -2, -2)))
+        diagonals = [column for own in both for column in own[3:]]
+        return type(self)(*joined, *([sum(diagonals)] if diagonals else []))
+
+    # Solves and determinants, by Woodbury's identity.
+
+    def _woodbury(self, what: str) -> Woodbury:
+        self._require_square(what)
+        return Woodbury(self._terms())
+
+    def _solve(self, rhs: Tensor, preconditioner: Any = None, num_tridiag: int = 0) -> Any:
+        return super()._solve(rhs, preconditioner, num_tridiag) if num_tridiag else self.solve(rhs)
+
+    def solve(self, right_tensor: Tensor, left_tensor: Tensor | None = None) -> Tensor:
+        columns = self._matrix()._columns_of(right_tensor)
+        solution = self._woodbury("solve").solve(columns)
+        if left_tensor is not None:
+            solution = left_tensor.to(solution.dtype) @ solution
+        return (solution.squeeze(-1) if right_tensor.dim() == 1 else solution).to(self.dtype)
+
+    def inverse(self) -> Any:
+        return self._matrix().inverse().to_linear_operator()
+
+    def inv_quad(self, inv_quad_rhs: Tensor, reduce_inv_quad: bool = True) -> Tensor | None:
+        return self.inv_quad_logdet(inv_quad_rhs, False, reduce_inv_quad)[0]
+
+    def inv_quad_logdet(
+        self, inv_quad_rhs: Tensor | None = None, logdet: bool = False, reduce_inv_quad: bool = True
+    ) -> tuple[Tensor | None, Tensor | None]:
+        woodbury = self._woodbury("inv_quad_logdet")
+        quadratic = None
+        if inv_quad_rhs is not None:
+            columns = self._matrix()._columns_of(inv_quad_rhs)
+            products = columns * woodbury.solve(columns)
+            quadratic = products.sum((-2, -1) if reduce_inv_quad else -2).to(self.dtype)
+        return quadratic, woodbury.logdet().to(self.dtype) if logdet else None
+
+    # Roots. The base class draws its samples with them.
+
+    def _symmetric_terms(self, what: str) -> Terms:
+        self._require_square(what)
+        terms = self._terms()
+        if not roots.is_symmetric(terms, self.dtype):
+            raise NotPSDError(f"lowrank: {what} needs a symmetric matrix, but A @ B is not")
+        return terms
+
+    def _definite_root(self, what: str, inverse: bool) -> Any:
+        root = roots.definite_root(self._symmetric_terms(what), inverse)
+        if root is None:
+            raise NotPSDError(f"lowrank: {what} needs a positive definite matrix, but this is not")
+        return self._from_terms(root)
+
+    def root_decomposition(self, method: str | None = None) -> Any:
+        if method in ("cholesky", "pivoted_cholesky"):
+            return super().root_decomposition(method)
+        terms = self._symmetric_terms("root_decomposition")
+        up, down, diagonal = terms
+        if bool(diagonal.any()):
+            if (root := roots.definite_root(terms, inverse=False)) is not None:
+                return RootLinearOperator(self._from_terms(root))
+            up = _dense(terms)  # It may still be semidefinite.
+            down = identity_like(up)
+        return RootLinearOperator(roots.thin_root(up, down, self.dtype).to(self.dtype))
+
+    def root_inv_decomposition(
+        self, initial_vectors: Any = None, test_vectors: Any = None, method: str | None = None
+    ) -> Any:
+        if method == "cholesky":
+            return super().root_inv_decomposition(method=method)
+        return RootLinearOperator(self._definite_root("root_inv_decomposition", inverse=True))
+
+    def sqrt_inv_matmul(self, rhs: Tensor, lhs: Tensor | None = None) -> Any:
+        diagonal = self._parts()[3]
+        # Only beside a multiple of the identity is the symmetric root of low rank too.
+        if (
+            diagonal is not None
+            and (diagonal.stride(-1) == 0 or not diagonal.requires_grad)
+            and bool(((diagonal == diagonal[..., :1]) & (diagonal > 0)).all())
+            and self.shape[-1] > self._args[0].shape[-1]
+        ):
+            root = self._definite_root("sqrt_inv_matmul", inverse=True)
+        elif both := roots.square_roots(_dense(self._symmetric_terms("sqrt_inv_matmul"))):
+            root = both[1].to(self.dtype)
+        else:
+            raise NotPSDError(
+                "lowrank: sqrt_inv_matmul needs a positive definite matrix, but this is not"
+            )
+        if lhs is None:
+            return root @ rhs
+        product = lhs @ (root @ rhs.unsqueeze(-1) if rhs.dim() == 1 else root @ rhs)
+        quadratic = self.inv_quad(lhs.mT, reduce_inv_quad=False)
+        return product.squeeze(-1) if rhs.dim() == 1 else product, quadratic
+
+    # Decompositions whose results are dense. They work on the dense float64 matrix.
+
+    def _cholesky(self, upper: bool = False) -> Any:
+        dense = _dense(self._symmetric_terms("cholesky"))
+        factor, failed = torch.linalg.cholesky_ex(dense, upper=upper)
+        if bool(failed.any()):
+            raise NotPSDError("lowrank: cholesky needs a positive definite matrix, but this is not")
+        return TriangularLinearOperator(factor.to(self.dtype).contiguous(), upper=upper)
+
+    def _symeig(self, eigenvectors: bool = False, return_evals_as_lazy: bool = False) -> Any:
+        values, vectors = torch.linalg.eigh(_dense(self._symmetric_terms("eigh")))
+        basis = DenseLinearOperator(vectors.to(self.dtype)) if eigenvectors else None
+        return values.to(self.dtype), basis
+
+    def diagonalization(self, method: str | None = None) -> Any:
+        return self._symeig(eigenvectors=True)
+
+    def _svd(self) -> Any:
+        parts = torch.linalg.svd(_dense(self._terms()), full_matrices=False)
+        U, S, Vh = (part.to(self.dtype) for part in parts)
+        return DenseLinearOperator(U), S, DenseLinearOperator(Vh.mT)
+
+
+def _dense(terms: Terms) -> Tensor:
+    product = terms.up @ terms.down
+    square = product.shape[-2] == product.shape[-1]
+    return product + torch.diag_embed(terms.diagonal) if square else product

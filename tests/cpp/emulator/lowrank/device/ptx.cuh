@@ -1,0 +1,173 @@
+// Stands in for csrc/lowrank/kernels/ptx.cuh and for CUDA's built-ins, when the kernels are
+// compiled as plain C++. The fragment layouts are those of the PTX manual.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <type_traits>
+#include <utility>
+
+#include "emulator.h"
+
+#undef __launch_bounds__
+#undef __grid_constant__
+#undef __forceinline__
+#define __forceinline__ inline
+#define __launch_bounds__(...)
+#define __grid_constant__
+#define blockIdx (emulator::position().block)
+#define gridDim (emulator::position().grid)
+
+namespace lowrank {
+
+using std::isfinite;
+using std::max;
+using std::min;
+
+inline float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
+inline uint32_t __float_as_uint(float value) { return std::bit_cast<uint32_t>(value); }
+inline double __hiloint2double(uint32_t high, uint32_t low) {
+  return std::bit_cast<double>(uint64_t{high} << 32 | low);
+}
+inline uint32_t __double2loint(double value) { return std::bit_cast<uint64_t>(value); }
+inline uint32_t __double2hiint(double value) { return std::bit_cast<uint64_t>(value) >> 32; }
+inline uint32_t __funnelshift_lc(uint32_t low, uint32_t high, uint32_t shift) {
+  return (uint64_t{high} << 32 | low) << min(shift, 32U) >> 32;
+}
+inline uint64_t __umul64hi(uint64_t a, uint64_t b) { return static_cast<__uint128_t>(a) * b >> 64; }
+inline uint32_t __umulhi(uint32_t a, uint32_t b) { return uint64_t{a} * b >> 32; }
+inline int __clz(int value) { return std::countl_zero(static_cast<uint32_t>(value)); }
+inline int __popc(uint32_t value) { return std::popcount(value); }
+inline void __syncthreads() {
+  emulator::wait(emulator::Scope::kTeam, emulator::arrive(emulator::Scope::kTeam));
+}
+
+template <class T>
+T __shfl_xor_sync(unsigned, T value, int bit) {
+  const auto& lanes = emulator::exchange({std::bit_cast<uint64_t>(double{value})});
+  return static_cast<T>(std::bit_cast<double>(lanes[emulator::position().thread % 32 ^ bit][0]));
+}
+
+inline unsigned __ballot_sync(unsigned, bool vote) {
+  const auto& lanes = emulator::exchange({vote});
+  unsigned votes = 0;
+  for (int lane = 0; lane < 32; ++lane) votes |= lanes[lane][0] << lane;
+  return votes;
+}
+
+namespace ptx {
+
+using emulator::await_delivery;
+using emulator::cp_async_commit;
+using emulator::expect_delivery;
+using emulator::open_mailbox;
+using emulator::shared_memory;
+
+inline constexpr bool kHasTensorCores = true;
+
+template <auto kFunction, class... Parameter>
+emulator::Entry entry_of(void (*)(Parameter...)) {
+  return [](void** parameters) {
+    [&]<size_t... kI>(std::index_sequence<kI...>) {
+      kFunction(*static_cast<Parameter*>(parameters[kI])...);
+    }(std::index_sequence_for<Parameter...>{});
+  };
+}
+
+template <auto kFunction>
+const void* handle_of() {
+  return reinterpret_cast<const void*>(entry_of<kFunction>(kFunction));
+}
+
+void pin(auto& /*value*/) {}
+void pin_shared(auto& /*pointer*/) {}
+
+template <class T>
+T opaque(T value) {
+  return value;
+}
+
+inline uint32_t thread_number() { return emulator::position().thread; }
+
+inline uint32_t team_number() { return emulator::position().sync; }
+template <int kThreads>
+void sync_team(uint32_t /*barrier*/) {
+  __syncthreads();
+}
+
+inline uint4 ld_streaming(const void* pointer) {
+  emulator::require_aligned(pointer);
+  uint4 chunk;
+  std::memcpy(&chunk, pointer, sizeof chunk);
+  return chunk;
+}
+inline uint4 ld_cached(const void* pointer) { return ld_streaming(pointer); }
+inline uint4 ld_relaxed(const void* pointer) { return ld_streaming(pointer); }
+inline void prefetch_bulk_l2(const void* pointer, uint32_t bytes) {
+  ld_streaming(static_cast<const char*>(pointer) + bytes - 16);
+}
+inline void cp_async(void* shared, const void* global) { emulator::start_copy(shared, global); }
+template <int kPending>
+void cp_async_wait() {
+  emulator::cp_async_wait(kPending);
+}
+inline void griddepcontrol_wait() {}
+inline void griddepcontrol_launch_dependents() {}
+
+using GridToken = uint32_t;
+inline GridToken grid_arrive() {
+  __syncthreads();
+  return emulator::arrive(emulator::Scope::kGrid);
+}
+inline void grid_wait(GridToken token) { emulator::wait(emulator::Scope::kGrid, token); }
+
+inline uint32_t cluster_ctarank() { return emulator::position().rank; }
+inline void sync_cluster() {
+  emulator::wait(emulator::Scope::kCluster, emulator::arrive(emulator::Scope::kCluster));
+}
+inline void meet_cluster() { sync_cluster(); }
+template <int kBytes>
+void send(uint32_t rank, void* shared, const void* value, uint64_t* mailbox) {
+  emulator::send(rank, shared, value, kBytes, mailbox);
+}
+
+struct Tf32 {};
+
+template <class T>
+void mma(float (&sum)[4], uint4 a, uint32_t b0, uint32_t b1) {
+  constexpr int kPerRegister = std::is_same_v<T, Tf32> ? 1 : 2;
+  const auto join = [](uint64_t low, uint64_t high) { return low | high << 32; };
+  const auto& lanes = emulator::exchange({join(a.x, a.y), join(a.z, a.w), join(b0, b1)});
+  const auto value = [&](uint32_t lane, int reg, int cols) -> float {
+    const auto bits =
+        static_cast<uint32_t>(lanes[lane * 4 + cols / kPerRegister % 4][reg / 2] >> reg % 2 * 32);
+    if constexpr (kPerRegister == 1) {
+      return __uint_as_float(bits & 0xffffe000U);
+    } else {
+      T element;
+      const auto half = static_cast<uint16_t>(bits >> cols % 2 * 16);
+      std::memcpy(static_cast<void*>(&element), &half, sizeof half);
+      return element;
+    }
+  };
+  const uint32_t lane = thread_number() % 32;
+  for (int i = 0; i < 4; ++i) {
+    for (int cols = 0; cols < 8 * kPerRegister; ++cols) {
+      const int far = cols / (4 * kPerRegister);
+      sum[i] +=
+          value(lane / 4, far * 2 + i / 2, cols) * value(lane % 4 * 2 + i % 2, 4 + far, cols);
+    }
+  }
+}
+
+inline float cvt_tf32(float value) {
+  return isfinite(value) ? __uint_as_float((__float_as_uint(value) + 0x1000) & 0xffffe000U) : value;
+}
+
+}  // namespace ptx
+}  // namespace lowrank

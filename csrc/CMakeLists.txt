@@ -6,6 +6,7 @@ find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 
 # conda keeps torch's headers and libraries in the environment's prefix, not in the package.
 set(places "${LOWRANK_TORCH_ROOT}" "${LOWRANK_TORCH_ROOT}/../../../..")
+set(places ${places} PARENT_SCOPE)  # For link_torch() in the tests.
 find_path(headers ATen/core/Tensor.h PATHS ${places} PATH_SUFFIXES include NO_DEFAULT_PATH NO_CACHE REQUIRED)
 # It must be the pybind11 that torch was built with.
 find_path(pybind11_headers pybind11/pybind11.h PATHS ${places} "${LOWRANK_TORCH_ROOT}/../pybind11"

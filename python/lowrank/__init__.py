@@ -8,10 +8,12 @@ from . import nn, peft
 from ._flops import register_flop_formulas as _register_flop_formulas
 from ._functional import (
     explain,
+    explain_linear,
     get_schedule,
     linear,
     matmul,
     multiply_low_rank_matrix,
+    packed_linear,
     set_schedule,
 )
 from ._matrix import LowRankMatrix
@@ -23,11 +25,13 @@ __all__ = [
     "LowRankMatrix",
     "__version__",
     "explain",
+    "explain_linear",
     "get_schedule",
     "linear",
     "matmul",
     "multiply_low_rank_matrix",
     "nn",
+    "packed_linear",
     "peft",
     "set_schedule",
 ]

@@ -26,8 +26,16 @@ def _product_flops(A: Any, B: Any, x: Any, *others: Any, out_shape: Any) -> int:
     return 2 * rank * (vectors * B[0][-1] + math.prod(out_shape[0]))
 
 
+def _layer_flops(A: Any, B: Any, x: Any, weight: Any, *others: Any, out_shape: Any) -> int:
+    packed = others[-1]
+    each = [down[-2] * (down[-1] + up[-2]) for up, down in zip(A, B, strict=True)]
+    base = 0 if weight is None else math.prod(weight)
+    return 2 * math.prod(x[:-1]) * (base + (sum(each) if packed else max(each)))
+
+
 def _register(counter: ModuleType) -> None:
     counter.register_flop_formula(torch.ops.lowrank.product)(_product_flops)
+    counter.register_flop_formula(torch.ops.lowrank.layer)(_layer_flops)
 
 
 class _Loader(importlib.machinery.SourceFileLoader):

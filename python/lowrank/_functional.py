@@ -18,6 +18,8 @@ Scale: TypeAlias = float | Tensor | Sequence[float | Tensor]
 # The built-in types come first, since they are much quicker to test for.
 _NUMBERS = (float, int, Real)
 _LISTS = (list, tuple, torch.nn.ParameterList)
+# The ops that take lists of factors, and the place of A among their arguments. B comes next.
+_FACTOR_LISTS = {"linear_list": 1, "layer_linear_list": 2, "packed_linear": 2}
 
 
 def _ops() -> Any:
@@ -28,7 +30,7 @@ def _ops() -> Any:
 
 
 # What an argument may be, where that is more than a tensor.
-_EXPECTED = {"scale": "a number or a Tensor"}
+_EXPECTED = {"scale": "a number or a Tensor", "diagonal": "a Tensor or a number"}
 
 
 def require_tensors(required: dict[str, Any], optional: dict[str, Any]) -> None:
@@ -101,12 +103,15 @@ def linear(
     B: Factors,
     bias: Tensor | None = None,
     *,
+    weight: Tensor | None = None,
     scale: Scale = 1.0,
     add: Tensor | None = None,
     index: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """Returns ``add + scale * F.linear(x, A @ B) + bias``, without building ``A @ B``.
+    """Returns ``add + F.linear(x, weight) + scale * F.linear(x, A @ B) + bias``.
+
+    ``A @ B`` is never built.
 
     Args:
         x: (..., m). It may be in half precision with float32 factors, and the result is then too.
@@ -114,6 +119,7 @@ def linear(
             or a list of L matrices, whose ranks may differ and where a pair may be None.
         B: (k, m), the down projection: PEFT's ``lora_A.weight``. With ``index``, like ``A``.
         bias: (n,).
+        weight: (n, m), the base layer's, of ``x``'s dtype. Every row gets it.
         scale: a number or a 0-d tensor. With ``index`` it may have one entry for each pair.
         add: has the result's shape and dtype.
         index: int32 or int64, of shape ``x.shape[:-1]`` or a leading part of it. Row i uses the
@@ -121,21 +127,91 @@ def linear(
             on the CPU, and makes the row NaN on CUDA.
         out: receives the result. It may be ``add``, but must share no memory with another input.
     """
-    if isinstance(A, _LISTS) or isinstance(B, _LISTS) or isinstance(scale, _LISTS):
-        return _linear_list(x, A, B, bias, scale, add, index, out)
-    number, scales = (scale, None) if type(scale) is float else _number_or_tensor(scale, 1.0)
-    arguments: Any = (x, A, B, bias, number, scales, add, index)
-    traced = is_dynamo_compiling() or has_torch_function_variadic(*arguments, out)
+    name, arguments = _linear_op(x, A, B, bias, weight, scale, add, index)
+    return _run(name, arguments, out)
+
+
+def packed_linear(
+    x: Tensor,
+    A: Sequence[Tensor],
+    B: Sequence[Tensor],
+    bias: Tensor | None = None,
+    *,
+    weight: Tensor | None = None,
+    scale: float | Tensor = 1.0,
+    add: Tensor | None = None,
+    index: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Returns several projections of one ``x``, such as q, k and v, side by side.
+
+    ``A`` and ``B`` have an entry for each slice of the result: a matrix, or with ``index`` a stack.
+    Widths and ranks may differ, and rank 0 is a slice without an adapter. ``bias``, ``weight``,
+    ``add`` and ``out`` span all slices. All else is as in :func:`linear`.
+    """
+    name, arguments = _packed_op(x, A, B, bias, weight, scale, add, index)
+    return _run(name, arguments, out)
+
+
+def _run(name: str, arguments: tuple[Any, ...], out: Tensor | None) -> Tensor:
+    lists = _FACTOR_LISTS.get(name)
+    operands = arguments if lists is None else (*arguments, *arguments[lists], *arguments[lists + 1])
+    traced = is_dynamo_compiling() or has_torch_function_variadic(*operands, out)
     ops = _ops() if traced else extension
     try:
         if out is None:
-            return ops.linear(*arguments)
-        ops.linear_out(*arguments, out)
+            return getattr(ops, name)(*arguments)
+        getattr(ops, name + "_out")(*arguments, out)
     except TypeError:
-        optional = {"bias": bias, "scale": scales, "add": add, "index": index, "out": out}
-        require_tensors({"x": x, "A": A, "B": B}, optional)
+        _require_schema(name, arguments, out)
         raise
     return out
+
+
+def _require_schema(name: str, arguments: tuple[Any, ...], out: Tensor | None) -> None:
+    """Names the argument that is no tensor, as the caller knows it."""
+    parameters = getattr(torch.ops.lowrank, name).default._schema.arguments
+    given = {own.name: value for own, value in zip(parameters, arguments, strict=True)}
+    for parameter in parameters:
+        value = given[parameter.name]
+        if isinstance(parameter.type, torch.TensorType):
+            require_tensors({parameter.name: value}, {})
+        elif str(parameter.type) == "Optional[Tensor]":
+            require_tensors({}, {parameter.name.replace("scales", "scale"): value})
+        elif str(parameter.type) == "List[Tensor]":
+            slots = given.get("slots", range(len(value)))
+            names = [f"{parameter.name}[{slot}]" for slot in slots]
+            require_tensors(dict(zip(names, value, strict=True)), {})
+    require_tensors({}, {"out": out})
+
+
+def _linear_op(
+    x: Tensor, A: Any, B: Any, bias: Any, weight: Any, scale: Scale, add: Any, index: Any
+) -> tuple[str, tuple[Any, ...]]:
+    """The name of the op that does a call of linear(), and its arguments."""
+    if isinstance(A, _LISTS) or isinstance(B, _LISTS) or isinstance(scale, _LISTS):
+        name, arguments = "linear_list", _list_arguments(x, A, B, bias, scale, add, index)
+    else:
+        number, scales = (scale, None) if type(scale) is float else _number_or_tensor(scale, 1.0)
+        name, arguments = "linear", (x, A, B, bias, number, scales, add, index)
+    return (name, arguments) if weight is None else ("layer_" + name, (weight, *arguments))
+
+
+def _packed_op(
+    x: Tensor, A: Any, B: Any, bias: Any, weight: Any, scale: Any, add: Any, index: Any
+) -> tuple[str, tuple[Any, ...]]:
+    for name, factors in (("A", A), ("B", B)):
+        if not isinstance(factors, _LISTS):
+            raise TypeError(
+                f"lowrank: expected {name} to be a list with an entry for each slice, "
+                f"but got {type(factors).__name__}"
+            )
+    if isinstance(scale, _LISTS) and index is not None and len(A) > 0:
+        require_tensors({"A[0]": A[0]}, {})
+        numbers, scales = _split_scale(scale, len(A[0]), x)
+        scale = _stacked(numbers, x) if scales is None else scales
+    number, scales = _number_or_tensor(scale, 1.0)
+    return "packed_linear", (weight, x, list(A), list(B), bias, number, scales, add, index)
 
 
 def _split_scale(scale: Any, pairs: int, x: Tensor) -> tuple[Sequence[float], Any]:
@@ -157,22 +233,19 @@ def _split_scale(scale: Any, pairs: int, x: Tensor) -> tuple[Sequence[float], An
             raise TypeError(
                 f"lowrank: expected scale[{i}] to be a number or a 0-d Tensor, but got {came}"
             )
+    return [1.0], _stacked(scale, x)
+
+
+def _stacked(scalars: Sequence[Any], x: Tensor) -> Tensor:
     # Adding a CPU scalar to a tensor does not synchronize, as copying it to the device would.
     dtype = torch.promote_types(x.dtype, torch.float32) if x.is_floating_point() else x.dtype
     zero = x.new_zeros((), dtype=dtype)
-    return [1.0], torch.stack([zero + entry for entry in scale])
+    return torch.stack([zero + entry for entry in scalars])
 
 
-def _linear_list(
-    x: Tensor,
-    A: Any,
-    B: Any,
-    bias: Tensor | None,
-    scale: Scale,
-    add: Tensor | None,
-    index: Tensor | None,
-    out: Tensor | None,
-) -> Tensor:
+def _list_arguments(
+    x: Tensor, A: Any, B: Any, bias: Any, scale: Scale, add: Any, index: Any
+) -> tuple[Any, ...]:
     if index is None:
         raise ValueError("lowrank: a list for A, B or scale needs index, but index is None")
     for name, factors in (("A", A), ("B", B)):
@@ -196,31 +269,34 @@ def _linear_list(
                     f"lowrank: expected both or neither of A[{slot}] and B[{slot}] to be None"
                 )
     numbers, scales = _split_scale(scale, len(A), x)
-    arguments = (x, ups, downs, slots, len(A), bias, numbers, scales, add, index)
-    traced = is_dynamo_compiling() or has_torch_function_variadic(
-        x, *ups, *downs, bias, scales, add, index, out
-    )
-    ops = _ops() if traced else extension
-    try:
-        if out is None:
-            return ops.linear_list(*arguments)
-        ops.linear_list_out(*arguments, out)
-    except TypeError:
-        factors = {f"A[{i}]": A[i] for i in slots} | {f"B[{i}]": B[i] for i in slots}
-        optional = {"bias": bias, "scale": scales, "add": add, "out": out}
-        require_tensors({"x": x, "index": index} | factors, optional)
-        raise
-    return out
+    return (x, ups, downs, slots, len(A), bias, numbers, scales, add, index)
 
 
 def explain(A: Tensor, B: Tensor, v: Tensor) -> str:
     """Returns the plan for ``matmul(A, B, v)``, as ``key: value`` lines.
 
-    The first names the kernel, which is ``aten`` where PyTorch does the work. The plan for
-    ``linear(x, A, B)`` is ``explain(A, B, x.T)``.
+    The first names the kernel, which is ``aten`` where PyTorch does the work.
     """
     require_tensors({"A": A, "B": B, "v": v}, {})
-    return extension.explain(A, B, v, v.device)
+    return extension.matmul_explain(A, B, v, None, None, None, v.device)
+
+
+def explain_linear(
+    x: Tensor,
+    A: Factors,
+    B: Factors,
+    bias: Tensor | None = None,
+    *,
+    weight: Tensor | None = None,
+    scale: Scale = 1.0,
+    add: Tensor | None = None,
+    index: Tensor | None = None,
+    packed: bool = False,
+) -> str:
+    """As :func:`explain`, for that call of :func:`linear` or, if ``packed``, :func:`packed_linear`."""
+    name, arguments = (_packed_op if packed else _linear_op)(x, A, B, bias, weight, scale, add, index)
+    _require_schema(name, arguments, None)
+    return getattr(extension, name + "_explain")(*arguments, x.device)
 
 
 def set_schedule(schedule: Schedule) -> None:

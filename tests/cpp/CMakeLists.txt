@@ -1,1 +1,37 @@
+find_package(GTest QUIET)
+if(NOT GTest_FOUND)
+  message(WARNING "The tests need GoogleTest: install libgtest-dev, gtest-devel or conda's gtest")
+  add_test(NAME googletest_is_installed COMMAND ${CMAKE_COMMAND} -E false)
+  return()
+endif()
 
+function(lowrank_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES")
+  add_executable(${name} ${arg_SOURCES})
+  add_dependencies(develop ${name})
+  target_link_libraries(${name} PRIVATE ${arg_LIBRARIES} GTest::gtest_main)
+  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
+  add_test(NAME ${name} COMMAND ${name})
+  set_tests_properties(${name} PROPERTIES TIMEOUT 900 SKIP_REGULAR_EXPRESSION "\\[  SKIPPED \\]")
+endfunction()
+
+add_library(lowrank_kernel_cases OBJECT case.cpp kernel_test.cpp fp16_fixup_test.cpp)
+target_link_libraries(lowrank_kernel_cases PUBLIC lowrank_host GTest::gtest)
+add_subdirectory(emulator)
+
+set(common lowrank_kernel_cases lowrank_host)
+lowrank_test(lowrank_kernel_test SOURCES stale_memory.cu LIBRARIES ${common} lowrank_kernels)
+lowrank_test(lowrank_emulated_test LIBRARIES ${common} lowrank_emulator)
+lowrank_test(lowrank_plan_test SOURCES plan_test.cpp LIBRARIES lowrank_host lowrank_kernels)
+
+if(TARGET lowrank_ops)
+  lowrank_test(lowrank_without_python_test SOURCES without_python_test.cpp
+    LIBRARIES lowrank_torch ${CMAKE_DL_LIBS})
+  add_dependencies(lowrank_without_python_test lowrank_ops)
+  target_compile_options(lowrank_without_python_test PRIVATE -O0)
+  target_compile_definitions(lowrank_without_python_test PRIVATE
+    LOWRANK_OPS_LIBRARY="$<TARGET_FILE:lowrank_ops>")
+  # As a program that uses a CUDA build of torch is linked.
+  link_torch(lowrank_without_python_test PRIVATE c10_cuda torch_cuda)
+  target_link_options(lowrank_without_python_test PRIVATE LINKER:--no-as-needed)
+endif()

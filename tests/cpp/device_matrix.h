@@ -8,22 +8,19 @@
 #include <cstring>
 #include <memory>
 #include <random>
-#include <stdexcept>
 #include <vector>
 
-#include "lowrank/plan.h"
+#include "lowrank/core/math.h"
+#include "lowrank/core/problem.h"
+#include "lowrank/runtime/launch.h"
 
 namespace lowrank::testing {
 
-inline void check(cudaError_t error) {
-  if (error != cudaSuccess) throw std::runtime_error("CUDA error " + std::to_string(error));
-}
-
 inline std::shared_ptr<void> upload(const void* data, size_t bytes) {
   void* pointer = nullptr;
-  // Kernels read whole words.
-  check(cudaMalloc(&pointer, round_up<size_t>(bytes + (bytes == 0 ? 1 : 0), kWordBytes)));
-  check(cudaMemcpy(pointer, data, bytes, cudaMemcpyHostToDevice));
+  // Kernels read whole chunks.
+  check_cuda(cudaMalloc(&pointer, round_up<size_t>(bytes + (bytes == 0 ? 1 : 0), kChunkBytes)));
+  check_cuda(cudaMemcpy(pointer, data, bytes, cudaMemcpyHostToDevice));
   return {pointer, cudaFree};
 }
 
@@ -52,10 +49,16 @@ class DeviceMatrix {
 
   void randomize(std::mt19937& random) {
     std::normal_distribution<double> normal;
+    fill([&](int64_t, int64_t) { return normal(random); });
+  }
+
+  // With value_at(row, col).
+  template <class ValueAt>
+  void fill(ValueAt value_at) {
     for (int64_t i = 0; i < batch_ * rows_ * cols_; ++i) {
       char* at = &host_[position(i / cols_ / rows_, i / cols_ % rows_, i % cols_) * size()];
       with_type([&]<class T>(T) {
-        const auto value = static_cast<T>(normal(random));
+        const auto value = static_cast<T>(value_at(i / cols_ % rows_, i % cols_));
         std::memcpy(at, &value, sizeof value);
       });
     }
@@ -63,7 +66,7 @@ class DeviceMatrix {
   }
 
   void fetch() {
-    check(cudaMemcpy(host_.data(), device_.get(), host_.size(), cudaMemcpyDeviceToHost));
+    check_cuda(cudaMemcpy(host_.data(), device_.get(), host_.size(), cudaMemcpyDeviceToHost));
   }
 
   double at(int64_t problem, int64_t row, int64_t col = 0) const {

@@ -3,8 +3,9 @@
 
 #include <cmath>
 #include <random>
+#include <vector>
 
-#include "lowrank/choice.h"
+#include "lowrank/core/dtype.h"
 
 namespace lowrank::testing {
 
@@ -13,7 +14,8 @@ struct Draw {
 
   int between(int least, int most) { return std::uniform_int_distribution(least, most)(random); }
   bool one_in(int count) { return between(1, count) == 1; }
-  DType type() { return static_cast<DType>(between(0, 3)); }
+  DType type() { return static_cast<DType>(between(0, kDTypes.size() - 1)); }
+  DType half_type() { return one_in(2) ? DType::kBFloat16 : DType::kFloat16; }
 
   // Log-uniform, and a multiple of 8 half of the time.
   int size(int most) {
@@ -25,11 +27,6 @@ struct Draw {
   template <class T>
   const T& one_of(const std::vector<T>& all) {
     return all[between(0, static_cast<int>(all.size()) - 1)];
-  }
-
-  Choice choice(const std::vector<Menu>& menus) {
-    const Menu& menu = one_of(menus);
-    return {menu.group, menu.standalone, {one_of(menu.cuts[kDown]), one_of(menu.cuts[kUp])}};
   }
 };
 

@@ -4,20 +4,21 @@
 #include <utility>
 
 #include "draw.h"
-#include "lowrank/describe.h"
-#include "lowrank/schedule.h"
-#include "lowrank/tiling.h"
+#include "lowrank/dispatch/plan_cache.h"
+#include "lowrank/kernels/gemv/cost.h"
+#include "lowrank/kernels/gemv/schedule.h"
+#include "lowrank/kernels/gemv/tiling.h"
 
 namespace lowrank::testing {
 namespace {
 
-constexpr Device kH100{132, 228 << 10, 227 << 10, 90, true, {132, 66, 30, 15, 7}};
+constexpr Device kH100{132, 228 << 10, 227 << 10, 90, 3352, true, {132, 66, 30, 15, 7}};
+constexpr Device kT4{40, 64 << 10, 64 << 10, 75, 320, true};
 
 Device draw_device(Draw& draw) {
-  constexpr std::array kDevices{kH100, Device{40, 64 << 10, 64 << 10, 75, true},
-                                Device{108, 164 << 10, 163 << 10, 80, true},
-                                Device{128, 100 << 10, 99 << 10, 89, false},
-                                Device{170, 100 << 10, 99 << 10, 120, true, {170, 85, 40, 20}}};
+  constexpr std::array kDevices{kH100, kT4, Device{108, 164 << 10, 163 << 10, 80, 2039, true},
+                                Device{128, 100 << 10, 99 << 10, 89, 1008, false},
+                                Device{170, 100 << 10, 99 << 10, 120, 1792, true, {170, 85, 40, 20}}};
   Device device = kDevices.at(draw.between(0, kDevices.size() - 1));
   if (draw.one_in(2)) device.sms = draw.size(200);
   for (int size = 1; int& count : device.clusters) {
@@ -34,8 +35,10 @@ Problem dense_problem(int64_t n, int64_t k, int64_t m, int64_t vectors, DType ty
   return problem;
 }
 
+// Stands for an operand that is there.
+alignas(kChunkBytes) int64_t aligned = 0;
+
 Shape draw_shape(Draw& draw) {
-  static const int64_t index = 0;
   const int most = draw.one_in(4) ? 16 : 2'000'000;
   Problem problem =
       dense_problem(draw.size(most), draw.size(std::min(most, 20000)), draw.size(most),
@@ -44,54 +47,77 @@ Shape draw_shape(Draw& draw) {
   if (draw.one_in(3)) problem.factor[kUp] = {nullptr, 1, problem.n + 15, {}, problem.x.type};
   if (draw.one_in(10)) problem.factor[kUp].col_stride *= 3;
   if (draw.one_in(4)) {
-    problem.index = {&index, 1, 1, draw.size(500)};
+    problem.index = {&aligned, 1, 1, draw.size(500)};
+  } else if (draw.one_in(4)) {
+    problem.weight = {&aligned, problem.m, 1, {}, problem.x.type};
   } else if (draw.one_in(4)) {
     problem.batch[1] = draw.size(100000);
   }
   return shape_of(problem);
 }
 
-// Tasks are a grid of equal tiles, so they cover each element once if together they reach the end.
-void expect_sound_tiling(const Shape& shape, const Plan& plan, Phase phase) {
-  const Tiling& tiling = plan.tiling[phase];
+// The tiles are equal, so they cover each element once if together they reach the end.
+void expect_sound_tiling(const Shape& shape, const gemv::Plan& plan, Phase phase) {
+  const gemv::Tiling& tiling = plan.tiling[phase];
   const int64_t period = 1 << tiling.period_log2;
   EXPECT_EQ(tiling.row_tiles % period, 0);
   EXPECT_GE(int64_t{tiling.tile_rows} * tiling.row_tiles, shape.rows(phase));
   EXPECT_LT(tiling.tile_rows * (tiling.row_tiles - period), shape.rows(phase));
-  EXPECT_GE(int64_t{tiling.segment} << tiling.splits_log2, shape.depth(phase));
-  if (plan.family == Family::kGeneric) return;
-  // The lines that share a shift are whole words apart.
-  const int64_t apart = tiling.walk == Walk::kColumns ? 1 << tiling.parts_log2 : period;
-  EXPECT_EQ(apart * shape.factor[phase].line_stride * size_of(shape.factor_type) % kWordBytes, 0);
-  EXPECT_EQ(tiling.sums_offset % kWordBytes, 0);
+  EXPECT_GE(int64_t{tiling.split_cols} << tiling.split_k_log2, shape.cols(phase));
+  // The lines that share a shift are whole chunks apart.
+  const int64_t apart =
+      tiling.mainloop == gemv::Mainloop::kColumns ? 1 << tiling.warp_split_log2 : period;
+  EXPECT_EQ(apart * shape.factor[phase].line_stride * size_of(shape.factor_type) % kChunkBytes, 0);
+  EXPECT_EQ(tiling.sums_offset % kChunkBytes, 0);
   EXPECT_LE(shared_end(shape, plan, tiling), plan.shared_bytes);
-  EXPECT_GE(1 << (tiling.share_log2 + tiling.peers_log2), tiling.tile_rows);
+  EXPECT_GE(1 << (tiling.share_log2 + tiling.cluster_split_log2), tiling.tile_rows);
   // Only a cluster can add up the splits of the up phase.
-  EXPECT_EQ(tiling.splits_log2 - tiling.peers_log2, phase == kDown ? plan.partials_log2 : 0);
+  EXPECT_EQ(tiling.split_k_log2 - tiling.cluster_split_log2,
+            phase == kDown ? plan.partials_log2 : 0);
 }
 
-void expect_launches_fit(const Shape& shape, const Plan& plan, const Device& device) {
-  for (const Schedule schedule : {Schedule::kFused, Schedule::kChained}) {
-    const Launches launches = launches_of(shape, plan, device, schedule);
-    const Launch& last = launches.launch[launches.count - 1];
+void expect_sound(const Shape& shape, const gemv::Plan& plan, const Device& device) {
+  expect_sound_tiling(shape, plan, kDown);
+  expect_sound_tiling(shape, plan, kUp);
+  EXPECT_TRUE(plan.method != gemv::Method::kTensorCore || device.has_tensor_cores());
+  EXPECT_LE(plan.grid_y, kMaxGridYZ);
+  EXPECT_LE(plan.shared_bytes, device.shared_per_block);
+  for (const Schedule schedule : {Schedule::kCooperative, Schedule::kPdl}) {
+    const gemv::Launches launches = launches_of(shape, plan, device, schedule);
+    const gemv::Launch& last = launches.launch[launches.count - 1];
     EXPECT_EQ(launches.launch[0].first, kDown);
-    EXPECT_EQ(last.last + last.teams - 1, kUp);
-    EXPECT_GE(last.grid_x, plan.tiling[kUp].tasks());
-    EXPECT_GE(plan.standalone ? last.cluster : launches.launch[0].grid_x,
-              plan.tiling[kDown].tasks());
-    EXPECT_LE(plan.shared_bytes, device.shared_per_block);
-    for (const Launch& launch : std::span(launches.launch).first(launches.count)) {
+    EXPECT_TRUE(last.last == kUp || plan.cluster_fused);
+    EXPECT_GE(last.grid_x, plan.tiling[kUp].tiles());
+    EXPECT_GE(plan.cluster_fused ? last.cluster : launches.launch[0].grid_x,
+              plan.tiling[kDown].tiles());
+    for (const gemv::Launch& launch : std::span(launches.launch).first(launches.count)) {
       EXPECT_GT(launch.grid_x, 0);
       if (launch.cluster > 1) {
         EXPECT_GT(device.clusters.at(floor_log2(launch.cluster)), 0);
         EXPECT_EQ(launch.grid_x % launch.cluster, 0);
       }
       if (!launch.cooperative) continue;
-      EXPECT_TRUE(schedule == Schedule::kFused && device.cooperative);
+      EXPECT_TRUE(schedule == Schedule::kCooperative && device.cooperative);
       EXPECT_LE(plan.grid_z * plan.grid_y * launch.grid_x,
                 device.sms * resident_blocks(device, plan));
     }
   }
+}
+
+void expect_sound(int64_t cols, const GemmTiling& tiling, const Device& device) {
+  EXPECT_TRUE(device.has_tensor_cores());
+  EXPECT_LE(tiling.shared_bytes, device.shared_per_block);
+  EXPECT_GT(device.usable_sms(tiling.cluster_log2), 0);
+  EXPECT_GE(int64_t{tiling.split_cols} << tiling.split_k_log2, cols);
+  EXPECT_GE(tiling.share_rows << tiling.cluster_log2, tiling.tile_rows);
+  EXPECT_LE(tiling.tile_rows, kGemmThreads);
+  EXPECT_EQ(tiling.tile_rows % 8, 0);
+}
+
+template <class Family>
+const typename Family::Plan* plan_if(const AnyPlan& plan) {
+  const auto* own = std::get_if<PlanOf<Family>>(&plan);
+  return own == nullptr ? nullptr : &own->plan;
 }
 
 TEST(Planner, EveryPlanCoversItsProblemAndFitsItsDevice) {
@@ -100,58 +126,100 @@ TEST(Planner, EveryPlanCoversItsProblemAndFitsItsDevice) {
     Draw draw{std::mt19937(seed)};
     const Device device = draw_device(draw);
     const Shape shape = draw_shape(draw);
-    const Plan plan = make_plan(shape, device);
-    if (plan.family == Family::kLibrary) {
-      EXPECT_FALSE(shape.indexed) << plan.reason;
-      continue;
-    }
-    expect_launches_fit(shape, plan, device);
-    if (plan.family == Family::kSmallBatch) continue;
-    expect_sound_tiling(shape, plan, kDown);
-    expect_sound_tiling(shape, plan, kUp);
-    EXPECT_TRUE(plan.family != Family::kTensorCore || device.has_tensor_cores());
-    EXPECT_LE(plan.grid_y, 65535);
+    const AnyPlan plan = make_plan(shape, device);
+    EXPECT_FALSE(shape.indexed && std::holds_alternative<HandOver>(plan));
     // O(k x vectors), whatever n and m are.
-    EXPECT_LE(plan.scratch_bytes, shape.batch * shape.vectors * (shape.k + 7) * 128 * 8);
+    EXPECT_LE(workspace_bytes(plan), shape.batch * shape.vectors * (shape.k + 7) * 128 * 8);
+    if (const auto* own = plan_if<gemv::Family>(plan)) expect_sound(shape, *own, device);
+    if (const auto* own = plan_if<small_batch::Family>(plan)) {
+      EXPECT_LE(own->shared_bytes, device.shared_per_block);
+    }
+    if (const auto* own = plan_if<layer::Family>(plan)) {
+      expect_sound(shape.m, own->down, device);
+      expect_sound(shape.m, own->base, device);
+      EXPECT_LE(own->shared_bytes, device.shared_per_block);
+    }
+    if (const auto* own = plan_if<many_rows::Family>(plan)) {
+      expect_sound(shape.m, own->tiling[kDown], device);
+      expect_sound(shape.k, own->tiling[kUp], device);
+    }
   }
 }
 
-TEST(Planner, PicksTheFamilyByVectorsAndType) {
-  const auto family = [](int64_t vectors, DType type, const Device& device = kH100) {
-    return make_plan(shape_of(dense_problem(4096, 409, 4096, vectors, type)), device).family;
+std::string kernel_for(const Problem& problem, const Device& device = kH100) {
+  const Shape shape = shape_of(problem);
+  const std::string text = explain(shape, make_plan(shape, device), {device});
+  const size_t start = text.find(' ') + 1;
+  return text.substr(start, text.find('\n') - start);
+}
+
+TEST(Planner, PicksTheKernelByVectorsAndType) {
+  const auto kernel = [](int64_t vectors, DType type, const Device& device = kH100) {
+    return kernel_for(dense_problem(4096, 409, 4096, vectors, type), device);
   };
-  Device turing = kH100;
-  turing.target = 75;
-  turing.clusters = {};
-  EXPECT_EQ(family(1, DType::kFloat64), Family::kShuffle);
-  EXPECT_EQ(family(2, DType::kBFloat16), Family::kTensorCore);
-  EXPECT_EQ(family(16, DType::kFloat16), Family::kTensorCore);
-  EXPECT_EQ(family(4, DType::kFloat16, turing), Family::kRegisterTile);
-  EXPECT_EQ(family(4, DType::kFloat32), Family::kRegisterTile);
-  EXPECT_EQ(family(4096, DType::kBFloat16), Family::kLibrary);
-  EXPECT_EQ(family(0, DType::kFloat32), Family::kLibrary);
+  EXPECT_EQ(kernel(1, DType::kFloat64), "warp-shuffle");
+  EXPECT_EQ(kernel(2, DType::kBFloat16), "tensor-core");
+  EXPECT_EQ(kernel(16, DType::kFloat16), "tensor-core");
+  EXPECT_EQ(kernel(17, DType::kFloat16), "many-rows");
+  EXPECT_EQ(kernel(4, DType::kFloat16, kT4), "register-tile");
+  EXPECT_EQ(kernel(4, DType::kFloat32), "register-tile");
+  EXPECT_EQ(kernel(4096, DType::kBFloat16), "aten");
+  EXPECT_EQ(kernel(0, DType::kFloat32), "aten");
+}
+
+TEST(Planner, ThinRanksNeverGoToCublasAndALayerOnlyPast64Rows) {
+  EXPECT_EQ(kernel_for(dense_problem(4096, 64, 4096, 100000, DType::kBFloat16)), "many-rows");
+  Problem problem = dense_problem(4096, 16, 4096, 64, DType::kBFloat16);
+  problem.weight = {&aligned, 4096, 1, {}, DType::kBFloat16};
+  EXPECT_EQ(kernel_for(problem), "layer");
+  EXPECT_EQ(kernel_for(problem, kT4), "aten");
+  problem.vectors = 65;
+  EXPECT_EQ(kernel_for(problem), "aten");
+}
+
+TEST(Planner, ExpectsNoDeviceToBeatItsOwnBandwidth) {
+  const Shape shape = shape_of(dense_problem(5000, 1000, 4000, 1, DType::kFloat32));
+  for (const Device& device : {kH100, kT4}) {
+    const gemv::Plan plan = gemv::Family::plan(shape, device).value();
+    const double at_peak = device.microseconds_to_move(36e6);
+    EXPECT_GT(kernel_microseconds(shape, device, plan), at_peak);
+    EXPECT_LT(kernel_microseconds(shape, device, plan), 1.5 * at_peak);
+  }
 }
 
 TEST(Planner, SmallProductsLeaveMostOfTheDeviceFree) {
   const Shape shape = shape_of(dense_problem(256, 8, 256, 1, DType::kFloat32));
-  const Launches launches = launches_of(shape, make_plan(shape, kH100), kH100, Schedule::kFused);
-  EXPECT_LE(launches.launch[0].grid_x, kH100.sms / 2);
+  const gemv::Plan plan = gemv::Family::plan(shape, kH100).value();
+  EXPECT_LE(launches_of(shape, plan, kH100, Schedule::kCooperative).launch[0].grid_x,
+            kH100.sms / 2);
 }
 
 TEST(Planner, SmallFactorsTakeOneLaunchWhereThereAreClusters) {
   const Shape shape = shape_of(dense_problem(1024, 8, 1024, 1, DType::kBFloat16));
-  const Plan plan = make_plan(shape, kH100);
-  EXPECT_EQ(launches_of(shape, plan, kH100, Schedule::kChained).count, 1);
-  EXPECT_EQ(plan.scratch_bytes, 0);
+  const gemv::Plan plan = gemv::Family::plan(shape, kH100).value();
+  EXPECT_EQ(launches_of(shape, plan, kH100, Schedule::kPdl).count, 1);
+  EXPECT_EQ(plan.workspace_bytes, 0);
   Device without = kH100;
   without.clusters = {};
-  EXPECT_FALSE(make_plan(shape, without).has_clusters());
+  EXPECT_FALSE(gemv::Family::plan(shape, without).value().has_clusters());
 }
 
-TEST(Planner, DescribesAHandOver) {
+TEST(Planner, ExplainsAHandOver) {
   const Shape shape = shape_of(dense_problem(8, 0, 8, 1, DType::kFloat32));
-  EXPECT_EQ(describe(shape, make_plan(shape, kH100), {}),
+  EXPECT_EQ(explain(shape, make_plan(shape, kH100), {kH100}),
             "kernel: aten\nproblem: n=8 k=0 m=8 vectors=1 batch=1\nreason: a size is 0");
+}
+
+// A plan that is made again would not keep the mark.
+TEST(PlanCache, KeepsEveryNumberOfRowsOfSeveralLayers) {
+  const auto for_each_plan = [](auto visit) {
+    for (int i = 0; i < 4 * 1024; ++i) {
+      const Problem problem = dense_problem(1024 << i % 4, 16, 4096, 1 + i / 4, DType::kBFloat16);
+      visit(const_cast<AnyPlan&>(cached_plan(shape_of(problem), kH100)));
+    }
+  };
+  for_each_plan([](AnyPlan& plan) { plan = HandOver{}; });
+  for_each_plan([](AnyPlan& plan) { ASSERT_TRUE(std::holds_alternative<HandOver>(plan)); });
 }
 
 }  // namespace

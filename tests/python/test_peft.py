@@ -7,7 +7,7 @@ import pickle
 import lowrank
 import pytest
 import torch
-from lowrank import _peft_batches, _peft_layers
+from lowrank.peft import _batches, _layers
 from peft import LoraConfig, PeftModel, get_peft_model
 from peft.utils.hotswap import hotswap_adapter, prepare_model_for_compiled_hotswap
 from safetensors.torch import load_file
@@ -79,7 +79,7 @@ class Twins:
 def calls(request, monkeypatch):
     """Whether each of our products had an index. The extension and the Python must agree."""
     seen = []
-    lora_forward = _peft_layers.extension.lora_forward
+    lora_forward = _layers.extension.lora_forward
 
     def record_python(*args, **kwargs):
         seen.append(kwargs["index"] is not None)
@@ -93,8 +93,8 @@ def calls(request, monkeypatch):
             )
         return result
 
-    monkeypatch.setattr(_peft_layers, "linear", record_python)
-    monkeypatch.setattr(_peft_layers.extension, "lora_forward", record_extension)
+    monkeypatch.setattr(_layers, "linear", record_python)
+    monkeypatch.setattr(_layers.extension, "lora_forward", record_extension)
     return seen
 
 
@@ -263,7 +263,7 @@ def test_compiled_model(device):
     twins.add_adapters()
     twins.ours = torch.compile(twins.ours, backend=backend, fullgraph=True)
     twins.assert_same_logits(use_cache=False)
-    assert graphs[0].count("ops.lowrank.linear(") == 14
+    assert graphs[0].count("ops.lowrank.layer_linear(") == 14
 
 
 def test_the_extension_takes_only_the_usual_call(device):
@@ -272,7 +272,7 @@ def test_the_extension_takes_only_the_usual_call(device):
     x = torch.randn(3, 32, device=device)
 
     def call():
-        return _peft_layers.extension.lora_forward(layer, x, ["absent", "default"], None)
+        return _layers.extension.lora_forward(layer, x, ["absent", "default"], None)
 
     assert_near(call(), reference(x), 1e-5)
     with torch.autocast(device):
@@ -309,7 +309,7 @@ def test_a_mixed_batch_under_a_cuda_graph():
         layer(x, adapter_names=NAMES)
         with torch.cuda.graph(graph):
             y = layer(x, adapter_names=NAMES)
-        _peft_batches._cached_index.cache_clear()
+        _batches._cached_index.cache_clear()
         x.normal_()
         graph.replay()
         assert_near(y, reference(x, adapter_names=NAMES), 1e-5)

@@ -163,7 +163,7 @@ class TileGemm {
   }
 
  private:
-  static constexpr bool kSplit = !std::is_same_v<F, X>;
+  static constexpr bool kSplit = sizeof(F) == 4 || sizeof(X) == 4;
   using Mma = std::conditional_t<kSplit, BFloat16, F>;
 
   LOWRANK_DEVICE int col_of(int number) const { return number << tiling_.stage_cols_log2; }

@@ -24,9 +24,8 @@ def runs_our_kernel(A: Tensor, B: Tensor, v: Tensor) -> bool:
         )
         return torch.empty_strided(sizes, strides, dtype=tensor.dtype, device="meta")
 
-    return not extension.explain(stand_in(A), stand_in(B), stand_in(v), v.device).startswith(
-        "kernel: aten"
-    )
+    plan = extension.matmul_explain(*map(stand_in, (A, B, v)), None, None, None, v.device)
+    return not plan.startswith("kernel: aten")
 
 
 def compile_graph(

@@ -53,6 +53,7 @@ class _Match:
     rows: bool  # (x @ B.T) @ A.T, not A @ (B @ x).
     scale: Any = 1.0
     add: Node | None = None
+    base: _Product | None = None  # If `add` is only F.linear of the same x.
 
 
 def _value(node: Any) -> Any:
@@ -162,6 +163,18 @@ def _absorb_scale_and_add(match: _Match) -> None:
             match.add = add
 
 
+def _absorb_base(match: _Match) -> None:
+    base = _product(match.add)
+    if base is None or match.add is None or not match.rows or base.left is not match.x:
+        return
+    weight, bias = _value(base.right), _value(base.bias)
+    fits_bias = base.bias is None or (
+        match.up.bias is None and bias is not None and _same_sizes(bias.shape, weight.shape[:1])
+    )
+    if weight.dim() == 2 and fits_bias and _may_join(match.add, match.nodes[-1]):
+        match.base = base
+
+
 def _operands(match: _Match) -> tuple[Tensor, Tensor, Tensor]:
     """The values of A, B and v as matmul would get them, after any autocast."""
     x = _value(match.x)
@@ -179,19 +192,27 @@ def _operands(match: _Match) -> tuple[Tensor, Tensor, Tensor]:
 def _replace(graph: torch.fx.Graph, match: _Match) -> None:
     last = match.nodes[-1]
     with graph.inserting_before(last):
+
+        def weight_of(product: _Product) -> Node:
+            return product.right if product.transposed else graph.call_method("t", (product.right,))
+
         if match.rows:
-            A, B = (
-                p.right if p.transposed else graph.call_method("t", (p.right,))
-                for p in (match.up, match.down)
-            )
+            A, B = weight_of(match.up), weight_of(match.down)
         else:
             A, B = match.up.left, match.down.left
         if match.rows or len(match.nodes) > 2:
             number, scales = (
                 (1.0, match.scale) if isinstance(match.scale, Node) else (float(match.scale), None)
             )
-            arguments = (match.x, A, B, match.up.bias, number, scales, match.add, None)
-            fused = graph.call_function(torch.ops.lowrank.linear.default, arguments)
+            if match.base is None:
+                arguments = (match.x, A, B, match.up.bias, number, scales, match.add, None)
+                fused = graph.call_function(torch.ops.lowrank.linear.default, arguments)
+            else:
+                bias = match.base.bias or match.up.bias
+                fused = graph.call_function(
+                    torch.ops.lowrank.layer_linear.default,
+                    (weight_of(match.base), match.x, A, B, bias, number, scales, None, None),
+                )
         else:
             fused = graph.call_function(
                 torch.ops.lowrank.matmul.default, (A, B, match.x, None, None, None)
@@ -200,10 +221,12 @@ def _replace(graph: torch.fx.Graph, match: _Match) -> None:
     last.replace_all_uses_with(fused)
     for node in reversed(match.nodes):
         graph.erase_node(node)
+    if match.base is not None and match.add is not None:
+        graph.erase_node(match.add)
 
 
 def rewrite_products(module: GraphModule, wanted: Callable[[Tensor, Tensor, Tensor], bool]) -> None:
-    """Replaces each product for which ``wanted(A, B, v)``, with a following scale and add."""
+    """Replaces each product for which ``wanted(A, B, v)``, with its scale, add and base layer."""
     for node in list(module.graph.nodes):
         match = None if node._erased else _match(node)
         if match is None:
@@ -218,5 +241,6 @@ def rewrite_products(module: GraphModule, wanted: Callable[[Tensor, Tensor, Tens
         # For one vector, a column and a row are the same.
         if match.rows or _value(match.x).dim() == 1:
             _absorb_scale_and_add(match)
+            _absorb_base(match)
         _replace(module.graph, match)
     module.recompile()

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn.modules import module as torch_module
 from torch.overrides import _get_current_function_mode_stack
+from transformers.pytorch_utils import Conv1D
 
 from .._extension import extension
 from .._functional import linear
@@ -32,7 +33,7 @@ def _unpatched(kind: type) -> Any:
     return forward if getattr(forward, "__globals__", {}).get("__name__") == kind.__module__ else None
 
 
-_LINEAR, _DROPOUT, _IDENTITY, _PEFT = map(_unpatched, (nn.Linear, nn.Dropout, nn.Identity, Linear))
+_LINEAR, _CONV1D, _DROPOUT, _IDENTITY, _PEFT = map(_unpatched, (nn.Linear, Conv1D, nn.Dropout, nn.Identity, Linear))
 
 
 def _is_plain_call(x: Any) -> bool:
@@ -40,6 +41,7 @@ def _is_plain_call(x: Any) -> bool:
     if (
         F.linear is not torch._C._nn.linear
         or nn.Linear.forward is not _LINEAR
+        or Conv1D.forward is not _CONV1D
         or nn.Dropout.forward is not _DROPOUT
         or nn.Identity.forward is not _IDENTITY
         or Linear.forward is not _PEFT

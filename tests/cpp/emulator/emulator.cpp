@@ -17,6 +17,9 @@
 #include <utility>
 #include <vector>
 
+#include "../stale_memory.h"
+#include "lowrank/runtime/query.h"
+
 namespace emulator {
 namespace {
 
@@ -57,6 +60,7 @@ struct Gate {
   size_t members = 0;
   size_t arrived = 0;
   uint32_t generation = 0;
+  std::array<int, 2> votes{};  // Of the even and the odd generations.
 };
 
 struct Warp {
@@ -64,10 +68,10 @@ struct Warp {
   std::array<Lanes, 2> lanes{};
 };
 
-struct Mailbox {
-  uint32_t deliveries = 0;
+struct Mbarrier {
   int64_t due = 0;  // Bytes.
   bool expecting = false;
+  bool complete = false;
 };
 
 struct Block;
@@ -80,26 +84,32 @@ struct Cluster {
 struct Block {
   Block(const cudaLaunchConfig_t& config, Cluster* cluster)
       : shared(config.dynamicSmemBytes),
-        teams(config.blockDim.y, {config.blockDim.x}),
-        warps(config.blockDim.y, std::vector<Warp>(config.blockDim.x / 32)),
+        warps(config.blockDim.x * config.blockDim.y / 32),
         cluster(cluster) {}
+
   Fenced shared;
-  std::vector<Gate> teams;
-  std::vector<std::vector<Warp>> warps;
-  std::map<ptrdiff_t, Mailbox> mailboxes;
+  std::array<Gate, 16> barriers{};
+  std::vector<Warp> warps;
+  std::map<ptrdiff_t, Mbarrier> mbarriers;
   Cluster* cluster;
 };
 
-using Copies = std::vector<std::pair<void*, const void*>>;
+struct Copy {
+  void* to;
+  const void* from;
+  int bytes;
+};
 
 struct Thread {
   Position position;
   Block* block = nullptr;
+  Warp* warp = nullptr;
   jmp_buf resume{};
   bool started = false;
   bool done = false;
-  Copies open;
-  std::vector<Copies> committed;
+  std::array<uint32_t, 3> arrived_in{};  // By scope: the generation of its last arrival.
+  std::vector<Copy> open;
+  std::vector<std::vector<Copy>> committed;
 };
 
 // The blocks that are resident together: a cluster, or a cooperative grid.
@@ -159,109 +169,128 @@ void run(Wave& running) {
     if (unfinished && running.progress == before) fail("deadlock");
   }
   for (const Block& block : running.blocks) {
-    for (const auto& [offset, mailbox] : block.mailboxes) {
-      if (mailbox.due != 0) fail("a block ended without its mail");
+    for (const auto& [offset, mbarrier] : block.mbarriers) {
+      if (mbarrier.due != 0) fail("a block ended before all that it was sent had come");
     }
   }
   wave = nullptr;
 }
 
-Warp& own_warp() {
-  return current->block->warps[current->position.team][current->position.thread / 32];
-}
-
-Mailbox& mailbox_of(Block& block, const uint64_t* address) {
-  const auto found = block.mailboxes.find(reinterpret_cast<const char*>(address) - shared_memory());
-  if (found == block.mailboxes.end()) fail("the mailbox is not open");
+Mbarrier& mbarrier_of(Block& block, const uint64_t* address) {
+  const auto found = block.mbarriers.find(reinterpret_cast<const char*>(address) - shared_memory());
+  if (found == block.mbarriers.end()) fail("the mbarrier is not initialized");
   return found->second;
 }
 
-void count(Mailbox& mailbox, int64_t bytes) {
+void count(Mbarrier& mbarrier, int64_t bytes) {
   ++wave->progress;
-  mailbox.due += bytes;
-  if (!mailbox.expecting || mailbox.due != 0) return;
-  mailbox.expecting = false;
-  ++mailbox.deliveries;
+  mbarrier.due += bytes;
+  mbarrier.complete = mbarrier.expecting && mbarrier.due == 0;
 }
 
 Gate& gate_of(Scope scope) {
-  if (scope == Scope::kWarp) return own_warp().gate;
-  if (scope == Scope::kTeam) return current->block->teams[current->position.team];
+  if (scope == Scope::kWarp) return current->warp->gate;
   if (scope == Scope::kCluster) return current->block->cluster->gate;
   if (!wave->cooperative) fail("the launch does not allow this barrier");
   return wave->gate;
 }
 
+void arrive_at(Gate& gate) {
+  ++wave->progress;
+  if (++gate.arrived < gate.members) return;
+  gate.arrived = 0;
+  gate.votes[++gate.generation % 2] = 0;
+}
+
 }  // namespace
 
 const Position& position() { return current->position; }
+
 char* shared_memory() { return current->block->shared.data(); }
 
-uint32_t arrive(Scope scope) {
-  Gate& gate = gate_of(scope);
-  const uint32_t token = gate.generation;
-  ++wave->progress;
-  if (++gate.arrived == gate.members) {
-    gate.arrived = 0;
-    ++gate.generation;
-  }
-  return token;
+void arrive(Scope scope) {
+  current->arrived_in[static_cast<size_t>(scope)] = gate_of(scope).generation;
+  arrive_at(gate_of(scope));
 }
 
-void wait(Scope scope, uint32_t token) {
-  while (gate_of(scope).generation == token) yield();
+void wait(Scope scope) {
+  while (gate_of(scope).generation == current->arrived_in[static_cast<size_t>(scope)]) yield();
 }
 
-void open_mailbox(uint64_t* mailbox) {
-  current->block->mailboxes[reinterpret_cast<char*>(mailbox) - shared_memory()] = {};
+void bar_arrive(uint32_t barrier, uint32_t threads, int vote) {
+  Gate& gate = current->block->barriers.at(barrier);
+  if (gate.arrived > 0 && gate.members != threads) fail("threads disagree on a barrier's size");
+  gate.members = threads;
+  gate.votes[gate.generation % 2] += vote;
+  arrive_at(gate);
 }
 
-void expect_delivery(uint64_t* mailbox, uint32_t bytes) {
-  Mailbox& own = mailbox_of(*current->block, mailbox);
+int bar_sync(uint32_t barrier, uint32_t threads, int vote) {
+  const Gate& gate = current->block->barriers.at(barrier);
+  const uint32_t generation = gate.generation;
+  bar_arrive(barrier, threads, vote);
+  while (gate.generation == generation) yield();
+  return gate.votes[generation % 2];
+}
+
+void mbarrier_init(uint64_t* mbarrier) {
+  current->block->mbarriers[reinterpret_cast<char*>(mbarrier) - shared_memory()] = {};
+}
+
+void mbarrier_expect_tx(uint64_t* mbarrier, uint32_t bytes) {
+  Mbarrier& own = mbarrier_of(*current->block, mbarrier);
   own.expecting = true;
   count(own, bytes);
 }
 
-void await_delivery(uint64_t* mailbox, uint32_t number) {
-  while (mailbox_of(*current->block, mailbox).deliveries % 2 == number % 2) yield();
+void mbarrier_wait(uint64_t* mbarrier) {
+  while (!mbarrier_of(*current->block, mbarrier).complete) yield();
 }
 
-void send(uint32_t rank, void* shared, const void* value, int bytes, uint64_t* mailbox) {
-  if (reinterpret_cast<uintptr_t>(shared) % bytes != 0) fail("misaligned send");
-  Block& block = *current->block->cluster->blocks.at(rank);
-  std::memcpy(block.shared.data() + (static_cast<char*>(shared) - shared_memory()), value, bytes);
-  count(mailbox_of(block, mailbox), -bytes);
+void st_async(uint32_t block, void* shared, const void* value, int bytes, uint64_t* mbarrier) {
+  require_aligned(shared, bytes);
+  Block& other = *current->block->cluster->blocks.at(block);
+  std::memcpy(other.shared.data() + (static_cast<char*>(shared) - shared_memory()), value, bytes);
+  count(mbarrier_of(other, mbarrier), -bytes);
 }
 
 const Lanes& exchange(const std::array<uint64_t, 4>& mine) {
-  Warp& warp = own_warp();
-  Lanes& lanes = warp.lanes[warp.gate.generation % 2];
-  lanes[current->position.thread % 32] = mine;
-  wait(Scope::kWarp, arrive(Scope::kWarp));
+  Lanes& lanes = current->warp->lanes[current->warp->gate.generation % 2];
+  lanes[current->position.x % 32] = mine;
+  arrive(Scope::kWarp);
+  wait(Scope::kWarp);
   return lanes;
 }
 
-void require_aligned(const void* pointer) {
-  if (reinterpret_cast<uintptr_t>(pointer) % 16 != 0) fail("misaligned address");
+void require_aligned(const void* pointer, int bytes) {
+  if (reinterpret_cast<uintptr_t>(pointer) % bytes != 0) fail("misaligned address");
 }
 
-void start_copy(void* to, const void* from) {
+void start_copy(void* to, const void* from, int bytes) {
   require_aligned(to);
   require_aligned(from);
   std::memset(to, 0xff, 16);
-  current->open.emplace_back(to, from);
+  current->open.push_back({to, from, bytes});
 }
 
-void commit_copies() { current->committed.push_back(std::exchange(current->open, {})); }
+void cp_async_commit() { current->committed.push_back(std::exchange(current->open, {})); }
 
-void await_copies(int pending) {
+void wait_for_copies(int pending) {
   while (std::ssize(current->committed) > pending) {
-    for (const auto& [to, from] : current->committed.front()) std::memcpy(to, from, 16);
+    for (const auto& [to, from, bytes] : current->committed.front()) {
+      std::memset(to, 0, 16);
+      std::memcpy(to, from, bytes);
+    }
     current->committed.erase(current->committed.begin());
   }
 }
 
 }  // namespace emulator
+
+const void* lowrank::empty_kernel_handle() { return nullptr; }
+
+// Every block here starts with NaN in its shared memory.
+void lowrank::testing::fill_shared_memory_with_nan(const Device& /*device*/) {}
 
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
 cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* function,
@@ -291,7 +320,7 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* fu
       const dim3 size = config->blockDim;
       for (unsigned thread = 0; thread < size.x * size.y; ++thread, ++own.gate.members) {
         running.threads.push_back(
-            {{thread % size.x, thread / size.x, i % cluster, where, grid}, &block});
+            {{thread % size.x, thread / size.x, i % cluster, where, grid, size.x * size.y}, &block, &block.warps[thread / 32]});
       }
     }
     run(running);
@@ -304,7 +333,9 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int /*d
       {cudaDevAttrMultiProcessorCount, emulator::kSms},
       {cudaDevAttrMaxSharedMemoryPerMultiprocessor, emulator::kSharedPerSm},
       {cudaDevAttrMaxSharedMemoryPerBlockOptin, emulator::kSharedPerSm - 1024},
-      {cudaDevAttrCooperativeLaunch, 1}};
+      {cudaDevAttrMemoryClockRate, 2'000'000},
+{cudaDevAttrGlobalMemoryBusWidth, 256},
+{cudaDevAttrCooperativeLaunch, 1}};
   *value = facts.at(attribute);
   return cudaSuccess;
 }
@@ -348,5 +379,13 @@ cudaError_t cudaFuncSetAttribute(const void* /*function*/, cudaFuncAttribute /*a
   return cudaSuccess;
 }
 
+cudaError_t cudaSetDevice(int /*device*/) { return cudaSuccess; }
+
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* /*mode*/) {
+  return cudaSuccess;
+}
+
 cudaError_t cudaGetLastError() { return cudaSuccess; }
+
+const char* cudaGetErrorString(cudaError_t /*error*/) { return "the emulator refused a launch"; }
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)

@@ -12,40 +12,45 @@ namespace emulator {
 using Entry = void (*)(void** parameters);
 
 struct Position {
-  uint32_t thread = 0;
-  uint32_t team = 0;
-  uint32_t rank = 0;  // Of the block, in its cluster.
+  uint32_t x = 0;  // Of the thread, in its block.
+  uint32_t y = 0;
+  uint32_t block_in_cluster = 0;
   dim3 block;
   dim3 grid;
+  uint32_t block_threads = 0;
 };
 
 // What each lane of a warp passes to an exchange.
 using Lanes = std::array<std::array<uint64_t, 4>, 32>;
 
-enum class Scope : uint8_t { kWarp, kTeam, kCluster, kGrid };
+enum class Scope : uint8_t { kWarp, kCluster, kGrid };
 
 const Position& position();
 char* shared_memory();
 
-// A barrier in two halves. wait() takes what arrive() returned.
-uint32_t arrive(Scope scope);
-void wait(Scope scope, uint32_t token);
+// A barrier in two halves.
+void arrive(Scope scope);
+void wait(Scope scope);
+
+// A block's named barriers. bar_sync() returns the sum of the votes.
+void bar_arrive(uint32_t barrier, uint32_t threads, int vote = 0);
+int bar_sync(uint32_t barrier, uint32_t threads, int vote = 0);
 
 const Lanes& exchange(const std::array<uint64_t, 4>& mine);
 
-// A copy lands as late as its wait allows.
-void start_copy(void* to, const void* from);
-void commit_copies();
-void await_copies(int pending);
+// A copy lands as late as its wait allows. Zeros follow its bytes, up to a chunk.
+void start_copy(void* to, const void* from, int bytes);
+void cp_async_commit();
+void wait_for_copies(int pending);
 
-// The mailboxes of ptx.cuh. It stops the program to send to one that is not open, or to end a block
-// that has not received all that it is sent.
-void open_mailbox(uint64_t* mailbox);
-void expect_delivery(uint64_t* mailbox, uint32_t bytes);
-void await_delivery(uint64_t* mailbox, uint32_t number);
-void send(uint32_t rank, void* shared, const void* value, int bytes, uint64_t* mailbox);
+// It stops the program to write to an mbarrier that is not initialized, or to end a block that has
+// not received all that it is sent.
+void mbarrier_init(uint64_t* mbarrier);
+void mbarrier_expect_tx(uint64_t* mbarrier, uint32_t bytes);
+void mbarrier_wait(uint64_t* mbarrier);
+void st_async(uint32_t block, void* shared, const void* value, int bytes, uint64_t* mbarrier);
 
-// Stops the program unless an address is a multiple of 16.
-void require_aligned(const void* pointer);
+// Stops the program unless an address is a multiple of that many bytes.
+void require_aligned(const void* pointer, int bytes = 16);
 
 }  // namespace emulator

@@ -17,9 +17,16 @@ bool has_aligned_rows(const Layout& layout) {
   return layout.contiguous && layout.aligned && !layout.column_major;
 }
 
+bool can_compute(const Shape& shape, const Device& device) {
+  return shape.has_weight && shape.suits_gemm(device) && shape.vectors <= kMaxTileVectors &&
+         shape.k <= kMostRank && shape.m > 0 && !shape.long_list &&
+         has_aligned_rows(shape.weight) && has_aligned_rows(shape.x);
+}
+
 }  // namespace
 
 std::optional<Plan> plan_of(const Shape& shape, const Device& device, const Config& config) {
+  if (!can_compute(shape, device) || config.base.tile_vectors < shape.vectors) return std::nullopt;
   const int size = size_of(shape.vector_type);
   const auto down =
       make_gemm_tiling(config.down, shape.m, size_of(shape.factor_type), size, device);
@@ -56,11 +63,7 @@ Config default_config(const Shape& shape, const Device& device) {
 }
 
 std::optional<Plan> Family::plan(const Shape& shape, const Device& device) {
-  if (!shape.has_weight || !shape.suits_gemm(device) || shape.vectors > kMaxTileVectors ||
-      shape.k > kMostRank || shape.m == 0 || shape.long_list || !has_aligned_rows(shape.weight) ||
-      !has_aligned_rows(shape.x)) {
-    return std::nullopt;
-  }
+  if (!can_compute(shape, device)) return std::nullopt;
   return plan_of(shape, device, default_config(shape, device));
 }
 

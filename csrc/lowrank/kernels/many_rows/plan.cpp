@@ -20,6 +20,7 @@ int find_instance(Step step, const Shape& shape, int64_t vectors) {
 }  // namespace
 
 std::optional<Plan> plan_of(const Shape& shape, const Device& device, const Config& config) {
+  if (!shape.suits_gemm(device) || shape.has_weight) return std::nullopt;
   const bool sorted = config.grouping == Grouping::kSorted;
   Plan plan;
   plan.sort_instance = find_instance(Step::kSort, shape, shape.vectors);

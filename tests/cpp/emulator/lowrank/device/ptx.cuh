@@ -1,4 +1,4 @@
-// Stands in for csrc/lowrank/kernels/ptx.cuh and for CUDA's built-ins, when the kernels are
+// Stands in for csrc/lowrank/device/ptx.cuh and for CUDA's built-ins, when the kernels are
 // compiled as plain C++. The fragment layouts are those of the PTX manual.
 #pragma once
 
@@ -39,18 +39,36 @@ inline uint32_t __double2hiint(double value) { return std::bit_cast<uint64_t>(va
 inline uint32_t __funnelshift_lc(uint32_t low, uint32_t high, uint32_t shift) {
   return (uint64_t{high} << 32 | low) << min(shift, 32U) >> 32;
 }
+inline uint32_t __funnelshift_r(uint32_t low, uint32_t high, uint32_t shift) {
+  return (uint64_t{high} << 32 | low) >> shift % 32;
+}
 inline uint64_t __umul64hi(uint64_t a, uint64_t b) { return static_cast<__uint128_t>(a) * b >> 64; }
 inline uint32_t __umulhi(uint32_t a, uint32_t b) { return uint64_t{a} * b >> 32; }
 inline int __clz(int value) { return std::countl_zero(static_cast<uint32_t>(value)); }
 inline int __popc(uint32_t value) { return std::popcount(value); }
-inline void __syncthreads() {
-  emulator::wait(emulator::Scope::kTeam, emulator::arrive(emulator::Scope::kTeam));
+inline int __syncthreads_count(bool vote) {
+  return emulator::bar_sync(0, emulator::position().block_threads, vote ? 1 : 0);
+}
+inline void __syncthreads() { __syncthreads_count(false); }
+
+template <class T>
+T __shfl_sync(unsigned, T value, int lane) {
+  const auto& lanes = emulator::exchange({std::bit_cast<uint64_t>(static_cast<double>(value))});
+  return static_cast<T>(std::bit_cast<double>(lanes[lane % 32][0]));
 }
 
 template <class T>
-T __shfl_xor_sync(unsigned, T value, int bit) {
-  const auto& lanes = emulator::exchange({std::bit_cast<uint64_t>(double{value})});
-  return static_cast<T>(std::bit_cast<double>(lanes[emulator::position().thread % 32 ^ bit][0]));
+T __shfl_xor_sync(unsigned mask, T value, int bit) {
+  return __shfl_sync(mask, value, emulator::position().x % 32 ^ bit);
+}
+
+inline unsigned __match_any_sync(unsigned, int key) {
+  const auto& lanes = emulator::exchange({static_cast<uint64_t>(key)});
+  unsigned same = 0;
+  for (int lane = 0; lane < 32; ++lane) {
+    if (lanes[lane][0] == static_cast<uint64_t>(key)) same |= 1U << lane;
+  }
+  return same;
 }
 
 inline unsigned __ballot_sync(unsigned, bool vote) {
@@ -62,10 +80,12 @@ inline unsigned __ballot_sync(unsigned, bool vote) {
 
 namespace ptx {
 
-using emulator::await_delivery;
+using emulator::bar_arrive;
+using emulator::bar_sync;
 using emulator::cp_async_commit;
-using emulator::expect_delivery;
-using emulator::open_mailbox;
+using emulator::mbarrier_expect_tx;
+using emulator::mbarrier_init;
+using emulator::mbarrier_wait;
 using emulator::shared_memory;
 
 inline constexpr bool kHasTensorCores = true;
@@ -92,12 +112,15 @@ T opaque(T value) {
   return value;
 }
 
-inline uint32_t thread_number() { return emulator::position().thread; }
+inline uint32_t thread_number() { return emulator::position().x; }
+inline uint32_t uniform_thread_y() { return emulator::position().y; }
 
-inline uint32_t team_number() { return emulator::position().sync; }
-template <int kThreads>
-void sync_team(uint32_t /*barrier*/) {
-  __syncthreads();
+template <int kBytes>
+auto ld_relaxed_scalar(const void* pointer) {
+  emulator::require_aligned(pointer, kBytes);
+  std::array<char, kBytes> bits;
+  std::memcpy(bits.data(), pointer, kBytes);
+  return bits;
 }
 
 inline uint4 ld_streaming(const void* pointer) {
@@ -111,29 +134,38 @@ inline uint4 ld_relaxed(const void* pointer) { return ld_streaming(pointer); }
 inline void prefetch_bulk_l2(const void* pointer, uint32_t bytes) {
   ld_streaming(static_cast<const char*>(pointer) + bytes - 16);
 }
-inline void cp_async(void* shared, const void* global) { emulator::start_copy(shared, global); }
+inline void prefetch_l2(const void* pointer) { (void)*static_cast<const volatile char*>(pointer); }
+
+inline void cp_async(void* shared, const void* global) { emulator::start_copy(shared, global, 16); }
+inline void cp_async_cg(void* shared, const void* global, int bytes) {
+  emulator::start_copy(shared, global, bytes);
+}
+
 template <int kPending>
 void cp_async_wait() {
-  emulator::cp_async_wait(kPending);
+  emulator::wait_for_copies(kPending);
 }
+
 inline void griddepcontrol_wait() {}
 inline void griddepcontrol_launch_dependents() {}
 
-using GridToken = uint32_t;
-inline GridToken grid_arrive() {
-  __syncthreads();
-  return emulator::arrive(emulator::Scope::kGrid);
-}
-inline void grid_wait(GridToken token) { emulator::wait(emulator::Scope::kGrid, token); }
+inline uint32_t cluster_ctarank() { return emulator::position().block_in_cluster; }
+inline void cluster_arrive_relaxed() { emulator::arrive(emulator::Scope::kCluster); }
+inline void cluster_wait() { emulator::wait(emulator::Scope::kCluster); }
 
-inline uint32_t cluster_ctarank() { return emulator::position().rank; }
-inline void sync_cluster() {
-  emulator::wait(emulator::Scope::kCluster, emulator::arrive(emulator::Scope::kCluster));
-}
-inline void meet_cluster() { sync_cluster(); }
 template <int kBytes>
-void send(uint32_t rank, void* shared, const void* value, uint64_t* mailbox) {
-  emulator::send(rank, shared, value, kBytes, mailbox);
+void st_async(uint32_t block, void* shared, const void* value, uint64_t* mbarrier) {
+  emulator::st_async(block, shared, value, kBytes, mbarrier);
+}
+
+inline uint4 ldmatrix(const void* shared) {
+  const auto [low, high] = std::bit_cast<std::array<uint64_t, 2>>(ld_cached(shared));
+  const auto& rows = emulator::exchange({low, high});
+  const uint32_t lane = thread_number() % 32;
+  const auto of = [&](int matrix) {
+    return static_cast<uint32_t>(rows[matrix * 8 + lane / 4][lane % 4 / 2] >> lane % 2 * 32);
+  };
+  return {of(0), of(1), of(2), of(3)};
 }
 
 struct Tf32 {};
@@ -143,24 +175,24 @@ void mma(float (&sum)[4], uint4 a, uint32_t b0, uint32_t b1) {
   constexpr int kPerRegister = std::is_same_v<T, Tf32> ? 1 : 2;
   const auto join = [](uint64_t low, uint64_t high) { return low | high << 32; };
   const auto& lanes = emulator::exchange({join(a.x, a.y), join(a.z, a.w), join(b0, b1)});
-  const auto value = [&](uint32_t lane, int reg, int cols) -> float {
+  const auto value = [&](uint32_t lane, int reg, int col) -> float {
     const auto bits =
-        static_cast<uint32_t>(lanes[lane * 4 + cols / kPerRegister % 4][reg / 2] >> reg % 2 * 32);
+        static_cast<uint32_t>(lanes[lane * 4 + col / kPerRegister % 4][reg / 2] >> reg % 2 * 32);
     if constexpr (kPerRegister == 1) {
       return __uint_as_float(bits & 0xffffe000U);
     } else {
       T element;
-      const auto half = static_cast<uint16_t>(bits >> cols % 2 * 16);
+      const auto half = static_cast<uint16_t>(bits >> col % 2 * 16);
       std::memcpy(static_cast<void*>(&element), &half, sizeof half);
       return element;
     }
   };
   const uint32_t lane = thread_number() % 32;
   for (int i = 0; i < 4; ++i) {
-    for (int cols = 0; cols < 8 * kPerRegister; ++cols) {
-      const int far = cols / (4 * kPerRegister);
+    for (int col = 0; col < 8 * kPerRegister; ++col) {
+      const int far = col / (4 * kPerRegister);
       sum[i] +=
-          value(lane / 4, far * 2 + i / 2, cols) * value(lane % 4 * 2 + i % 2, 4 + far, cols);
+          value(lane / 4, far * 2 + i / 2, col) * value(lane % 4 * 2 + i % 2, 4 + far, col);
     }
   }
 }

@@ -1,0 +1,86 @@
+"""Prints seeded random problems of a kernel family for lowrank_tune."""
+
+import argparse
+import math
+import random
+from typing import NamedTuple
+
+FLOAT32, BFLOAT16, FLOAT64 = 0, 1, 3
+X_IN_ROWS = 4
+
+
+class Spec(NamedTuple):
+    """As in text.h."""
+
+    n: int
+    k: int
+    m: int
+    vectors: int
+    factor_type: int = BFLOAT16
+    vector_type: int = BFLOAT16
+    layout: int = X_IN_ROWS
+    pairs: int = 0
+    repeat: int = 1
+    weight: int = 0
+    add: int = 0
+
+
+class Draw(random.Random):
+    def size(self, least: int, most: int, multiple: int = 1) -> int:
+        value = round(math.exp(self.uniform(math.log(least), math.log(most))))
+        return -(-value // multiple) * multiple
+
+    def width(self) -> int:
+        """Of a layer of a language model."""
+        return self.size(700, 15000, self.choice([64, 512, 1024]))
+
+    def gemv(self) -> Spec:
+        if self.random() < 0.4:
+            k = self.choice([2 ** self.randint(3, 11), self.size(8, 2048, 8), self.size(200, 2048)])
+            types = self.choice([(BFLOAT16, BFLOAT16)] * 3 + [(FLOAT32, FLOAT32), (FLOAT32, BFLOAT16)])
+            vectors, layout = self.choice([1, self.size(2, 16)]), self.choice([4, 4, 4, 7, 0])
+            return Spec(self.width(), k, self.width(), vectors, *types, layout)
+        if self.random() < 0.1:
+            vectors, factors = self.size(1, 32), self.choice([FLOAT32, BFLOAT16])
+            k, pairs = self.size(8, 64, 8), self.size(1, vectors)
+            return Spec(self.width(), k, self.width(), vectors, factors, pairs=pairs)
+        multiple = self.choice([8, 8, 8, 1, 1])
+        least, most = self.choice([8, 8, 1000, 2000]), self.choice([30000, 30000, 12000, 200000])
+        n, m = self.size(least, most, multiple), self.size(least, most, multiple)
+        k = self.size(self.choice([1, 8, 16]), max(16, min(2048, n, m, 2**25 // (n + m))), multiple)
+        dtype = self.choice([FLOAT32] * 3 + [BFLOAT16] * 4 + [FLOAT64])
+        vectors = self.choice([1, 1, self.size(2, 16), self.size(2, 16 if dtype == BFLOAT16 else 300)])
+        layout = self.choice([0, 0, 1, 2, 3]) | self.choice([0, X_IN_ROWS])
+        return Spec(n, k, m, vectors, dtype, dtype, layout)
+
+    def layer(self) -> Spec:
+        vectors = self.choice([1, self.size(2, 16), self.size(2, 16), self.size(17, 64)])
+        pairs = self.choice([0, 0, self.size(1, min(vectors, 16))])
+        k, factors = self.choice([8, 16, 16, 32, 64]), self.choice([FLOAT32, BFLOAT16])
+        return Spec(self.width(), k, self.width(), vectors, factors, pairs=pairs, weight=1)
+
+    def many_rows(self) -> Spec:
+        n, m = self.width(), self.width()
+        if self.random() < 0.3:
+            k = self.size(72, min(n, m, 2500), self.choice([1, 8]))
+            return Spec(n, k, m, self.size(17, 128))
+        vectors = self.size(17, 10000)
+        pairs = self.choice([0, self.size(2, 32)])
+        repeat = self.choice([1, 1, max(1, vectors // max(1, pairs))])
+        k, factors = self.choice([8, 16, 16, 32, 64]), self.choice([FLOAT32, BFLOAT16])
+        return Spec(n, k, m, vectors, factors, pairs=pairs, repeat=repeat, add=self.randint(0, 1))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("family", choices=["gemv", "layer", "many_rows"])
+    parser.add_argument("--count", type=int, default=400)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    draw = getattr(Draw(options.seed), options.family)
+    for _ in range(options.count):
+        print(options.family, *draw())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,157 @@
+#include "tune/search.h"
+
+#include <iomanip>
+#include <random>
+
+#include "lowrank/kernels/gemv/cost.h"
+
+namespace lowrank::tune {
+namespace {
+
+constexpr double kNever = gemv::Estimate{}.microseconds;
+
+// Times each config once.
+template <class Family>
+class Timings {
+ public:
+  Timings(Stopwatch& stopwatch, const Spec& spec)
+      : shape(spec.shape()), device(stopwatch.device()), stopwatch_(stopwatch) {}
+
+  double operator()(const auto& config) {
+    const std::optional<typename Family::Plan> plan = plan_of(shape, device, config);
+    if (!plan) return kNever;
+    const auto [entry, fresh] = seen_.try_emplace(text_of(config));
+    if (!fresh) return entry->second;
+    entry->second = stopwatch_.microseconds(PlanOf<Family>{*plan});
+    std::cout << "config " << entry->first << std::fixed << std::setprecision(2) << entry->second
+              << '\n';
+    return entry->second;
+  }
+
+  const Shape shape;
+  const Device& device;
+
+ private:
+  Stopwatch& stopwatch_;
+  std::map<std::string, double> seen_;
+};
+
+// What the cost model thinks far worse than the best is not timed, but for a few configs at random,
+// which show a fit what is slow.
+void search_gemv(Timings<gemv::Family> time) {
+  using namespace gemv;
+  constexpr double kMostRatio = 1.25;
+  const std::optional<Config> planned = best_config(time.shape, time.device);
+  if (!planned) return;
+  double best = time(*planned);
+  const auto time_if_below = [&](const Config& config, double most) {
+    const std::optional<Plan> plan = plan_of(time.shape, time.device, config);
+    return plan && kernel_microseconds(time.shape, time.device, *plan) < most ? time(config)
+                                                                              : kNever;
+  };
+  std::mt19937 random(time.shape.n + time.shape.m);
+  for (const Candidates& candidates : candidates_for(time.shape, time.device)) {
+    Estimate start = best_estimate(time.shape, time.device, candidates);
+    for (int i = 0; i < 8; ++i) {
+      const std::vector<TileConfig>& tiles = candidates.tiles[i % 2];
+      Config other = start.config;
+      other.tile[i % 2] = tiles[random() % tiles.size()];
+      time_if_below(other, 4 * best);
+    }
+    const double most = kMostRatio * std::exchange(start.microseconds, time(start.config));
+    if (start.microseconds > kMostRatio * best) continue;
+    const auto cost = [&](const Config& config) { return time_if_below(config, most); };
+    best = std::min(best, descend(candidates, descend(candidates, start, cost), cost).microseconds);
+  }
+}
+
+// The configs that are one step from this one, for a matrix of so many rows.
+std::vector<GemmConfig> neighbours(const GemmConfig& own, int64_t rows, const Device& device) {
+  std::vector<GemmConfig> all;
+  const auto add = [&](int64_t tile_rows, int tile_vectors, int stage_cols, int split, int cluster) {
+    if (tile_rows < 1 || tile_rows > 256 || tile_vectors < 16 || tile_vectors > kMaxTileVectors ||
+        stage_cols < 32 || stage_cols > 256 || split < 1 || split > 32 || cluster < 1 ||
+        cluster > std::min(split, 8)) {
+      return;
+    }
+    all.push_back({static_cast<int>(round_up<int64_t>(std::min(tile_rows, rows), 8)), tile_vectors,
+                   stage_cols, split, cluster});
+  };
+  const auto [height, vectors, cols, split, cluster] = own;
+  for (const int halves : {2, 1, 4}) {
+    const auto times = [&](int value) { return value * halves / 2; };
+    add(height, times(vectors), cols, split, cluster);
+    add(height, vectors, times(cols), split, cluster);
+    add(times(height), vectors, cols, split, cluster);
+    add(times(height), vectors, cols * 2 / halves, split, cluster);
+    for (const int together : {1, cluster, times(split)}) {
+      add(height, vectors, cols, times(split), together);
+      add(times(height), vectors, cols, times(split), together);
+      add(height, times(vectors), cols, times(split), together);
+    }
+    for (const int per_sm : {1, 2}) {
+      const int blocks = per_sm * device.usable_sms(floor_log2(std::clamp(times(split), 1, 8)));
+      const int64_t even = ceil_div<int64_t>(rows * times(split), std::max(1, blocks));
+      add(even, vectors, cols, times(split), times(split));
+    }
+  }
+  return all;
+}
+
+// Moves to the quickest of what others(best) lists, for as long as that gains.
+template <class Config>
+void climb(auto& time, Config best, auto others) {
+  for (double before = kNever; time(best) < 0.995 * before;) {
+    before = time(best);
+    for (const Phase phase : {kDown, kUp}) {
+      for (const Config& other : others(best, phase)) {
+        if (time(other) < time(best)) best = other;
+      }
+    }
+  }
+}
+
+void search_layer(Timings<layer::Family> time) {
+  using layer::Config;
+  climb(time, layer::default_config(time.shape, time.device), [&](Config own, Phase phase) {
+    std::vector<Config> all;
+    for (const int bytes : {0, 256, 512, 1024, 2048}) all.push_back({own.down, own.base, bytes});
+    GemmConfig& gemm = phase == kDown ? own.down : own.base;
+    for (const GemmConfig& other : neighbours(gemm, time.shape.rows(phase), time.device)) {
+      if (other.tile_vectors != gemm.tile_vectors) continue;
+      gemm = other;
+      all.push_back(own);
+    }
+    return all;
+  });
+}
+
+void search_many_rows(Timings<many_rows::Family> time) {
+  using many_rows::Config;
+  climb(time, many_rows::default_config(time.shape, time.device), [&](Config own, Phase phase) {
+    std::vector<Config> all;
+    if (own.grouping != Grouping::kRuns) {
+      all = {{Grouping::kSearch, own.gemm}, {Grouping::kSorted, own.gemm}};
+    }
+    for (const GemmConfig& other :
+         neighbours(own.gemm[phase], time.shape.rows(phase), time.device)) {
+      own.gemm[phase] = other;
+      if (own.grouping == Grouping::kSorted) own.gemm[1 - phase].tile_vectors = other.tile_vectors;
+      all.push_back(own);
+    }
+    return all;
+  });
+}
+
+}  // namespace
+
+void search(Stopwatch& stopwatch, const Spec& spec, const std::string& family) {
+  stopwatch.set_up(spec);
+  std::cout << family << ' ' << text_of(spec) << stopwatch.floor_microseconds() << '\n';
+  if (family == "gemv") return search_gemv({stopwatch, spec});
+  if (family == "layer") return search_layer({stopwatch, spec});
+  if (family == "many_rows") return search_many_rows({stopwatch, spec});
+  throw std::invalid_argument("expected gemv, layer or many_rows, but got " + family);
+}
+
+}  // namespace lowrank::tune

@@ -1,0 +1,96 @@
+// Problems, configs and devices as the numbers on a line of timings.
+#pragma once
+
+#include <algorithm>
+#include <iostream>
+
+#include "lowrank/dispatch/plan.h"
+#include "lowrank/kernels/gemv/candidates.h"
+
+namespace lowrank::tune {
+
+struct Spec {
+  int64_t n = 0, k = 0, m = 0, vectors = 0;
+  int factor_type = 0, vector_type = 0;  // As DType counts them.
+  int layout = 0;                        // Its bits make B, A and X column-major.
+  int pairs = 0;                         // That an index chooses among.
+  int repeat = 1;                        // The vectors that share an entry of the index.
+  bool weight = false;
+  bool add = false;
+
+  // Lays the operands out from `base`, and moves it past them.
+  Problem place(char*& base, const void* index) const {
+    const auto matrix = [&](int64_t rows, int64_t cols, int type, bool column_major, int count) {
+      const Matrix result{base,
+                          column_major ? 1 : cols,
+                          column_major ? rows : 1,
+                          {0, count > 0 ? rows * cols : 0},
+                          static_cast<DType>(type)};
+      base += round_up<int64_t>(rows * cols * std::max(1, count) * size_of(result.type), 512);
+      return result;
+    };
+    Problem problem{n, k, m, vectors};
+    problem.factor = {matrix(k, m, factor_type, (layout & 1) != 0, pairs),
+                      matrix(n, k, factor_type, (layout & 2) != 0, pairs)};
+    problem.x = matrix(m, vectors, vector_type, (layout & 4) != 0, 0);
+    problem.y = matrix(n, vectors, vector_type, (layout & 4) != 0, 0);
+    if (add) problem.add = matrix(n, vectors, vector_type, (layout & 4) != 0, 0);
+    if (weight) problem.weight = matrix(n, m, vector_type, false, 0);
+    if (pairs > 0) problem.index = {index, 1, repeat, pairs};
+    return problem;
+  }
+
+  Shape shape() const {
+    // Only the alignment of an address counts.
+    char* base = reinterpret_cast<char*>(uintptr_t{4096});
+    return shape_of(place(base, this));
+  }
+};
+
+// Calls visit() with all fields, in their order on a line.
+void fields(Spec& s, auto visit) {
+  visit(s.n, s.k, s.m, s.vectors, s.factor_type, s.vector_type, s.layout, s.pairs, s.repeat,
+        s.weight, s.add);
+}
+
+void fields(Device& d, auto visit) {
+  visit(d.sms, d.shared_per_sm, d.shared_per_block, d.arch, d.gigabytes_per_second, d.cooperative);
+  for (int& count : d.clusters) visit(count);
+}
+
+void fields(gemv::Config& c, auto visit) {
+  visit(c.tile_vectors, c.cluster_fused);
+  for (gemv::TileConfig& tile : c.tile) visit(tile.rows, tile.splits, tile.cluster_split);
+}
+
+void fields(GemmConfig& c, auto visit) {
+  visit(c.tile_rows, c.tile_vectors, c.stage_cols, c.split_k, c.cluster);
+}
+
+void fields(layer::Config& c, auto visit) {
+  fields(c.down, visit);
+  fields(c.base, visit);
+  visit(c.prefetch_bytes);
+}
+
+void fields(many_rows::Config& c, auto visit) {
+  int grouping = static_cast<int>(c.grouping);
+  visit(grouping);
+  c.grouping = static_cast<Grouping>(grouping);
+  for (GemmConfig& gemm : c.gemm) fields(gemm, visit);
+}
+
+template <class T>
+T read(std::istream& in) {
+  T value;
+  fields(value, [&](auto&... field) { (in >> ... >> field); });
+  return value;
+}
+
+std::string text_of(auto value) {
+  std::string text;
+  fields(value, [&](auto... field) { ((text += std::to_string(field) + ' '), ...); });
+  return text;
+}
+
+}  // namespace lowrank::tune

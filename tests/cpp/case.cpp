@@ -1,0 +1,207 @@
+#include "case.h"
+
+#include <gtest/gtest.h>
+
+#include "stale_memory.h"
+
+namespace lowrank::testing {
+
+Case::Case(Draw& draw, const Sizes& sizes) : draw_(draw), sizes_(sizes), tidy_(draw.one_in(2)) {
+  type_ = sizes.half ? draw.half_type() : draw.type();
+  factor_type_ = is_half(type_) && sizes.batch == 1 && draw.one_in(3) ? DType::kFloat32 : type_;
+  problem_ = {.k = sizes.k, .m = sizes.m, .vectors = sizes.vectors, .batch = {1, sizes.batch}};
+  const int count = sizes.pairs == Pairs::kNone ? sizes.batch : draw.size(sizes.weight ? 32 : 40);
+  draw_factors(count);
+  if (sizes.pairs != Pairs::kNone) draw_index(count);
+  if (sizes.weight) {
+    const int padding = round_up(sizes.m, 8) - sizes.m + 8 * draw.between(0, 1);
+    weight_ = filled(type_, 1, problem_.n, sizes.m, Arrangement{.padding = padding});
+    x_ = filled(type_, 1, sizes.m, sizes.vectors, Arrangement{true, 1, padding});
+  } else {
+    x_ = filled(type_, sizes.batch, sizes.m, sizes.vectors);
+  }
+  problem_.x = x_.view();
+  problem_.weight = weight_.view();
+  draw_terms();
+  y_layout_ = arrangement();
+  saves_ = !sizes.weight && sizes.slices == 0 && draw.one_in(3);
+  renew_outputs();
+}
+
+std::vector<char> Case::run(const AnyPlan& plan, const Device& device, Schedule schedule) {
+  renew_outputs();
+  const std::vector<char> nan(workspace_bytes(plan), '\xff');
+  const auto workspace = upload(nan.data(), nan.size());
+  fill_shared_memory_with_nan(device);
+  launch(problem_, shape(), plan, {device, schedule, nullptr, workspace.get()});
+  y_.fetch();
+  if (saves_) saved_.fetch();
+  return y_.bytes();
+}
+
+void Case::verify() const {
+  ASSERT_TRUE(y_.surroundings_intact());
+  for (int i = 0; i < sizes_.batch * sizes_.vectors && !::testing::Test::HasFailure(); ++i) {
+    verify_vector(i / sizes_.vectors, i % sizes_.vectors);
+  }
+}
+
+Arrangement Case::arrangement() {
+  if (tidy_) return {draw_.one_in(2)};
+  return {draw_.one_in(2), draw_.one_in(16) ? 2 : 1, draw_.one_in(2) ? draw_.between(1, 8) : 0,
+          draw_.one_in(2) ? draw_.between(1, 7) : 0};
+}
+
+DeviceMatrix Case::filled(DType type, int64_t batch, int64_t rows, int64_t cols,
+                          std::optional<Arrangement> how) {
+  DeviceMatrix matrix(type, batch, rows, cols, how.value_or(arrangement()));
+  matrix.randomize(draw_.random);
+  return matrix;
+}
+
+void Case::draw_factors(int count) {
+  const bool list = sizes_.pairs == Pairs::kList;
+  const bool alike = !draw_.one_in(5);
+  const auto b_layout = alike ? std::optional(arrangement()) : std::nullopt;
+  const auto a_layout = alike ? std::optional(arrangement()) : std::nullopt;
+  const int entries = list ? count : std::max(1, sizes_.slices);
+  const int largest = draw_.between(0, entries - 1);
+  for (int i = 0; i < entries; ++i) {
+    const bool is_hole = i != largest && draw_.one_in(4);
+    const int rank = is_hole                           ? 0
+                     : i == largest || draw_.one_in(2) ? sizes_.k
+                                                       : draw_.between(1, sizes_.k);
+    const int rows = list || i == 0 ? sizes_.n : draw_.size(sizes_.n);
+    // A hole's strides have nothing to do with the others'.
+    const Factors& own = factors_.emplace_back(Factors{
+        filled(factor_type_, list ? 1 : count, rows, rank, is_hole ? std::nullopt : a_layout),
+        filled(factor_type_, list ? 1 : count, rank, sizes_.m, is_hole ? std::nullopt : b_layout),
+        rows, rank});
+    const Matrix& a = own.a.view();
+    const Matrix& b = own.b.view();
+    if (i == 0) problem_.factor = {b, a};
+    if (i == 0 || !list) problem_.n += rows;
+    const Pair pair{{{{b.data, b.row_stride, b.col_stride}, {a.data, a.row_stride, a.col_stride}}},
+                    list ? 1 + i % 3 * 0.5 : 1,
+                    rank};
+    if (list) list_.push_back(pair);
+    if (sizes_.slices > 0) slices_.push_back({pair, {b.batch_stride[1], a.batch_stride[1]}, rows});
+  }
+  problem_.list = list_;
+  problem_.slices = slices_;
+}
+
+void Case::draw_index(int count) {
+  const int repeat = draw_.one_in(3) ? draw_.between(2, 80) : 1;
+  for (int i = 0; i < sizes_.vectors; i += repeat) {
+    index_.push_back(draw_.one_in(20) ? draw_.between(-2, 1) * count
+                                      : draw_.between(-1, count - 1));
+  }
+  index_memory_ = upload(index_.data(), index_.size() * sizeof(int64_t));
+  // The low halves are the same index in 32 bits.
+  const bool wide = draw_.one_in(2);
+  problem_.index = {index_memory_.get(), wide ? 1 : 2, repeat, count, wide};
+}
+
+void Case::draw_terms() {
+  const int64_t n = problem_.n;
+  const bool as_matmul = sizes_.pairs == Pairs::kNone && !sizes_.half;
+  if (draw_.one_in(3)) add_ = filled(type_, sizes_.batch, n, sizes_.vectors);
+  if (draw_.one_in(3)) bias_ = filled(draw_.one_in(2) ? type_ : factor_type_, 1, n, 1);
+  if (draw_.one_in(3)) problem_.scale = 0.75;
+  if (draw_.one_in(3)) {
+    scales_ = filled(draw_.type(), 1, std::max<int64_t>(1, problem_.index.pairs), 1);
+  }
+  if (as_matmul && draw_.one_in(3)) middle_ = filled(factor_type_, sizes_.batch, sizes_.k, 1);
+  if (as_matmul && n == sizes_.m) {
+    diagonal_ = filled(type_, sizes_.batch, n, 1);
+    problem_.shift = 0.5;
+  }
+  problem_.add = add_.view();
+  problem_.bias = bias_.view();
+  problem_.scales = scales_.view();
+  problem_.middle = middle_.view();
+  problem_.diagonal = diagonal_.view();
+}
+
+void Case::renew_outputs() {
+  y_ = DeviceMatrix(type_, sizes_.batch, problem_.n, sizes_.vectors, y_layout_);
+  problem_.y = y_.view();
+  if (!saves_) return;
+  saved_ =
+      DeviceMatrix(traits_of(factor_type_).saved, sizes_.batch, sizes_.k, sizes_.vectors, {true});
+  problem_.saved = saved_.view();
+}
+
+void Case::verify_vector(int problem, int vector) const {
+  const bool indexed = sizes_.pairs != Pairs::kNone;
+  const int64_t pair = indexed ? index_[vector / problem_.index.repeat] : problem;
+  if (indexed && (pair < -1 || pair >= problem_.index.pairs)) {
+    for (int row = 0; row < problem_.n; ++row) ASSERT_TRUE(std::isnan(y_.at(0, row, vector)));
+  } else if (!list_.empty()) {
+    verify_slice(problem, vector, pair, factors_[std::max<int64_t>(0, pair)], 0);
+  } else {
+    for (int top = 0; const Factors& own : factors_) {
+      verify_slice(problem, vector, pair, own, std::exchange(top, top + own.rows));
+    }
+  }
+}
+
+void Case::verify_slice(int problem, int vector, int64_t pair, const Factors& own, int top) const {
+  const int rank = pair < 0 ? 0 : own.rank;
+  const int64_t matrix = list_.empty() ? pair : 0;
+  double scale = problem_.scale * (!list_.empty() && pair >= 0 ? list_[pair].scale : 1);
+  if (scales_ && pair >= 0) scale *= scales_.at(0, index_.empty() ? 0 : pair);
+  // Two bfloat16 terms stand for a float32 factor beside half-precision vectors.
+  const double unit = factor_type_ != type_ ? 0x1p-18
+                                            : traits_of(traits_of(type_).accumulator).epsilon;
+
+  std::vector<double> t(sizes_.k);
+  std::vector<double> t_size(sizes_.k);
+  for (int i = 0; i < rank; ++i) {
+    for (int j = 0; j < sizes_.m; ++j) {
+      const double term = own.b.at(matrix, i, j) * x_.at(problem, j, vector) *
+                          (middle_ ? middle_.at(problem, i) : 1);
+      t[i] += term;
+      t_size[i] += std::abs(term);
+    }
+  }
+  for (int i = 0; saves_ && i < sizes_.k; ++i) {
+    ASSERT_NEAR(saved_.at(problem, i, vector), t[i],
+                8 * std::max(unit, traits_of(factor_type_).epsilon) * t_size[i]);
+  }
+
+  for (int row = top; row < top + own.rows; ++row) {
+    double sum = 0;
+    double sum_size = 0;   // Of all products: what the sums' rounding is relative to.
+    double last_size = 0;  // Of the last phase's: what half-precision rounding is relative to.
+    const auto take = [&](double term, double size) {
+      sum += term;
+      sum_size += std::abs(size);
+      last_size += std::abs(term);
+    };
+    for (int i = 0; i < rank; ++i) {
+      const double up = scale * own.a.at(matrix, row - top, i);
+      take(up * t[i], up * t_size[i]);
+    }
+    double base = 0;
+    double base_size = 0;
+    for (int j = 0; weight_ && j < sizes_.m; ++j) {
+      base += weight_.at(0, row, j) * x_.at(0, j, vector);
+      base_size += std::abs(weight_.at(0, row, j) * x_.at(0, j, vector));
+    }
+    take(base, base_size);
+    const double diagonal = diagonal_ ? diagonal_.at(problem, row) + problem_.shift : 0;
+    for (const double term :
+         {add_ ? add_.at(problem, row, vector) : 0, bias_ ? bias_.at(0, row) : 0,
+          diagonal_ ? diagonal * x_.at(problem, row, vector) : 0}) {
+      take(term, term);
+    }
+    const double least = type_ == DType::kFloat16 ? 0x1p-24 : 0;
+    ASSERT_NEAR(y_.at(problem, row, vector), sum,
+                8 * unit * sum_size + traits_of(type_).epsilon * last_size + least)
+        << "problem " << problem << ", row " << row << ", vector " << vector;
+  }
+}
+
+}  // namespace lowrank::testing

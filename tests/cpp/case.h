@@ -1,0 +1,72 @@
+// A problem with random layouts, types and epilogue, and its float64 reference.
+#pragma once
+
+#include <optional>
+
+#include "device_matrix.h"
+#include "draw.h"
+#include "lowrank/dispatch/plan.h"
+
+namespace lowrank::testing {
+
+enum class Pairs : uint8_t { kNone, kStack, kList };
+
+struct Sizes {
+  int n;  // Of the first slice, if there are slices.
+  int k;
+  int m;
+  int vectors = 1;
+  int batch = 1;
+  Pairs pairs = Pairs::kNone;
+  int slices = 0;
+  bool weight = false;  // Its rows and those of x are then aligned.
+  bool half = false;    // The vectors are in half precision.
+};
+
+class Case {
+ public:
+  Case(Draw& draw, const Sizes& sizes);
+
+  Shape shape() const { return shape_of(problem_); }
+
+  // With NaN in the outputs, the workspace and shared memory. Returns the bytes of the result.
+  std::vector<char> run(const AnyPlan& plan, const Device& device, Schedule schedule);
+
+  void verify() const;
+
+ private:
+  // One pair of a list, or the matrices of a batch or a stack.
+  struct Factors {
+    DeviceMatrix a;
+    DeviceMatrix b;
+    int rows;
+    int rank;
+  };
+
+  Arrangement arrangement();
+  DeviceMatrix filled(DType type, int64_t batch, int64_t rows, int64_t cols,
+                      std::optional<Arrangement> how = std::nullopt);
+  void draw_factors(int count);
+  void draw_index(int count);
+  void draw_terms();
+  void renew_outputs();
+  void verify_vector(int problem, int vector) const;
+  void verify_slice(int problem, int vector, int64_t pair, const Factors& own, int top) const;
+
+  Draw& draw_;
+  Sizes sizes_;
+  bool tidy_;
+  bool saves_ = false;
+  DType factor_type_;
+  DType type_;
+  Arrangement y_layout_;
+  Problem problem_;
+  std::vector<Factors> factors_;
+  DeviceMatrix x_, y_, weight_, add_, bias_, scales_, middle_, diagonal_, saved_;
+  std::vector<Pair> list_;
+  std::vector<Slice> slices_;
+  std::vector<int64_t> index_;
+  std::shared_ptr<void> index_memory_;
+};
+
+}  // namespace lowrank::testing

@@ -1,0 +1,65 @@
+// Plans that the planner would seldom choose, but that must be as right as its own.
+#pragma once
+
+#include "draw.h"
+#include "lowrank/dispatch/plan.h"
+#include "lowrank/kernels/gemv/candidates.h"
+
+namespace lowrank::testing {
+
+inline GemmConfig random_gemm(Draw& draw) {
+  const int split_log2 = draw.one_in(2) ? 0 : draw.between(1, 3);
+  return {.tile_rows = 8 * draw.between(1, draw.one_in(2) ? 8 : 32),
+          .tile_vectors = 16 << draw.between(0, 2),
+          .stage_cols = 32 << draw.between(0, 3),
+          .split_k = 1 << split_log2,
+          .cluster = 1 << (draw.one_in(2) ? split_log2 : draw.between(0, split_log2))};
+}
+
+inline std::optional<gemv::Plan> random_gemv_plan(Draw& draw, const Shape& shape,
+                                                  const Device& device) {
+  if (!shape.is_one_product()) return std::nullopt;
+  const std::vector<gemv::Candidates> all = gemv::candidates_for(shape, device);
+  if (all.empty()) return std::nullopt;
+  const gemv::Candidates& one = draw.one_of(all);
+  return gemv::plan_of(shape, device,
+                       {one.tile_vectors,
+                        one.cluster_fused,
+                        {draw.one_of(one.tiles[kDown]), draw.one_of(one.tiles[kUp])}});
+}
+
+inline std::optional<layer::Plan> random_layer_plan(Draw& draw, const Shape& shape,
+                                                    const Device& device) {
+  layer::Config config{random_gemm(draw), random_gemm(draw), 512 * draw.between(0, 2)};
+  config.down.tile_vectors = layer::kDownVectors;
+  return layer::plan_of(shape, device, config);
+}
+
+inline std::optional<many_rows::Plan> random_many_rows_plan(Draw& draw, const Shape& shape,
+                                                            const Device& device) {
+  const auto grouping = static_cast<Grouping>(shape.indexed ? draw.between(0, 2) : 0);
+  return many_rows::plan_of(shape, device, {grouping, {random_gemm(draw), random_gemm(draw)}});
+}
+
+// Of any family that can compute the shape.
+inline AnyPlan random_plan(Draw& draw, const Shape& shape, const Device& device) {
+  AnyPlan found = HandOver{};
+  const auto take = [&]<class Family>(Family, const auto& plan) {
+    if (plan) found = PlanOf<Family>{*plan};
+  };
+  for (int attempt = 0; attempt < 400 && std::holds_alternative<HandOver>(found); ++attempt) {
+    const int lot = draw.between(0, 39);
+    if (lot < 6) {
+      take(gemv::Family{}, random_gemv_plan(draw, shape, device));
+    } else if (lot < 20) {
+      take(layer::Family{}, random_layer_plan(draw, shape, device));
+    } else if (lot < 39) {
+      take(many_rows::Family{}, random_many_rows_plan(draw, shape, device));
+    } else {
+      take(generic::Family{}, generic::Family::plan(shape, device));
+    }
+  }
+  return found;
+}
+
+}  // namespace lowrank::testing

@@ -68,31 +68,35 @@ void search_gemv(Timings<gemv::Family> time) {
 // The configs that are one step from this one, for a matrix of so many rows.
 std::vector<GemmConfig> neighbours(const GemmConfig& own, int64_t rows, const Device& device) {
   std::vector<GemmConfig> all;
-  const auto add = [&](int64_t tile_rows, int tile_vectors, int stage_cols, int split, int cluster) {
-    if (tile_rows < 1 || tile_rows > 256 || tile_vectors < 16 || tile_vectors > kMaxTileVectors ||
-        stage_cols < 32 || stage_cols > 256 || split < 1 || split > 32 || cluster < 1 ||
-        cluster > std::min(split, 8)) {
+  const auto add = [&](int64_t tile_rows, int tile_vectors, int split, int cluster) {
+    if (tile_rows < 1 || tile_vectors < kOctet || tile_vectors > kMaxTileVectors || split < 1 ||
+        split > 32 || cluster < 1 || cluster > std::min(split, 8)) {
       return;
     }
-    all.push_back({static_cast<int>(round_up<int64_t>(std::min(tile_rows, rows), 8)), tile_vectors,
-                   stage_cols, split, cluster});
+    const auto height = static_cast<int>(round_up<int64_t>(std::min(tile_rows, rows), 8));
+    for (const int warp_rows : {own.warp_rows, height > kBand ? 2 * kBand : kBand}) {
+      all.push_back({height, tile_vectors, split, cluster, warp_rows, own.prefetch});
+    }
   };
-  const auto [height, vectors, cols, split, cluster] = own;
+  const auto [height, vectors, split, cluster, warp_rows, prefetch] = own;
+  all.push_back({height, vectors, split, cluster, 3 * kBand - warp_rows, prefetch});
+  for (const int ahead : {0, 1, 2, 4}) {
+    all.push_back({height, vectors, split, cluster, warp_rows, ahead});
+  }
   for (const int halves : {2, 1, 4}) {
     const auto times = [&](int value) { return value * halves / 2; };
-    add(height, times(vectors), cols, split, cluster);
-    add(height, vectors, times(cols), split, cluster);
-    add(times(height), vectors, cols, split, cluster);
-    add(times(height), vectors, cols * 2 / halves, split, cluster);
+    add(times(height), vectors, split, cluster);
+    add(height, times(vectors), split, cluster);
+    add(times(height), vectors * 2 / halves, split, cluster);
     for (const int together : {1, cluster, times(split)}) {
-      add(height, vectors, cols, times(split), together);
-      add(times(height), vectors, cols, times(split), together);
-      add(height, times(vectors), cols, times(split), together);
+      add(height, vectors, times(split), together);
+      add(times(height), vectors, times(split), together);
+      add(height, times(vectors), times(split), together);
     }
     for (const int per_sm : {1, 2}) {
       const int blocks = per_sm * device.usable_sms(floor_log2(std::clamp(times(split), 1, 8)));
       const int64_t even = ceil_div<int64_t>(rows * times(split), std::max(1, blocks));
-      add(even, vectors, cols, times(split), times(split));
+      add(even, vectors, times(split), times(split));
     }
   }
   return all;
@@ -118,7 +122,6 @@ void search_layer(Timings<layer::Family> time) {
     for (const int bytes : {0, 256, 512, 1024, 2048}) all.push_back({own.down, own.base, bytes});
     GemmConfig& gemm = phase == kDown ? own.down : own.base;
     for (const GemmConfig& other : neighbours(gemm, time.shape.rows(phase), time.device)) {
-      if (other.tile_vectors != gemm.tile_vectors) continue;
       gemm = other;
       all.push_back(own);
     }

@@ -64,7 +64,7 @@ void fields(gemv::Config& c, auto visit) {
 }
 
 void fields(GemmConfig& c, auto visit) {
-  visit(c.tile_rows, c.tile_vectors, c.stage_cols, c.split_k, c.cluster);
+  visit(c.tile_rows, c.tile_vectors, c.split_k, c.cluster, c.warp_rows, c.prefetch);
 }
 
 void fields(layer::Config& c, auto visit) {

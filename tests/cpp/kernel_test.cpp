@@ -35,7 +35,7 @@ Sizes indexed(Draw& d) {
 }
 
 Sizes many_rows(Draw& d) {
-  return {.n = d.size(400),
+  return {.n = d.size(700),
           .k = d.size(150),
           .m = d.size(700),
           .vectors = 16 + d.size(300),

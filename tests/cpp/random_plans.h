@@ -10,10 +10,11 @@ namespace lowrank::testing {
 inline GemmConfig random_gemm(Draw& draw) {
   const int split_log2 = draw.one_in(2) ? 0 : draw.between(1, 3);
   return {.tile_rows = 8 * draw.between(1, draw.one_in(2) ? 8 : 32),
-          .tile_vectors = 16 << draw.between(0, 2),
-          .stage_cols = 32 << draw.between(0, 3),
+          .tile_vectors = 8 << draw.between(0, 4),
           .split_k = 1 << split_log2,
-          .cluster = 1 << (draw.one_in(2) ? split_log2 : draw.between(0, split_log2))};
+          .cluster = 1 << (draw.one_in(2) ? split_log2 : draw.between(0, split_log2)),
+ .warp_rows = 16 << draw.between(0, 1),
+ .prefetch = draw.between(0, 2)};
 }
 
 inline std::optional<gemv::Plan> random_gemv_plan(Draw& draw, const Shape& shape,
@@ -31,14 +32,15 @@ inline std::optional<gemv::Plan> random_gemv_plan(Draw& draw, const Shape& shape
 inline std::optional<layer::Plan> random_layer_plan(Draw& draw, const Shape& shape,
                                                     const Device& device) {
   layer::Config config{random_gemm(draw), random_gemm(draw), 512 * draw.between(0, 2)};
-  config.down.tile_vectors = layer::kDownVectors;
   return layer::plan_of(shape, device, config);
 }
 
 inline std::optional<many_rows::Plan> random_many_rows_plan(Draw& draw, const Shape& shape,
                                                             const Device& device) {
   const auto grouping = static_cast<Grouping>(shape.indexed ? draw.between(0, 2) : 0);
-  return many_rows::plan_of(shape, device, {grouping, {random_gemm(draw), random_gemm(draw)}});
+  many_rows::Config config{grouping, {random_gemm(draw), random_gemm(draw)}};
+  if (shape.k <= many_rows::kMostThinRank) config.gemm[kUp].tile_rows *= 4;
+  return many_rows::plan_of(shape, device, config);
 }
 
 // Of any family that can compute the shape.

@@ -8,34 +8,42 @@
 namespace lowrank {
 
 // blockIdx.x counts the splits of K, then the tiles of a slice's ranks, and then the slices.
-template <class F, class X, int kOctets>
+struct RankTile {
+  int slice;
+  int top;
+
+  LOWRANK_DEVICE RankTile(const DownParams& params, const FactorTable& table) {
+    const int number = ptx::opaque(static_cast<int>(blockIdx.x)) >> params.tiling.split_k_log2;
+    slice = table.slices == 1 ? 0 : number / params.rank_tiles;
+    top = (number - slice * params.rank_tiles) * params.tiling.tile_rows;
+  }
+};
+
+template <class F, class X, WarpShape kWarp>
 LOWRANK_DEVICE void project_down(const DownParams& params, const FactorTable& table,
                                  const VectorTile& tile) {
   const GemmTiling& tiling = params.tiling;
-  const int number = ptx::opaque(static_cast<int>(blockIdx.x)) >> tiling.split_k_log2;
-  const int slice = table.slices == 1 ? 0 : number / params.rank_tiles;
-  const int top = (number - slice * params.rank_tiles) * tiling.tile_rows;
+  const auto [slice, top] = RankTile(params, table);
   const FoundFactor b = find_factor(table, slice, tile.pair, kDown);
   const int rows = min(tiling.tile_rows, b.rank - top);
   if (rows <= 0) return;
   open_cluster(tiling);
   const ColumnSplit split(tiling, params.cols);
-  TileGemm<F, X, kOctets> gemm(tiling, rows, tile.count, split.count);
-  gemm.run(
-      TileLoader<F>{b.data + times(top, b.row_bytes) + times(split.first, b.col_bytes), b.row_bytes,
-                    b.col_bytes, rows, split.count},
-      TileLoader<X>{
-          params.x + times(tile.first, params.vector_bytes) + times(split.first, params.col_bytes),
-          params.vector_bytes, params.col_bytes, tile.count, split.count, tile.listed});
+  TileGemm<F, X, kWarp> gemm(tiling, rows, tile.count, split.count);
+  const char* factor = b.data + times(top, b.row_bytes) + times(split.first, b.col_bytes);
+  const char* x =
+      params.x + times(tile.first, params.vector_bytes) + times(split.first, params.col_bytes);
+  gemm.run(AnyLoader<F>{{factor, b.row_bytes}, b.col_bytes},
+           AnyLoader<X>{{x, params.vector_bytes, tile.listed()}, params.col_bytes});
   const TileTotals totals = gemm.totals();
 
   // Zeros pad the rank, so that a reader may take whole fragments.
   const OutputMap<kRankMultiple> map(totals.rows);
   if (map.count <= 0) return;
-  const int partial =
-      (static_cast<int>(blockIdx.x) & ((1 << tiling.split_k_log2) - 1)) >> tiling.cluster_log2;
+  const RankTile again(params, table);  // Or it would hold registers all through the mainloop.
+  const int partial = block_in(tiling.split_k_log2) >> tiling.cluster_log2;
   float* to = params.t.data + times(partial, params.t.partial_stride) +
-              table.span[slice].first_rank + top + totals.first_row + map.row;
+              table.span[again.slice].first_rank + again.top + totals.first_row + map.row;
 #pragma unroll 1
   for (int slot = map.first_slot; slot < tile.count; slot += map.slot_step) {
     auto sums = totals.template at<kRankMultiple>(slot, map.row);

@@ -1,70 +1,20 @@
-// A tile of a factor's rows times up to 64 vectors, on the tensor cores of sm_80 and later. Both go
-// through shared memory by cp.async, several stages ahead of the arithmetic. The factor is mma's
-// 16-row operand, so a few vectors waste little.
+// A tile of a matrix's rows times a tile of vectors, on the tensor cores of sm_80 and later. Both go
+// from global memory straight to registers, so the warps of a block never wait for each other
+// before they add up their sums.
 #pragma once
 
-#include <concepts>
-
-#include "lowrank/device/tile_loader.cuh"
+#include "lowrank/core/gemm_tiling.h"
+#include "lowrank/device/row_loader.cuh"
+#include "lowrank/device/split.cuh"
 
 namespace lowrank {
 
-template <class Loader, class T>
-concept StageLoader = requires(const Loader loader, char* stage, StageLayout<T> layout) {
-  // Starts to bring the columns from that one on to a stage. cp_async_wait() waits for them.
-  loader.load(stage, layout, 0);
-};
-
 LOWRANK_DEVICE void gemm_barrier() { ptx::bar_sync(1, kGemmThreads); }
 
-// 16 rows of a step's columns, as mma takes them: as its first operand, or with kVectors as the
-// second operands of two octets. With kSplit each value is the sum of two bfloat16 terms, which
-// have float32's range and 16 bits of precision, and hold float16 exactly.
-template <class T, bool kSplit, bool kVectors>
-struct MmaOperand {
-  static constexpr bool kHasLow = kSplit && !std::is_same_v<T, BFloat16>;
-  uint4 high;
-  uint4 low;
-
-  // Rows after `last` repeat it.
-  LOWRANK_DEVICE MmaOperand(const char* stage, const StageLayout<T>& layout, int top, int last,
-                            int step, int lane) {
-    // The operand is four 8 x 8 matrices, each in the lower or upper rows and the left or right
-    // columns.
-    const auto row_of = [&](int matrix, int row) {
-      return min(top + row + 8 * (kVectors ? matrix / 2 : matrix % 2), last);
-    };
-    const auto eighth_of = [&](int matrix) {
-      return 2 * step + (kVectors ? matrix % 2 : matrix / 2);
-    };
-    float2 pairs[4];
-    if constexpr (sizeof(T) == 2) {
-      high = ptx::ldmatrix(stage + layout.offset(row_of(lane / 8, lane % 8), eighth_of(lane / 8)));
-      if constexpr (kHasLow) {
-        pairs[0] = widen_pair<T>(high.x), pairs[1] = widen_pair<T>(high.y);
-        pairs[2] = widen_pair<T>(high.z), pairs[3] = widen_pair<T>(high.w);
-      }
-    } else {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int offset = layout.offset(row_of(i, lane / 4), 2 * eighth_of(i) + lane % 4 / 2);
-        pairs[i] = *reinterpret_cast<const float2*>(stage + offset + lane % 2 * sizeof(float2));
-      }
-    }
-    if constexpr (kHasLow) {
-      split(pairs[0], high.x, low.x);
-      split(pairs[1], high.y, low.y);
-      split(pairs[2], high.z, low.z);
-      split(pairs[3], high.w, low.w);
-    }
-  }
-
-  static LOWRANK_DEVICE void split(float2 pair, uint32_t& first, uint32_t& second) {
-    first = narrow_pair<BFloat16>(pair.x, pair.y);
-    const float2 rounded = widen_pair<BFloat16>(first);
-    second = narrow_pair<BFloat16>(pair.x - rounded.x, pair.y - rounded.y);
-  }
-};
+// This block's place among so many neighbours along x.
+LOWRANK_DEVICE int block_in(int blocks_log2) {
+  return ptx::opaque(static_cast<int>(blockIdx.x)) & ((1 << blocks_log2) - 1);
+}
 
 // The finished sums of the rows that this block is to store.
 struct TileTotals {
@@ -96,8 +46,7 @@ struct RowShare {
   int count;
 
   LOWRANK_DEVICE RowShare(const GemmTiling& tiling, int rows)
-      : first((static_cast<int>(blockIdx.x) & ((1 << tiling.cluster_log2) - 1)) *
-              tiling.share_rows),
+      : first(block_in(tiling.cluster_log2) * tiling.share_rows),
         count(max(0, min(tiling.share_rows, rows - first))) {}
 };
 
@@ -108,45 +57,54 @@ LOWRANK_DEVICE void open_cluster(const GemmTiling& tiling) {
   ptx::cluster_arrive_relaxed();
 }
 
-// For the first kGemmThreads threads of a block.
-template <class F, class X, int kOctets>
+// For the first kGemmThreads threads of a block. A lane has up to kInFlight chunks on their way.
+template <class F, class X, WarpShape kWarp, int kInFlight = 12>
 class TileGemm {
  public:
   LOWRANK_DEVICE TileGemm(const GemmTiling& tiling, int rows, int vectors, int cols)
-      : tiling_(tiling),
-        rows_(rows),
-        vectors_(vectors),
-        cols_(cols),
-        top_((warp_id() & ((1 << tiling.row_warps_log2) - 1)) * kWarpRows),
-        part_(warp_id() >> tiling.row_warps_log2) {}
+      : tiling_(tiling), rows_(rows), vectors_(vectors), cols_(cols) {}
 
-  // Starts the factor's first stages, for a caller that must wait before it can read the vectors.
-  template <StageLoader<F> Factor>
-  LOWRANK_DEVICE void preload(const Factor& factor) {
+  template <PieceLoader Matrix, PieceLoader Vectors>
+  LOWRANK_DEVICE void run(const Matrix& matrix, const Vectors& x) {
+    const auto [top, first_slot, part] = place();
+    if (top >= rows_ || first_slot >= vectors_) return;
+    const int stride = kRoundCols << tiling_.col_warps_log2;
+    int col = part * kRoundCols;
+    if (matrix.is_aligned() && x.is_aligned()) {
+      const char* rows[kRows];
+      const char* vectors[kOctets];
+      const int own = col + fresh_thread_id() % 4 * kLaneCols;
+      find_rows(matrix, top, rows_, rows, own * sizeof(F));
+      find_rows(x, first_slot, vectors_, vectors, own * sizeof(X));
 #pragma unroll 1
-    for (int i = 0; i < kGemmStages - 1 && col_of(i) < cols_; ++i) {
-      factor.load(stage(i), StageLayout<F>(tiling_), col_of(i));
+      for (; col + kRoundCols <= cols_; col += stride) {
+#pragma unroll
+        for (int at = 0; at < kRoundCols; at += kSteps * kStepCols) {
+          Piece<F> row_pieces[kSteps][kRows];
+          Piece<X> vector_pieces[kSteps][kOctets];
+          load_steps(matrix, rows, at, row_pieces);
+          load_steps(x, vectors, at, vector_pieces);
+          if (at == 0) prefetch(rows, tiling_.prefetch * stride, cols_ - col);
+#pragma unroll
+          for (int step = 0; step < kSteps; ++step) multiply(row_pieces[step], vector_pieces[step]);
+        }
+        for (const char*& row : rows) row += stride * sizeof(F);
+        for (const char*& vector : vectors) vector += stride * sizeof(X);
+      }
     }
-    preloaded_ = true;
-  }
-
-  template <StageLoader<F> Factor, StageLoader<X> Vectors>
-  LOWRANK_DEVICE void run(const Factor& factor, const Vectors& x) {
 #pragma unroll 1
-    for (int i = 1 - kGemmStages; i < 0 || col_of(i) < cols_; ++i) {
-      if (i >= 0) {
-        ptx::cp_async_wait<kGemmStages - 2>();
-        gemm_barrier();
-      }
-      const int ahead = i + kGemmStages - 1;
-      if (col_of(ahead) < cols_) {
-        if (i >= 0 || !preloaded_)
-          factor.load(stage(ahead), StageLayout<F>(tiling_), col_of(ahead));
-        x.load(stage(ahead) + tiling_.x_offset, StageLayout<X>(tiling_), col_of(ahead));
-      }
-      ptx::cp_async_commit();
-      if (i >= 0 && is_active())
-        multiply(stage(i), min(1 << tiling_.stage_cols_log2, cols_ - col_of(i)));
+    for (; col < cols_; col += (col + kStepCols) % kRoundCols == 0 ? stride - kRoundCols + kStepCols : kStepCols) {
+      const WarpPlace own = place();
+      const int own_col = col + fresh_thread_id() % 4 * kLaneCols;
+      const char* rows[kRows];
+      Piece<F> row_pieces[kRows];
+      find_rows(matrix, own.top, rows_, rows);
+      matrix.template load_any<kRows>(rows, own_col, cols_, row_pieces);
+      const char* vectors[kOctets];
+      Piece<X> vector_pieces[kOctets];
+      find_rows(x, own.first_slot, vectors_, vectors);
+      x.template load_any<kOctets>(vectors, own_col, cols_, vector_pieces);
+      multiply(row_pieces, vector_pieces);
     }
   }
 
@@ -156,8 +114,18 @@ class TileGemm {
     const int pitch = tiling_.sums_pitch();
     const TileTotals own{sums, 1 << tiling_.col_warps_log2, tiling_.tile_vectors * pitch, pitch, 0,
                          rows_};
-    gemm_barrier();
-    if (is_active()) store_sums(sums + part_ * own.part_pitch, pitch);
+    const auto [top, first_slot, part] = place();
+    const int lane = fresh_thread_id() % kWarpSize;
+    const int row = top + lane / 4;
+    float* to = sums + part * own.part_pitch + (first_slot + lane % 4 * 2) * pitch + row;
+#pragma unroll
+    for (int octet = 0; octet < kOctets; ++octet, to += kOctet * pitch) {
+      if (first_slot + octet * kOctet >= vectors_) break;
+#pragma unroll
+      for (int i = 0; i < 2 * kRows; ++i) {
+        if (row + i / 2 * 8 < rows_) to[i % 2 * pitch + i / 2 * 8] = sum_[i / 4][octet][i % 4];
+      }
+    }
     gemm_barrier();
     return tiling_.cluster_log2 == 0 ? own : exchange(own);
   }
@@ -165,57 +133,77 @@ class TileGemm {
  private:
   static constexpr bool kSplit = sizeof(F) == 4 || sizeof(X) == 4;
   using Mma = std::conditional_t<kSplit, BFloat16, F>;
+  // What a lane reads. The loads of kSteps steps are issued together. A round is at least a cache line, so
+  // that its first step brings the second's columns to L2.
+  static constexpr int kRows = kWarp.rows / 8;
+  static constexpr int kOctets = kWarp.vectors / kOctet;
+  static constexpr int kStepChunks = kRows * Piece<F>::kChunks + kOctets * Piece<X>::kChunks;
+  static constexpr int kSteps = 1 << floor_log2(std::max(1, kInFlight / kStepChunks));
+  static constexpr int kRoundCols = std::max(2, kSteps) * kStepCols;
 
-  LOWRANK_DEVICE int col_of(int number) const { return number << tiling_.stage_cols_log2; }
-  LOWRANK_DEVICE char* stage(int number) const {
-    return shared_at<char>(kGemmHeaderBytes + (number & (kGemmStages - 1)) * tiling_.stage_bytes);
-  }
-  LOWRANK_DEVICE bool is_active() const {
-    return top_ < rows_ && part_ >> tiling_.col_warps_log2 == 0;
+  struct WarpPlace {
+    int top;
+    int first_slot;
+    int part;  // Of the columns.
+  };
+
+  LOWRANK_DEVICE WarpPlace place() const {
+    const int warp = fresh_thread_id() / kWarpSize;
+    const int rest = warp >> tiling_.row_warps_log2;
+    return {(warp & ((1 << tiling_.row_warps_log2) - 1)) * kWarp.rows,
+            (rest & ((1 << tiling_.vector_warps_log2) - 1)) * kWarp.vectors,
+            rest >> tiling_.vector_warps_log2};
   }
 
-  LOWRANK_DEVICE void multiply(const char* stage, int cols) {
-    using Band = MmaOperand<F, kSplit, false>;
-    using Octets = MmaOperand<X, kSplit, true>;
-    const StageLayout<F> f_layout(tiling_);
-    const StageLayout<X> x_layout(tiling_);
-    const int lane = fresh_thread_id() & (kWarpSize - 1);
-#pragma unroll 1
-    for (int step = part_; step * kStepCols < cols; step += 1 << tiling_.col_warps_log2) {
-      const Band bands[] = {Band(stage, f_layout, top_, rows_ - 1, step, lane),
-                            Band(stage, f_layout, top_ + 16, rows_ - 1, step, lane)};
-      const char* vectors = stage + tiling_.x_offset;
+  // A lane has one row of every 8. Rows past the last repeat it, and their sums are dropped.
+  template <class Loader, int kCount>
+  static LOWRANK_DEVICE void find_rows(const Loader& loader, int first, int end,
+                                       const char* (&rows)[kCount], size_t offset = 0) {
+    const int own = first + fresh_thread_id() % kWarpSize / 4;
 #pragma unroll
-      for (int octet = 0; octet < kOctets; octet += 2) {
-        if (octet > 0 && octet * kOctet >= vectors_) break;
-        const Octets x(vectors, x_layout, 0, 2 * kOctet - 1, step, lane);
-        vectors += x_layout.offset(2 * kOctet, 0);
-        const auto add = [&](uint4 Band::* term, uint4 both) {
+    for (int i = 0; i < kCount; ++i) rows[i] = loader.row_at(min(own + 8 * i, end - 1)) + offset;
+  }
+
+  template <class Loader, class T, int kCount>
+  static LOWRANK_DEVICE void load_steps(const Loader& loader, const char* const* rows, int col,
+                                        Piece<T> (&pieces)[kSteps][kCount]) {
 #pragma unroll
-          for (int i = 0; i < 2; ++i) {
-            ptx::mma<Mma>(sum_[i][octet], bands[i].*term, both.x, both.y);
-            ptx::mma<Mma>(sum_[i][octet + 1], bands[i].*term, both.z, both.w);
-          }
-        };
-        add(&Band::high, x.high);
-        if constexpr (Band::kHasLow) add(&Band::low, x.high);
-        if constexpr (Octets::kHasLow) add(&Band::high, x.low);
-      }
+    for (int i = 0; i < kCount * kSteps; ++i) {
+      pieces[i % kSteps][i / kSteps] =
+          loader.load_aligned(rows[i / kSteps], col + i % kSteps * kStepCols);
     }
   }
 
-  LOWRANK_DEVICE void store_sums(float* to, int pitch) const {
-    const int lane = fresh_thread_id() % kWarpSize;
-    const int top = top_ + lane / 4;
-    to += lane % 4 * 2 * pitch + top;
+  // Asks for the round that many columns ahead, if it is among those that are left.
+  static LOWRANK_DEVICE void prefetch(const char* const* rows, int ahead, int left) {
+    if (ahead == 0 || ahead + kRoundCols > left) return;
+    const int col = ahead + fresh_thread_id() % 4 * (kRoundCols / 4 - kLaneCols);
 #pragma unroll
-    for (int octet = 0; octet < kOctets; ++octet) {
-      if (octet * kOctet >= vectors_) break;
+    for (int i = 0; i < kRows; ++i) {
+      ptx::prefetch_l2(rows[i] + static_cast<uint32_t>(col) * sizeof(F));
+    }
+  }
+
+  LOWRANK_DEVICE void multiply(const Piece<F>* rows, const Piece<X>* vectors) {
 #pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        if (top + i / 2 * 8 < rows_) to[i % 2 * pitch + i / 2 * 8] = sum_[i / 4][octet][i % 4];
+    for (int half = 0; half < 2; ++half) {
+      Terms<X, kSplit> x[kOctets][2];
+#pragma unroll
+      for (int i = 0; i < 2 * kOctets; ++i) {
+        x[i / 2][i % 2] = Terms<X, kSplit>::at(vectors[i / 2].chunks, 2 * half + i % 2);
       }
-      to += kOctet * pitch;
+#pragma unroll
+      for (int band = 0; band < kRows / 2; ++band) {
+        Terms<F, kSplit> own[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          own[i] = Terms<F, kSplit>::at(rows[2 * band + i % 2].chunks, 2 * half + i / 2);
+        }
+#pragma unroll
+        for (int octet = 0; octet < kOctets; ++octet) {
+          mma_terms<Mma>(sum_[band][octet], own, x[octet]);
+        }
+      }
     }
   }
 
@@ -233,10 +221,10 @@ class TileGemm {
     const int row = (fresh_thread_id() & ((1 << lanes_log2) - 1)) * 4;
     if (row < rows_) {
       const int block = row / pitch;
-      float* to = inbox + (static_cast<int>(blockIdx.x) & (blocks - 1)) * all.part_pitch + row -
+      float* to = inbox + block_in(tiling_.cluster_log2) * all.part_pitch + row -
                   block * pitch;
 #pragma unroll 2
-      for (int slot = thread_id() >> lanes_log2; slot < vectors_;
+      for (int slot = fresh_thread_id() >> lanes_log2; slot < vectors_;
            slot += kGemmThreads >> lanes_log2) {
         const auto sums = own.template at<4>(slot, row);
         ptx::st_async<sizeof sums>(block, to + slot * pitch, &sums, mbarrier);
@@ -254,10 +242,7 @@ class TileGemm {
   int rows_;
   int vectors_;
   int cols_;
-  int top_;
-  int part_;
-  bool preloaded_ = false;
-  float sum_[2][kOctets][4] = {};
+  float sum_[kRows / 2][kOctets][4] = {};
 };
 
 // Shares a tile's totals among the threads, as fragments of kCount rows. A thread keeps to one.
@@ -284,8 +269,7 @@ struct ColumnSplit {
   int count;
 
   LOWRANK_DEVICE ColumnSplit(const GemmTiling& tiling, int cols)
-      : first((static_cast<int>(blockIdx.x) & ((1 << tiling.split_k_log2) - 1)) *
-              tiling.split_cols),
+      : first(block_in(tiling.split_k_log2) * tiling.split_cols),
         count(max(0, min(tiling.split_cols, cols - first))) {}
 };
 

@@ -99,6 +99,18 @@ __device__ inline uint4 ld_cached(const void* global) {
   return chunk;
 }
 
+// The same, where the rest of its cache line is soon wanted too.
+__device__ inline uint4 ld_cached_line(const void* global) {
+  uint4 chunk;
+  asm volatile("ld.global.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(chunk.x), "=r"(chunk.y), "=r"(chunk.z), "=r"(chunk.w)
+               : "l"(global));
+  return chunk;
+}
+
+// Empties L1, which makes it safe before a dependent kernel's own wait.
+__device__ inline void fence_acq_rel_gpu() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+
 // A chunk that another block has just written, to global or to shared memory.
 __device__ inline uint4 ld_relaxed(const void* address) {
   uint4 chunk;
@@ -145,18 +157,6 @@ __device__ inline void cp_async(void* shared, const void* global) {
                : "memory");
 #else
   *static_cast<uint4*>(shared) = ld_relaxed(global);
-#endif
-}
-
-// The same past L1, for sm_80 and later. It reads only so many bytes, and the rest become zeros.
-__device__ inline void cp_async_cg([[maybe_unused]] void* shared,
-                                   [[maybe_unused]] const void* global,
-                                   [[maybe_unused]] int bytes) {
-#if __CUDA_ARCH__ >= 800
-  asm volatile(
-      "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
-      "l"(global), "r"(bytes)
-      : "memory");
 #endif
 }
 
@@ -250,16 +250,6 @@ __device__ inline void st_async(uint32_t block, void* shared, const void* value,
 #endif
 }
 #undef LOWRANK_SM90
-
-// Four 8 x 8 matrices of half-precision elements. Lane i names row i % 8 of matrix i / 8.
-__device__ inline uint4 ldmatrix(const void* shared) {
-  uint4 bits;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(bits.x), "=r"(bits.y), "=r"(bits.z), "=r"(bits.w)
-               : "r"(shared_address(shared))
-               : "memory");
-  return bits;
-}
 
 struct Tf32 {};
 

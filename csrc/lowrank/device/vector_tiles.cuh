@@ -1,6 +1,7 @@
 // How a block finds the vectors of its tile. All of its first kSearchWindow threads take part.
 #pragma once
 
+#include "lowrank/core/gemm_tiling.h"
 #include "lowrank/core/vector_tiling.h"
 #include "lowrank/device/index.cuh"
 
@@ -10,20 +11,28 @@ struct VectorTile {
   int pair = 0;  // kNoPair also stands for the entries that are out of range.
   int count = 0;
   int first = 0;
-  const int* listed = nullptr;  // In shared memory. Without it, the vectors follow `first`.
+  bool is_listed = false;  // Or else the vectors follow `first`.
+  int number = 0;          // Among the tiles of its window.
 
-  LOWRANK_DEVICE int operator[](int slot) const { return listed ? listed[slot] : first + slot; }
+  LOWRANK_DEVICE const int* listed() const;
+  LOWRANK_DEVICE int operator[](int slot) const { return is_listed ? listed()[slot] : first + slot; }
 };
 
 // It lies in the header of shared memory, after the mbarrier.
 struct alignas(kChunkBytes) SearchState {
   static constexpr int kOffset = 16;
   int keys[kSearchWindow];
-  int listed[64];
+  int listed[kMaxTileVectors];
   int leaders[kSearchWindow / kWarpSize];  // By warp.
   int pair;
   int ordinal;
+  VectorTile tile;
 };
+static_assert(SearchState::kOffset + sizeof(SearchState) <= kGemmHeaderBytes);
+
+LOWRANK_DEVICE const int* VectorTile::listed() const {
+  return is_listed ? shared_at<SearchState>(SearchState::kOffset)->listed : nullptr;
+}
 
 // Each thread has one entry of the window. A vector leads a tile if the earlier ones of its pair
 // fill whole tiles, and tiles are numbered in the order of their leaders. Nothing is sorted, since
@@ -33,28 +42,29 @@ LOWRANK_DEVICE VectorTile search_tile(const VectorTiling& tiling, const IndexPar
   SearchState& state = *shared_at<SearchState>(SearchState::kOffset);
   const int first = ptx::opaque(static_cast<int>(blockIdx.z)) * kSearchWindow;
   const int count = min(kSearchWindow, tiling.vectors - first);
-  const bool inside = thread_id() < count;
+  const int thread = fresh_thread_id();
+  const bool inside = thread < count;
   const int key =
-      inside ? max(pair_of(index, load_entry(index, first + thread_id())), kNoPair) : kOutOfRange;
-  state.keys[thread_id()] = key;
-  if (thread_id() == 0) state.pair = kOutOfRange;
-  int ordinal = __popc(__match_any_sync(kWholeWarp, key) & ((1U << lane_id()) - 1));
+      inside ? max(pair_of(index, load_entry(index, first + thread)), kNoPair) : kOutOfRange;
+  state.keys[thread] = key;
+  if (thread == 0) state.pair = kOutOfRange;
+  int ordinal = __popc(__match_any_sync(kWholeWarp, key) & ((1U << (thread % kWarpSize)) - 1));
   __syncthreads();
   if (inside) {
 #pragma unroll 8
-    for (int at = 0; at < warp_id() * kWarpSize; at += 4) {
+    for (int at = 0; at < (thread / kWarpSize) * kWarpSize; at += 4) {
       const int4 four = *reinterpret_cast<const int4*>(state.keys + at);
       ordinal += (four.x == key) + (four.y == key) + (four.z == key) + (four.w == key);
     }
   }
   const bool leads = inside && (ordinal & (tiling.tile_vectors - 1)) == 0;
   const unsigned leaders = __ballot_sync(kWholeWarp, leads);
-  if (lane_id() == 0) state.leaders[warp_id()] = __popc(leaders);
+  if (thread % kWarpSize == 0) state.leaders[(thread / kWarpSize)] = __popc(leaders);
   __syncthreads();
-  int before = __popc(leaders & ((1U << lane_id()) - 1));
+  int before = __popc(leaders & ((1U << (thread % kWarpSize)) - 1));
 #pragma unroll
   for (int warp = 0; warp < kSearchWindow / kWarpSize; ++warp) {
-    if (warp < warp_id()) before += state.leaders[warp];
+    if (warp < (thread / kWarpSize)) before += state.leaders[warp];
   }
   if (leads && before == number) {
     state.pair = key;
@@ -64,8 +74,8 @@ LOWRANK_DEVICE VectorTile search_tile(const VectorTiling& tiling, const IndexPar
   const int pair = state.pair;
   const auto slot = static_cast<unsigned>(ordinal - state.ordinal);
   const bool mine = inside && key == pair && slot < static_cast<unsigned>(tiling.tile_vectors);
-  if (mine) state.listed[slot] = first + thread_id();
-  return {pair, __syncthreads_count(mine), 0, state.listed};
+  if (mine) state.listed[slot] = first + thread;
+  return {pair, __syncthreads_count(mine), 0, true};
 }
 
 LOWRANK_DEVICE VectorTile sorted_tile(const VectorTiling& tiling, const SortedIndex& sorted,
@@ -76,10 +86,9 @@ LOWRANK_DEVICE VectorTile sorted_tile(const VectorTiling& tiling, const SortedIn
   const int pair = load_coherent<int>(starts, 1);
   const int count = load_coherent<int>(starts, 2) - start;
   int* listed = shared_at<SearchState>(SearchState::kOffset)->listed;
-  if (thread_id() < count)
-    listed[thread_id()] = load_coherent<int>(sorted.order, start + thread_id());
-  __syncthreads();
-  return {pair, count, 0, listed};
+  const int thread = fresh_thread_id();
+  if (thread < count) listed[thread] = load_coherent<int>(sorted.order, start + thread);
+  return {pair, count, 0, true};
 }
 
 // Calls visit(tile) for each tile of this block and this launch.
@@ -100,8 +109,13 @@ LOWRANK_DEVICE void for_each_vector_tile(const VectorTiling& tiling, const Index
                                                   : sorted_tile(tiling, sorted, number);
     }
     if (tile.count <= 0) return;
-    if (is_in_this_launch(index, tile.pair)) visit(tile);
-    number += static_cast<int>(gridDim.y);
+    // It waits in shared memory, where it takes no register from the mainloop.
+    VectorTile& kept = shared_at<SearchState>(SearchState::kOffset)->tile;
+    tile.number = number;
+    if (thread_id() == 0) kept = tile;
+    __syncthreads();
+    if (is_in_this_launch(index, tile.pair)) visit(kept);
+    number = kept.number + static_cast<int>(gridDim.y);
     if (number >= tiling.most_tiles) return;
     __syncthreads();
   }

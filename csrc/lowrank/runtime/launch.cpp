@@ -22,9 +22,10 @@ void prepare(const Kernel& kernel, const Device& device) {
   if ((kernel.prepared.load(std::memory_order_acquire) & bit) != 0) return;
   check_cuda(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                   device.shared_per_block));
-  if (kernel.prefers_shared) {
+  if (kernel.has_fixed_carveout) {
+    constexpr int kSharedPercent = 40;  // The rest is L1, where loads in flight wait.
     check_cuda(cudaFuncSetAttribute(kernel.function, cudaFuncAttributePreferredSharedMemoryCarveout,
-                                    cudaSharedmemCarveoutMaxShared));
+                                    kSharedPercent));
   }
   if (device.has_clusters()) {
     check_cuda(

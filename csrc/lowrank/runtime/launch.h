@@ -37,16 +37,16 @@ void check_cuda(cudaError_t code);
 struct Kernel {
   const void* function = nullptr;
   // Two kernels share an SM only if the driver divides its L1 in the same way for both. Those that
-  // overlap but differ in their shared memory ask for the most.
-  bool prefers_shared = false;
+  // overlap but differ in their shared memory ask for one fixed division.
+  bool has_fixed_carveout = false;
   mutable std::atomic<uint64_t> prepared{0};  // A bit for each device where it has been launched.
 };
 
 // A kernel for each row of a family's table of instances. Instantiate<row>::handle() makes one.
-template <template <size_t> class Instantiate, size_t kRows, bool kPrefersShared = false>
+template <template <size_t> class Instantiate, size_t kRows, bool kHasFixedCarveout = false>
 std::span<const Kernel> kernel_table() {
   return []<size_t... kRow>(std::index_sequence<kRow...>) {
-    static const Kernel table[] = {{Instantiate<kRow>::handle(), kPrefersShared}...};
+    static const Kernel table[] = {{Instantiate<kRow>::handle(), kHasFixedCarveout}...};
     return std::span<const Kernel>(table);
   }(std::make_index_sequence<kRows>());
 }

@@ -97,7 +97,6 @@ struct Block {
 struct Copy {
   void* to;
   const void* from;
-  int bytes;
 };
 
 struct Thread {
@@ -266,21 +265,18 @@ void require_aligned(const void* pointer, int bytes) {
   if (reinterpret_cast<uintptr_t>(pointer) % bytes != 0) fail("misaligned address");
 }
 
-void start_copy(void* to, const void* from, int bytes) {
+void start_copy(void* to, const void* from) {
   require_aligned(to);
   require_aligned(from);
   std::memset(to, 0xff, 16);
-  current->open.push_back({to, from, bytes});
+  current->open.push_back({to, from});
 }
 
 void cp_async_commit() { current->committed.push_back(std::exchange(current->open, {})); }
 
 void wait_for_copies(int pending) {
   while (std::ssize(current->committed) > pending) {
-    for (const auto& [to, from, bytes] : current->committed.front()) {
-      std::memset(to, 0, 16);
-      std::memcpy(to, from, bytes);
-    }
+    for (const auto& [to, from] : current->committed.front()) std::memcpy(to, from, 16);
     current->committed.erase(current->committed.begin());
   }
 }

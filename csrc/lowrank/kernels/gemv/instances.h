@@ -94,6 +94,8 @@ constexpr void for_each_instance(Visit visit) {
       const Instance one{i, kPhases, static_cast<Phase>(bits / 8),
                          static_cast<Mainloop>(bits / 2 % 4), bits % 2 == 1};
       const bool aligned_rows = !one.unaligned && one.mainloop != Mainloop::kColumns;
+      // An adapter's B does not have many short rows.
+      if (variant.indexed && one.phase == kDown && one.mainloop == Mainloop::kManyRows) continue;
       if (has_mainloop(variant.vectors, one.phase, one.mainloop, one.unaligned) &&
           (variant.entries & (aligned_rows ? kAlignedRowPhases : kOtherPhases)) != 0) {
         visit(one);

@@ -7,8 +7,7 @@ namespace lowrank::layer {
 // It releases the second launch only once the kernel before it is done and flushed. So that launch
 // may read all but T at once, even a W that was just written, as long as it reads from L2.
 template <class F, class X>
-__global__ __launch_bounds__(kGemmThreads,
-                             2) void down_kernel(const __grid_constant__ DownParams params,
+__global__ __launch_bounds__(kGemmThreads, 3) void down_kernel(const __grid_constant__ DownParams params,
                                                  const __grid_constant__ VectorTiling vectors,
                                                  const __grid_constant__ Weight weight,
                                                  const __grid_constant__ FactorTable table) {
@@ -24,13 +23,16 @@ __global__ __launch_bounds__(kGemmThreads,
     }
   }
   for_each_vector_tile(vectors, table.index, {}, [&](const VectorTile& tile) {
-    project_down<F, X, kDownVectors / kOctet>(params, table, tile);
+    project_down<F, X, kDownWarp>(params, table, tile);
   });
 }
 
+// Two blocks fit an SM, or with the most vectors one beside a block of the first launch.
+constexpr int most_registers(int warp_vectors) { return warp_vectors < kMostWarpVectors ? 80 : 112; }
+
 // blockIdx.x counts the splits of K, and then the tiles of W's rows.
-template <class T, int kOctets>
-__global__ __launch_bounds__(kGemmThreads + kAdapterThreads, kOctets > 4 ? 1 : 2) void layer_kernel(
+template <class T, int kWarpRows, int kWarpVectors>
+__global__ __maxnreg__(most_registers(kWarpVectors)) void layer_kernel(
     const __grid_constant__ Params params, const __grid_constant__ FactorTable table) {
   constexpr int kTermsReady = 3;  // A named barrier.
   constexpr int kAllThreads = kGemmThreads + kAdapterThreads;
@@ -50,11 +52,13 @@ __global__ __launch_bounds__(kGemmThreads + kAdapterThreads, kOctets > 4 ? 1 : 2
 
   const ColumnSplit split(tiling, params.cols);
   const int64_t start = split.first * int64_t{sizeof(T)};
-  TileGemm<T, T, kOctets> gemm(tiling, rows, params.vectors, split.count);
-  gemm.run(AlignedLoader<T>{{weight.data + times(top, weight.row_bytes) + start, weight.row_bytes,
-                             sizeof(T), rows, split.count}},
-           AlignedLoader<T>{
-               {params.x + start, params.vector_bytes, sizeof(T), params.vectors, split.count}});
+  // With many vectors, warps read the same rows of W and the same x.
+  constexpr bool kShares = kWarpVectors == kMostWarpVectors;
+  using Loader = AlignedLoader<T, kShares ? Source::kL1 : Source::kL2>;
+  if (kShares) ptx::fence_acq_rel_gpu();
+  TileGemm<T, T, WarpShape{kWarpRows, kWarpVectors}, kWarpRows == kBand ? 12 : 10> gemm(tiling, rows, params.vectors, split.count);
+  gemm.run(Loader{weight.data + times(top, weight.row_bytes) + start, weight.row_bytes},
+           Loader{params.x + start, params.vector_bytes});
   const TileTotals totals = gemm.totals();
   ptx::bar_sync(kTermsReady, kAllThreads);
 

@@ -12,7 +12,7 @@ struct Instantiate {
     if constexpr (kOne.down) {
       return ptx::handle_of<down_kernel<ElementOf<kOne.factor>, ElementOf<kOne.x>>>();
     } else {
-      return ptx::handle_of<layer_kernel<ElementOf<kOne.x>, kOne.vectors / kOctet>>();
+      return ptx::handle_of<layer_kernel<ElementOf<kOne.x>, kOne.warp.rows, kOne.warp.vectors>>();
     }
   }
 };

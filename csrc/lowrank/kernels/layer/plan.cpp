@@ -6,9 +6,9 @@ namespace {
 
 constexpr int kMostRank = 64;
 
-int find_instance(bool down, DType factor, DType x, int vectors) {
+int find_instance(bool down, DType factor, DType x, WarpShape warp) {
   const auto* found = std::ranges::find_if(kInstances, [&](const Instance& one) {
-    return one.down == down && one.factor == factor && one.x == x && one.vectors >= vectors;
+    return one.down == down && one.factor == factor && one.x == x && one.warp == warp;
   });
   return static_cast<int>(found - kInstances.begin());
 }
@@ -18,7 +18,7 @@ bool has_aligned_rows(const Layout& layout) {
 }
 
 bool can_compute(const Shape& shape, const Device& device) {
-  return shape.has_weight && shape.suits_gemm(device) && shape.vectors <= kMaxTileVectors &&
+  return shape.has_weight && shape.suits_gemm(device) && shape.vectors <= kMostVectors &&
          shape.k <= kMostRank && shape.m > 0 && !shape.long_list &&
          has_aligned_rows(shape.weight) && has_aligned_rows(shape.x);
 }
@@ -28,21 +28,24 @@ bool can_compute(const Shape& shape, const Device& device) {
 std::optional<Plan> plan_of(const Shape& shape, const Device& device, const Config& config) {
   if (!can_compute(shape, device) || config.base.tile_vectors < shape.vectors) return std::nullopt;
   const int size = size_of(shape.vector_type);
-  const auto down =
-      make_gemm_tiling(config.down, shape.m, size_of(shape.factor_type), size, device);
-  const auto base = make_gemm_tiling(config.base, shape.m, size, size, device);
-  if (!down || !base || base->partials() > 1 || base->share_rows > kAdapterThreads)
+  const WarpShape warp{config.base.warp_rows, std::min(config.base.tile_vectors, kMostWarpVectors)};
+  const int base_instance = find_instance(false, shape.vector_type, shape.vector_type, warp);
+  const auto down = make_gemm_tiling(config.down, kDownWarp, shape.m, device);
+  const auto base = make_gemm_tiling(config.base, warp, shape.m, device);
+  if (!down || !base || base_instance == std::ssize(kInstances) || base->partials() > 1 ||
+      base->share_rows > kAdapterThreads) {
     return std::nullopt;
+  }
+
   const auto vectors = static_cast<int>(shape.vectors);
   const bool searches = shape.indexed && shape.index_repeat < shape.vectors;
   Plan plan{
       .down = *down,
       .vectors = make_vector_tiling(shape, searches ? Grouping::kSearch : Grouping::kRuns,
-                                    kDownVectors, kSearchWindow),
+                                    down->tile_vectors, kSearchWindow),
       .base = *base,
-      .down_instance = find_instance(true, shape.factor_type, shape.vector_type, kDownVectors),
-      .base_instance =
-          find_instance(false, shape.vector_type, shape.vector_type, base->tile_vectors),
+      .down_instance = find_instance(true, shape.factor_type, shape.vector_type, kDownWarp),
+      .base_instance = base_instance,
       .prefetch_bytes = static_cast<int>(
           std::min<int64_t>(config.prefetch_bytes, shape.m * size / kChunkBytes * kChunkBytes)),
       .terms_offset = base->shared_bytes,
@@ -54,11 +57,9 @@ std::optional<Plan> plan_of(const Shape& shape, const Device& device, const Conf
 
 Config default_config(const Shape& shape, const Device& device) {
   Config config;
-  const int vectors = round_up(static_cast<int>(shape.vectors), 16);
-  config.down = {16, kDownVectors, 256, 8, 1};
-  const int rows = static_cast<int>(
-      std::min<int64_t>(128, round_up<int64_t>(ceil_div<int64_t>(shape.n, device.sms), 8)));
-  config.base = {rows, vectors, rows > 64 ? 64 : 128, 1, 1};
+  config.down = {16, 16, 8, 1, 16};
+  config.base = {32, std::max(kOctet, 1 << ceil_log2(shape.vectors)), 1, 1, 32};
+  if (device.has_clusters() && shape.n < 32 * device.sms) config.base.split_k = config.base.cluster = 2;
   return config;
 }
 

@@ -13,29 +13,35 @@ namespace lowrank::layer {
 
 inline constexpr int kAdapterThreadsLog2 = 7;
 inline constexpr int kAdapterThreads = 1 << kAdapterThreadsLog2;
-inline constexpr int kDownVectors = 16;  // Of a tile.
+inline constexpr int kMostVectors = 64;
+inline constexpr int kMostWarpVectors = 32;
+inline constexpr WarpShape kDownWarp{16, 16};
 
 struct Instance {
   bool down;
   DType factor;  // Of the matrix that it multiplies: B, or W.
   DType x;
-  int vectors;
+  WarpShape warp;
 };
 
-// The one table of kernels. For each type, from the fewest vectors to the most.
+// The one table of kernels.
 inline constexpr auto kInstances = [] {
   using enum DType;
   return std::to_array<Instance>({
-      {true, kBFloat16, kBFloat16, kDownVectors},
-      {true, kFloat16, kFloat16, kDownVectors},
-      {true, kFloat32, kBFloat16, kDownVectors},
-      {true, kFloat32, kFloat16, kDownVectors},
-      {false, kBFloat16, kBFloat16, 16},
-      {false, kBFloat16, kBFloat16, 32},
-      {false, kBFloat16, kBFloat16, 64},
-      {false, kFloat16, kFloat16, 16},
-      {false, kFloat16, kFloat16, 32},
-      {false, kFloat16, kFloat16, 64},
+      {true, kBFloat16, kBFloat16, kDownWarp},
+      {true, kFloat16, kFloat16, kDownWarp},
+      {true, kFloat32, kBFloat16, kDownWarp},
+      {true, kFloat32, kFloat16, kDownWarp},
+      {false, kBFloat16, kBFloat16, {16, 8}},
+      {false, kBFloat16, kBFloat16, {32, 8}},
+      {false, kBFloat16, kBFloat16, {16, 16}},
+      {false, kBFloat16, kBFloat16, {32, 16}},
+      {false, kBFloat16, kBFloat16, {32, 32}},
+      {false, kFloat16, kFloat16, {16, 8}},
+      {false, kFloat16, kFloat16, {32, 8}},
+      {false, kFloat16, kFloat16, {16, 16}},
+      {false, kFloat16, kFloat16, {32, 16}},
+      {false, kFloat16, kFloat16, {32, 32}},
   });
 }();
 

@@ -1,7 +1,9 @@
 #include <sstream>
 
+#include "lowrank/kernels/many_rows/down.cuh"
 #include "lowrank/kernels/many_rows/family.h"
-#include "lowrank/kernels/many_rows/kernels.cuh"
+#include "lowrank/kernels/many_rows/thin_up.cuh"
+#include "lowrank/kernels/many_rows/wide_up.cuh"
 
 namespace lowrank::many_rows {
 namespace {
@@ -14,11 +16,13 @@ struct Instantiate {
 
   static const void* handle() {
     if constexpr (kOne.step == Step::kSort) {
-      return sort_kernel_handle<kOne.vectors>();
+      return sort_kernel_handle<kOne.size>();
     } else if constexpr (kOne.step == Step::kDown) {
-      return ptx::handle_of<down_kernel<F, X, kOne.vectors / kOctet>>();
+      return ptx::handle_of<down_kernel<F, X, kOne.size>>();
+    } else if constexpr (kOne.step == Step::kThinUp) {
+      return ptx::handle_of<thin_up_kernel<F, X, kOne.size>>();
     } else {
-      return ptx::handle_of<up_kernel<F, X, kOne.vectors / kOctet>>();
+      return ptx::handle_of<wide_up_kernel<F, X, kOne.size>>();
     }
   }
 };

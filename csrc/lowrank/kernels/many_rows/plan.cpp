@@ -5,16 +5,26 @@ namespace lowrank::many_rows {
 namespace {
 
 // The first that is large enough, or else the largest.
-int find_instance(Step step, const Shape& shape, int64_t vectors) {
+int find_instance(Step step, const Shape& shape, int64_t size) {
   int found = 0;
   for (int row = 0; row < std::ssize(kInstances); ++row) {
     const Instance& one = kInstances[row];
     const bool types_fit = one.factor == shape.factor_type && one.x == shape.vector_type;
     if (one.step != step || (step != Step::kSort && !types_fit)) continue;
     found = row;
-    if (one.vectors >= vectors) break;
+    if (one.size >= size) break;
   }
   return found;
+}
+
+// Shared memory holds the tile's T, as two bfloat16 terms.
+std::optional<GemmTiling> thin_up_tiling(const GemmConfig& config, int ranks) {
+  if (config.split_k > 1) return std::nullopt;
+  return GemmTiling{
+      .tile_rows = round_up(config.tile_rows, kStripRows),
+      .tile_vectors = config.tile_vectors,
+      .shared_bytes = kGemmHeaderBytes + round_up(config.tile_vectors, kBand) * ranks * 4,
+      .prefetch = static_cast<uint8_t>(config.prefetch)};
 }
 
 }  // namespace
@@ -26,11 +36,16 @@ std::optional<Plan> plan_of(const Shape& shape, const Device& device, const Conf
   plan.sort_instance = find_instance(Step::kSort, shape, shape.vectors);
   for (const Phase phase : {kDown, kUp}) {
     const GemmConfig& gemm = config.gemm[phase];
-    const auto tiling = make_gemm_tiling(gemm, shape.cols(phase), size_of(shape.factor_type),
-                                         phase == kDown ? size_of(shape.vector_type) : 4, device);
+    const bool thin = phase == kUp && shape.k <= kMostThinRank;
+    const Step step = phase == kDown ? Step::kDown : thin ? Step::kThinUp : Step::kWideUp;
+    plan.instance[phase] = find_instance(step, shape, thin ? shape.k : gemm.warp_rows);
+    const int size = kInstances[plan.instance[phase]].size;
+    const auto tiling =
+        thin ? thin_up_tiling(gemm, size)
+             : make_gemm_tiling(gemm, {size, kWarpVectors}, shape.cols(phase), device);
     const VectorTiling vectors =
         make_vector_tiling(shape, config.grouping, gemm.tile_vectors,
-                           sorted ? kInstances[plan.sort_instance].vectors : kSearchWindow);
+                           sorted ? kInstances[plan.sort_instance].size : kSearchWindow);
     // A cluster's mbarrier serves one tile, and only a cluster can add up the splits of Y.
     if (!tiling || vectors.windows > kMaxGridYZ ||
         (gemm.cluster > 1 && vectors.grid_y < vectors.most_tiles) ||
@@ -40,8 +55,6 @@ std::optional<Plan> plan_of(const Shape& shape, const Device& device, const Conf
     }
     plan.tiling[phase] = *tiling;
     plan.vectors[phase] = vectors;
-    plan.instance[phase] =
-        find_instance(phase == kDown ? Step::kDown : Step::kUp, shape, gemm.tile_vectors);
   }
   plan.workspace_bytes = plan.sort_offset = down_result_bytes(shape, plan.tiling[kDown]);
   if (sorted) {
@@ -65,8 +78,8 @@ Config default_config(const Shape& shape, const Device& device) {
   const int64_t blocks = tiles * ceil_div<int64_t>(std::max<int64_t>(1, shape.k), rows);
   const int split =
       1 << floor_log2(std::clamp<int64_t>(std::min(2 * device.sms / blocks, shape.m / 256), 1, 8));
-  config.gemm[kDown] = {rows, tile_vectors, 64, split, 1};
-  config.gemm[kUp] = {128, tile_vectors, 32, 1, 1};
+  config.gemm[kDown] = {rows, tile_vectors, split, 1, rows > 16 ? 32 : 16};
+  config.gemm[kUp] = {shape.k <= kMostThinRank ? kStripRows : 32, tile_vectors};
   return config;
 }
 

@@ -15,41 +15,53 @@ inline constexpr int kMostThinRank = 64;
 // Beyond this many vectors a wide product is bound by arithmetic, where cuBLAS is quicker.
 inline constexpr int kMostWideVectors = 128;
 
-enum class Step : uint8_t { kSort, kDown, kUp };
+// A block of the thin up kernel takes this many rows of A at a time.
+inline constexpr int kStripRows = 32 * kGemmWarps;
+inline constexpr int kWarpVectors = 32;
+
+enum class Step : uint8_t { kSort, kDown, kThinUp, kWideUp };
 
 struct Instance {
   Step step;
-  int vectors;  // The most in a tile, or in the window of a sort.
+  int size;  // The most vectors in the window of a sort, ranks of a thin product, or rows of a warp.
   DType factor = DType::kFloat32;
   DType x = DType::kFloat32;
 };
 
-// The one table of kernels. For each step and types, from the fewest vectors to the most.
+// The one table of kernels. For each step and types, from the smallest to the largest.
 inline constexpr auto kInstances = [] {
   using enum DType;
   return std::to_array<Instance>({
       {Step::kSort, 1024},
       {Step::kSort, 4096},
+      {Step::kDown, 16, kBFloat16, kBFloat16},
       {Step::kDown, 32, kBFloat16, kBFloat16},
-      {Step::kDown, 64, kBFloat16, kBFloat16},
+      {Step::kDown, 16, kFloat16, kFloat16},
       {Step::kDown, 32, kFloat16, kFloat16},
-      {Step::kDown, 64, kFloat16, kFloat16},
+      {Step::kDown, 16, kFloat32, kBFloat16},
       {Step::kDown, 32, kFloat32, kBFloat16},
-      {Step::kDown, 64, kFloat32, kBFloat16},
+      {Step::kDown, 16, kFloat32, kFloat16},
       {Step::kDown, 32, kFloat32, kFloat16},
-      {Step::kDown, 64, kFloat32, kFloat16},
-      {Step::kUp, 32, kBFloat16, kBFloat16},
-      {Step::kUp, 64, kBFloat16, kBFloat16},
-      {Step::kUp, 32, kFloat16, kFloat16},
-      {Step::kUp, 64, kFloat16, kFloat16},
-      {Step::kUp, 32, kFloat32, kBFloat16},
-      {Step::kUp, 64, kFloat32, kBFloat16},
-      {Step::kUp, 32, kFloat32, kFloat16},
-      {Step::kUp, 64, kFloat32, kFloat16},
+      {Step::kThinUp, 16, kBFloat16, kBFloat16},
+      {Step::kThinUp, 32, kBFloat16, kBFloat16},
+      {Step::kThinUp, 64, kBFloat16, kBFloat16},
+      {Step::kThinUp, 16, kFloat16, kFloat16},
+      {Step::kThinUp, 32, kFloat16, kFloat16},
+      {Step::kThinUp, 64, kFloat16, kFloat16},
+      {Step::kThinUp, 16, kFloat32, kBFloat16},
+      {Step::kThinUp, 32, kFloat32, kBFloat16},
+      {Step::kThinUp, 64, kFloat32, kBFloat16},
+      {Step::kThinUp, 16, kFloat32, kFloat16},
+      {Step::kThinUp, 32, kFloat32, kFloat16},
+      {Step::kThinUp, 64, kFloat32, kFloat16},
+      {Step::kWideUp, 32, kBFloat16, kBFloat16},
+      {Step::kWideUp, 32, kFloat16, kFloat16},
+      {Step::kWideUp, 16, kFloat32, kBFloat16},
+      {Step::kWideUp, 16, kFloat32, kFloat16},
   });
 }();
 
-// By phase.
+// By phase. The thin up kernel has only tile_rows, in whole strips, and tile_vectors.
 struct Config {
   Grouping grouping = Grouping::kRuns;
   std::array<GemmConfig, 2> gemm{};

@@ -16,10 +16,12 @@
 
 #undef __launch_bounds__
 #undef __grid_constant__
+#undef __maxnreg__
 #undef __forceinline__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
 #define __grid_constant__
+#define __maxnreg__(...)
 #define blockIdx (emulator::position().block)
 #define gridDim (emulator::position().grid)
 
@@ -130,16 +132,15 @@ inline uint4 ld_streaming(const void* pointer) {
   return chunk;
 }
 inline uint4 ld_cached(const void* pointer) { return ld_streaming(pointer); }
+inline uint4 ld_cached_line(const void* pointer) { return ld_streaming(pointer); }
+inline void fence_acq_rel_gpu() {}
 inline uint4 ld_relaxed(const void* pointer) { return ld_streaming(pointer); }
 inline void prefetch_bulk_l2(const void* pointer, uint32_t bytes) {
   ld_streaming(static_cast<const char*>(pointer) + bytes - 16);
 }
 inline void prefetch_l2(const void* pointer) { (void)*static_cast<const volatile char*>(pointer); }
 
-inline void cp_async(void* shared, const void* global) { emulator::start_copy(shared, global, 16); }
-inline void cp_async_cg(void* shared, const void* global, int bytes) {
-  emulator::start_copy(shared, global, bytes);
-}
+inline void cp_async(void* shared, const void* global) { emulator::start_copy(shared, global); }
 
 template <int kPending>
 void cp_async_wait() {
@@ -156,16 +157,6 @@ inline void cluster_wait() { emulator::wait(emulator::Scope::kCluster); }
 template <int kBytes>
 void st_async(uint32_t block, void* shared, const void* value, uint64_t* mbarrier) {
   emulator::st_async(block, shared, value, kBytes, mbarrier);
-}
-
-inline uint4 ldmatrix(const void* shared) {
-  const auto [low, high] = std::bit_cast<std::array<uint64_t, 2>>(ld_cached(shared));
-  const auto& rows = emulator::exchange({low, high});
-  const uint32_t lane = thread_number() % 32;
-  const auto of = [&](int matrix) {
-    return static_cast<uint32_t>(rows[matrix * 8 + lane / 4][lane % 4 / 2] >> lane % 2 * 32);
-  };
-  return {of(0), of(1), of(2), of(3)};
 }
 
 struct Tf32 {};

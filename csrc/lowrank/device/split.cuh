@@ -1,0 +1,50 @@
+// float32 on the tensor cores: each value becomes the sum of two bfloat16 terms, which have
+// float32's range and 16 bits of precision, and hold float16 exactly.
+#pragma once
+
+#include "lowrank/device/elements.cuh"
+
+namespace lowrank {
+
+// Two neighbouring elements, as mma takes them. With kSplit they are in bfloat16 terms.
+template <class T, bool kSplit>
+struct Terms {
+  static constexpr bool kHasLow = kSplit && !std::is_same_v<T, BFloat16>;
+
+  uint32_t high;
+  uint32_t low;
+
+  static LOWRANK_DEVICE Terms of(float2 pair) {
+    const uint32_t high = narrow_pair<BFloat16>(pair.x, pair.y);
+    const float2 rounded = widen_pair<BFloat16>(high);
+    return {high, narrow_pair<BFloat16>(pair.x - rounded.x, pair.y - rounded.y)};
+  }
+
+  // That pair of the elements in those chunks.
+  static LOWRANK_DEVICE Terms at(const uint4* chunks, int pair) {
+    const auto word = [&](int i) {
+      const uint4& chunk = chunks[i / 4];
+      return i % 4 == 0 ? chunk.x : i % 4 == 1 ? chunk.y : i % 4 == 2 ? chunk.z : chunk.w;
+    };
+    if constexpr (sizeof(T) == 4) {
+      return of({__uint_as_float(word(2 * pair)), __uint_as_float(word(2 * pair + 1))});
+    } else if constexpr (kHasLow) {
+      return of(widen_pair<T>(word(pair)));
+    } else {
+      return {word(pair)};
+    }
+  }
+};
+
+// sum += a b, for mma's four and two registers. The product of the low terms is too small to count.
+template <class Mma, class A, class B>
+LOWRANK_DEVICE void mma_terms(float (&sum)[4], const A* a, const B* b) {
+  const uint4 high{a[0].high, a[1].high, a[2].high, a[3].high};
+  ptx::mma<Mma>(sum, high, b[0].high, b[1].high);
+  if constexpr (B::kHasLow) ptx::mma<Mma>(sum, high, b[0].low, b[1].low);
+  if constexpr (A::kHasLow) {
+    ptx::mma<Mma>(sum, {a[0].low, a[1].low, a[2].low, a[3].low}, b[0].high, b[1].high);
+  }
+}
+
+}  // namespace lowrank

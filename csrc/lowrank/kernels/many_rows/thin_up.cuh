@@ -1,0 +1,233 @@
+// Y = A T for a rank up to 64, where Y's bytes are what counts. A warp holds 32 rows of A in
+// registers, and the tile's T streams past them from shared memory. The rows are mma's columns, in
+// an order that leaves each lane 8 neighbouring results, so Y goes from registers straight to memory.
+#pragma once
+
+#include "lowrank/kernels/many_rows/up_tile.cuh"
+
+namespace lowrank::many_rows {
+
+// In each step of 16 ranks, a lane takes 4 neighbouring ones.
+inline constexpr int kLaneRanks = 4;
+inline constexpr int kStepRanks = 4 * kLaneRanks;
+
+// T in shared memory, as mma's first operands.
+template <int kSteps>
+struct SharedDown {
+  using Operand = Terms<float, true>;
+
+  // Of a band of 16 vectors, a step and a term.
+  static LOWRANK_DEVICE uint4* operand(int band, int step, int term, int lane) {
+    return shared_at<uint4>(kGemmHeaderBytes) + ((band * kSteps + step) * 2 + term) * kWarpSize +
+           lane;
+  }
+
+  static LOWRANK_DEVICE void gather(const DownResult& t, const VectorTile& tile, const UpTile& up) {
+    constexpr int kFragments = 4 * kSteps;
+#pragma unroll 1
+    for (int item = fresh_thread_id(); item < tile.count * kFragments; item += kGemmThreads) {
+      const int slot = item / kFragments;
+      const int fragment = item % kFragments;
+      const int rank = fragment * kLaneRanks;
+      const float* from = t.data + times(tile[slot], t.pitch) + up.first_rank + rank;
+      const uint4 values = rank < up.a.rank ? sum_partials(t, from) : uint4{};
+      const auto to = [&](int term) {
+        uint4* all = operand(slot / kBand, fragment / 4, term, slot % 8 * 4 + fragment % 4);
+        return reinterpret_cast<uint32_t*>(all) + slot / 8 % 2;
+      };
+#pragma unroll
+      for (int pair = 0; pair < 2; ++pair) {
+        const Operand terms = Operand::at(&values, pair);
+        to(0)[2 * pair] = terms.high;
+        to(1)[2 * pair] = terms.low;
+      }
+    }
+  }
+
+  static LOWRANK_DEVICE void read(int band, int step, Operand (&terms)[4]) {
+    const uint4 high = *operand(band, step, 0, lane_id());
+    const uint4 low = *operand(band, step, 1, lane_id());
+    terms[0] = {high.x, low.x}, terms[1] = {high.y, low.y};
+    terms[2] = {high.z, low.z}, terms[3] = {high.w, low.w};
+  }
+};
+
+// A warp's 32 rows of A, as the second operands of four mma for each step.
+template <class F, int kSteps>
+class WarpRows {
+ public:
+  // Aligned rows come from L2, and so need no wait.
+  LOWRANK_DEVICE WarpRows(const UpTile& up, int top) {
+    const FoundFactor& a = up.a;
+    const int lane = fresh_thread_id() % kWarpSize;
+    const int first_rank = lane % 4 * kLaneRanks;
+    const auto row_of = [&](int mma) {
+      return a.data + times(min(top + lane / 8 * 8 + 2 * mma + lane / 4 % 2, up.rows - 1), a.row_bytes);
+    };
+    constexpr int kBytes = kLaneRanks * sizeof(F);
+    uint4 loaded[4][kSteps] = {};
+    if (a.col_bytes == sizeof(F) && a.rank % kLaneRanks == 0 &&
+        (misalignment(a.data) | a.row_bytes) % kBytes == 0) {
+#pragma unroll
+      for (int i = 0; i < 4 * kSteps; ++i) {
+        const int rank = first_rank + i % kSteps * kStepRanks;
+        if (rank < a.rank) loaded[i / kSteps][i % kSteps] = load_aligned(row_of(i / kSteps), rank);
+      }
+    } else {
+      ptx::griddepcontrol_wait();
+#pragma unroll
+      for (int i = 0; i < 4 * kSteps; ++i) {
+        const int rank = first_rank + i % kSteps * kStepRanks;
+        loaded[i / kSteps][i % kSteps] = load_any(a, row_of(i / kSteps), rank);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 8 * kSteps; ++i) {
+      terms_[i / 2 / kSteps][i / 2 % kSteps][i % 2] =
+          Terms<F, true>::at(&loaded[i / 2 / kSteps][i / 2 % kSteps], i % 2);
+    }
+  }
+
+  // A lane's 8 results for each of its two vectors of a band.
+  LOWRANK_DEVICE void multiply(int band, float (&results)[2][8]) const {
+    float sums[4][4] = {};
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      typename SharedDown<kSteps>::Operand t[4];
+      SharedDown<kSteps>::read(band, step, t);
+#pragma unroll
+      for (int mma = 0; mma < 4; ++mma) mma_terms<BFloat16>(sums[mma], t, terms_[mma][step]);
+    }
+#pragma unroll
+    for (int i = 0; i < 16; ++i) results[i / 8][i % 8] = sums[i % 8 / 2][i / 8 * 2 + i % 2];
+  }
+
+ private:
+  static LOWRANK_DEVICE uint4 load_aligned(const char* row, int rank) {
+    if constexpr (sizeof(F) == 4) return ptx::ld_streaming(row + rank * sizeof(F));
+    const auto bits = load_coherent<uint2>(row + rank * sizeof(F), 0);
+    return {bits.x, bits.y};
+  }
+
+  static LOWRANK_DEVICE uint4 load_any(const FoundFactor& a, const char* row, int rank) {
+    const char* from = ptx::opaque(row + times(rank, a.col_bytes));
+    F values[kLaneRanks];
+#pragma unroll
+    for (int i = 0; i < kLaneRanks; ++i, from += a.col_bytes) {
+      values[i] = rank + i < a.rank ? *reinterpret_cast<const F*>(from) : F{};
+    }
+    uint4 chunk{};
+    memcpy(&chunk, values, sizeof values);
+    return chunk;
+  }
+
+  Terms<F, true> terms_[4][kSteps][2];
+};
+
+// The loads of `add` for kBands bands are in flight together.
+template <class Y, int kBands, class Rows>
+LOWRANK_DEVICE void store_chunks(const UpParams& params, const VectorTile& tile, const Rows& rows,
+                                 int row, bool inside, Scale<float> scale) {
+  const FragmentTerms<Y, 8> terms(params.epilogue, row);
+  Y* to = static_cast<Y*>(params.y.data) + row;
+  const int end = inside ? tile.count : 0;
+#pragma unroll 1
+  for (int first = 0; first < tile.count; first += kBands * kBand) {
+    const int own = first + quad_id();
+    uint4 loaded[2 * kBands];
+#pragma unroll
+    for (int i = 0; i < 2 * kBands; ++i) {
+      loaded[i] = own + 8 * i < end ? terms.load(tile[own + 8 * i]) : uint4{};
+    }
+#pragma unroll
+    for (int band = 0; band < kBands; ++band) {
+      if (band > 0 && first + band * kBand >= tile.count) break;
+      float results[2][8];
+      rows.multiply(first / kBand + band, results);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int slot = own + band * kBand + 8 * half;
+        terms.apply(scale, loaded[2 * band + half], results[half]);
+        if (slot >= end) continue;
+        *reinterpret_cast<Fragment<Y, 8>*>(to + times(tile[slot], params.y.col_stride)) =
+            Fragment<Y, 8>::of(results[half]);
+      }
+    }
+  }
+}
+
+// For any layout of Y and `add`, and for vectors whose index may be out of range.
+template <class Y, class Rows>
+LOWRANK_DEVICE void store_elements(const UpParams& params, const IndexParams& index,
+                                   const VectorTile& tile, const Rows& rows, int row, int count,
+                                   Scale<float> scale) {
+#pragma unroll 1
+  for (int first = 0; first < tile.count; first += kBand) {
+    float results[2][8];
+    rows.multiply(first / kBand, results);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int slot = first + 8 * half + quad_id();
+      if (slot >= tile.count) continue;
+      const int vector = tile[slot];
+      const Scale<float> own = scale_in_tile<float>(scale, index, tile, vector);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        if (i >= count) continue;
+        const FragmentTerms<Y, 1> terms(params.epilogue, ptx::opaque(row) + i);
+        terms.apply(own, terms.load(vector), &results[half][i]);
+      }
+      Y* to = static_cast<Y*>(params.y.data) + BatchCoord{}.offset(params.y, row, vector);
+      store_fragment<8>(to, params.y.row_stride, count, results[half]);
+    }
+  }
+}
+
+// Asks L2 for a strip's part of `add`. Each pair of warps shares a cache line of every vector.
+template <class Y>
+LOWRANK_DEVICE void prefetch_add(const Matrix& add, const VectorTile& tile, int row) {
+  if (add.data == nullptr) return;
+#pragma unroll 1
+  for (int slot = lane_id(); slot < tile.count; slot += kWarpSize) {
+    ptx::prefetch_l2(static_cast<const Y*>(add.data) + BatchCoord{}.offset(add, row, tile[slot]));
+  }
+}
+
+template <class F, class Y, int kRanks>
+__global__ __launch_bounds__(kGemmThreads, 2) void thin_up_kernel(
+    const __grid_constant__ UpParams params, const __grid_constant__ TileParams tiles,
+    const __grid_constant__ FactorTable table) {
+  constexpr int kSteps = kRanks / kStepRanks;
+  constexpr int kRegistersOfA = (Terms<F, true>::kHasLow ? 16 : 8) * kSteps;
+  for_each_up_tile<F>(params, tiles, table, [&](const VectorTile& tile, const UpTile& up) {
+    const auto scale = scale_for<float>(params.epilogue, tile.pair, up.a.rank, up.a.scale);
+    const bool has_bad_index =
+        tile.pair < 0 &&
+        __syncthreads_count(thread_id() < tile.count &&
+                            pair_of(table.index, tile[thread_id()]) == kOutOfRange) > 0;
+#pragma unroll 1
+    for (int strip = 0; strip < up.rows; strip += kStripRows) {
+      const int top = strip + warp_id() * kWarpSize;
+      if (params.tiling.prefetch > 0 && top < up.rows) {
+        prefetch_add<Y>(params.epilogue.add, tile, up.first_row + top);
+      }
+      const WarpRows<F, kSteps> rows(up, top);
+      if (strip == 0) {
+        ptx::griddepcontrol_wait();
+        SharedDown<kSteps>::gather(params.t, tile, up);
+        __syncthreads();
+      }
+      if (top >= up.rows) break;
+      const int own = top + lane_in_quad() * 8;
+      const int count = up.rows - own;
+      const int row = up.first_row + (count > 0 ? own : top);
+      if (params.whole_chunks && !has_bad_index) {
+        store_chunks<Y, kRegistersOfA >= 64 ? 1 : kRegistersOfA >= 32 ? 2 : 4>(params, tile, rows, row, count > 0, scale);
+      } else {
+        store_elements<Y>(params, table.index, tile, rows, row, count, scale);
+      }
+    }
+  });
+}
+
+}  // namespace lowrank::many_rows

@@ -1,0 +1,68 @@
+// What the two kernels for Y = A T have in common. They start early, and ask for their part of A
+// before they wait for T.
+#pragma once
+
+#include "lowrank/device/down_projection.cuh"
+#include "lowrank/kernels/many_rows/params.h"
+#include "lowrank/kernels/many_rows/plan.h"
+
+namespace lowrank::many_rows {
+
+// A block's rows of one slice's A. blockIdx.x counts the splits of K, then the tiles of a slice's
+// rows, and then the slices.
+struct UpTile {
+  FoundFactor a;  // From the first of those rows on.
+  int rows;
+  int first_row;  // In Y.
+  int first_rank;
+
+  LOWRANK_DEVICE UpTile(const GemmTiling& tiling, const FactorTable& table, int pair) {
+    int slice = 0;
+    int top = (ptx::opaque(static_cast<int>(blockIdx.x)) >> tiling.split_k_log2) * tiling.tile_rows;
+    for (; top >= table.span[slice].rows; ++slice) {
+      top -= round_up(table.span[slice].rows, tiling.tile_rows);
+    }
+    const FactorTable::Span& span = table.span[slice];
+    a = find_factor(table, slice, pair, kUp);
+    a.data += times(top, a.row_bytes);
+    rows = min(tiling.tile_rows, span.rows - top);
+    first_row = span.first_row + top;
+    first_rank = span.first_rank;
+  }
+};
+
+// Copies T out for the backward pass, with zeros past the rank.
+template <class F>
+LOWRANK_DEVICE void save_down(const UpParams& params, const VectorTile& tile, int rank) {
+  const int fragments = ceil_div(params.saved_rows, 4);
+#pragma unroll 1
+  for (int item = fresh_thread_id(); item < tile.count * fragments; item += kGemmThreads) {
+    const int vector = tile[item / fragments];
+    const int row = item % fragments * 4;
+    float values[4] = {};
+    if (row < rank) {
+      unpack<float>(sum_partials(params.t, params.t.data + times(vector, params.t.pitch) + row),
+                    values);
+    }
+    store_fragment<4>(
+        static_cast<Saved<F>*>(params.saved.data) + BatchCoord{}.offset(params.saved, row, vector),
+        params.saved.row_stride, params.saved_rows - row, values);
+  }
+}
+
+// Calls multiply(vectors, rows) for each tile of this block.
+template <class F, class Multiply>
+LOWRANK_DEVICE void for_each_up_tile(const UpParams& params, const TileParams& tiles,
+                                     const FactorTable& table, Multiply multiply) {
+  ptx::griddepcontrol_launch_dependents();
+  for_each_vector_tile(tiles.vectors, table.index, tiles.sorted, [&](const VectorTile& tile) {
+    multiply(tile, UpTile(params.tiling, table, tile.pair));
+    if (LOWRANK_RARELY(params.saved.data != nullptr && blockIdx.x == 0)) {
+      save_down<F>(params, tile, find_factor(table, 0, tile.pair, kUp).rank);
+    }
+  });
+  // A block without a tile waits too, so that the kernel after this one waits for both.
+  ptx::griddepcontrol_wait();
+}
+
+}  // namespace lowrank::many_rows

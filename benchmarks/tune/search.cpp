@@ -74,14 +74,19 @@ std::vector<GemmConfig> neighbours(const GemmConfig& own, int64_t rows, const De
       return;
     }
     const auto height = static_cast<int>(round_up<int64_t>(std::min(tile_rows, rows), 8));
-    for (const int warp_rows : {own.warp_rows, height > kBand ? 2 * kBand : kBand}) {
-      all.push_back({height, tile_vectors, split, cluster, warp_rows, own.prefetch});
-    }
+    all.push_back({height, tile_vectors, split, cluster, own.warp_rows, own.prefetch, own.stages});
   };
-  const auto [height, vectors, split, cluster, warp_rows, prefetch] = own;
-  all.push_back({height, vectors, split, cluster, 3 * kBand - warp_rows, prefetch});
-  for (const int ahead : {0, 1, 2, 4}) {
-    all.push_back({height, vectors, split, cluster, warp_rows, ahead});
+  const auto [height, vectors, split, cluster, warp_rows, prefetch, stages] = own;
+  for (const int times : {1, 2}) {
+    all.push_back({times * height, vectors, times * split, times * cluster, 2 * kBand, prefetch, 3});
+    all.push_back({times * height, vectors, split, cluster, 2 * kBand});
+    all.push_back({round_up(height / times, 8), vectors, split, cluster, kBand});
+  }
+  for (const int ahead : {0, 1, 4}) {
+    all.push_back({height, vectors, split, cluster, warp_rows, ahead, stages});
+  }
+  for (const int count : {2, 3, 4}) {
+    all.push_back({height, vectors, split, cluster, 2 * kBand, prefetch, count});
   }
   for (const int halves : {2, 1, 4}) {
     const auto times = [&](int value) { return value * halves / 2; };
@@ -134,7 +139,7 @@ void search_many_rows(Timings<many_rows::Family> time) {
   climb(time, many_rows::default_config(time.shape, time.device), [&](Config own, Phase phase) {
     std::vector<Config> all;
     if (own.grouping != Grouping::kRuns) {
-      all = {{Grouping::kSearch, own.gemm}, {Grouping::kSorted, own.gemm}};
+      all = {{Grouping::kSearch, 1024, own.gemm}, {Grouping::kSorted, 1024, own.gemm}, {Grouping::kSorted, 4096, own.gemm}};
     }
     for (const GemmConfig& other :
          neighbours(own.gemm[phase], time.shape.rows(phase), time.device)) {

@@ -64,7 +64,7 @@ void fields(gemv::Config& c, auto visit) {
 }
 
 void fields(GemmConfig& c, auto visit) {
-  visit(c.tile_rows, c.tile_vectors, c.split_k, c.cluster, c.warp_rows, c.prefetch);
+  visit(c.tile_rows, c.tile_vectors, c.split_k, c.cluster, c.warp_rows, c.prefetch, c.stages);
 }
 
 void fields(layer::Config& c, auto visit) {
@@ -75,7 +75,7 @@ void fields(layer::Config& c, auto visit) {
 
 void fields(many_rows::Config& c, auto visit) {
   int grouping = static_cast<int>(c.grouping);
-  visit(grouping);
+  visit(grouping, c.sort_window);
   c.grouping = static_cast<Grouping>(grouping);
   for (GemmConfig& gemm : c.gemm) fields(gemm, visit);
 }

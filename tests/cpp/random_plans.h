@@ -14,7 +14,8 @@ inline GemmConfig random_gemm(Draw& draw) {
           .split_k = 1 << split_log2,
           .cluster = 1 << (draw.one_in(2) ? split_log2 : draw.between(0, split_log2)),
  .warp_rows = 16 << draw.between(0, 1),
- .prefetch = draw.between(0, 2)};
+ .prefetch = draw.between(0, 2),
+.stages = draw.one_in(2) ? 0 : draw.between(2, 4)};
 }
 
 inline std::optional<gemv::Plan> random_gemv_plan(Draw& draw, const Shape& shape,
@@ -32,13 +33,14 @@ inline std::optional<gemv::Plan> random_gemv_plan(Draw& draw, const Shape& shape
 inline std::optional<layer::Plan> random_layer_plan(Draw& draw, const Shape& shape,
                                                     const Device& device) {
   layer::Config config{random_gemm(draw), random_gemm(draw), 512 * draw.between(0, 2)};
+  config.down.stages = 0;
   return layer::plan_of(shape, device, config);
 }
 
 inline std::optional<many_rows::Plan> random_many_rows_plan(Draw& draw, const Shape& shape,
                                                             const Device& device) {
   const auto grouping = static_cast<Grouping>(shape.indexed ? draw.between(0, 2) : 0);
-  many_rows::Config config{grouping, {random_gemm(draw), random_gemm(draw)}};
+  many_rows::Config config{grouping, draw.one_in(2) ? 1024 : 4096, {random_gemm(draw), random_gemm(draw)}};
   if (shape.k <= many_rows::kMostThinRank) config.gemm[kUp].tile_rows *= 4;
   return many_rows::plan_of(shape, device, config);
 }

@@ -18,7 +18,18 @@ inline constexpr int kBand = 16;
 inline constexpr int kOctet = 8;
 inline constexpr int kMaxTileVectors = 128;
 // Shared memory begins with an mbarrier, and then what device/vector_tiles.cuh needs.
-inline constexpr int kGemmHeaderBytes = 1664;
+inline constexpr int kGemmHeaderBytes = 640;
+
+// The most rows, and vectors, that the staged mainloop copies.
+inline constexpr int kMaxStagedRows = 128;
+
+// For elements of those sizes.
+constexpr int stage_cols(int matrix_size, int x_size) { return matrix_size + x_size == 4 ? 128 : 64; }
+
+// A shifted row spills into one more chunk. Four more keep neighbouring rows in different banks.
+constexpr int stage_pitch(int cols, int size, bool shifted) {
+  return cols * size + (shifted ? 4 * kChunkBytes : 0);
+}
 
 // What one warp multiplies. A kernel is compiled for one.
 struct WarpShape {
@@ -26,6 +37,13 @@ struct WarpShape {
   int vectors;
 
   bool operator==(const WarpShape&) const = default;
+};
+
+// What the staged mainloop copies.
+struct StagedOperands {
+  int matrix_size;
+  int x_size;
+  bool shifted = false;  // The matrix's rows may begin anywhere.
 };
 
 // The free parameters.
@@ -36,6 +54,7 @@ struct GemmConfig {
   int cluster = 1;        // As many of those as add up their sums in a cluster.
   int warp_rows = 32;
   int prefetch = 0;  // How many of its steps ahead a warp asks L2 for the matrix.
+  int stages = 0;    // From 2 to 4, or 0 for the direct mainloop.
 
   bool operator==(const GemmConfig&) const = default;
 };
@@ -46,7 +65,10 @@ struct GemmTiling {
   int tile_vectors = 0;
   int split_cols = 0;
   int share_rows = 0;  // That one block of a cluster finishes.
-  // In bytes. Shared memory holds the warps' sums, and then what the cluster sends.
+  // In bytes. A stage holds the matrix's tile and then the vectors'. The warps' sums take the
+  // stages' place. What a cluster sends may come at any time, and so lies after both.
+  int stage_bytes = 0;
+  int x_offset = 0;
   int inbox_offset = 0;
   int shared_bytes = 0;
   uint8_t row_warps_log2 = 0;
@@ -55,6 +77,7 @@ struct GemmTiling {
   uint8_t split_k_log2 = 0;
   uint8_t cluster_log2 = 0;
   uint8_t prefetch = 0;
+  uint8_t stages = 0;
 
   // The parts of each sum that the grid leaves.
   constexpr int partials() const { return 1 << (split_k_log2 - cluster_log2); }
@@ -62,15 +85,20 @@ struct GemmTiling {
   constexpr int sums_pitch() const { return tile_rows + 4; }
 };
 
+// Of L1, for two launches that overlap. The direct mainloop needs the rest for its loads in flight.
+inline int shared_percent(const GemmTiling& first, const GemmTiling& second) {
+  return first.stages > 0 || second.stages > 0 ? 100 : 40;
+}
+
 inline std::string describe(const GemmTiling& tiling) {
   return "tiles of " + std::to_string(tiling.tile_rows) + " rows x " +
          std::to_string(tiling.tile_vectors) + " vectors, split-K " +
-         std::to_string(1 << tiling.split_k_log2);
+         std::to_string(1 << tiling.split_k_log2) + (tiling.stages > 0 ? ", staged" : "");
 }
 
 // For rows of `cols` columns. Empty if it does not fit the block or the device.
 inline std::optional<GemmTiling> make_gemm_tiling(const GemmConfig& config, WarpShape warp,
-                                                  int64_t cols, const Device& device) {
+                                                  StagedOperands staged, int64_t cols, const Device& device) {
   constexpr int kSplitMultiple = 64;  // So that a split begins on a cache line.
   GemmTiling tiling{.tile_rows = config.tile_rows,
                     .tile_vectors = config.tile_vectors,
@@ -83,10 +111,19 @@ inline std::optional<GemmTiling> make_gemm_tiling(const GemmConfig& config, Warp
                     .cluster_log2 = floor_log2(config.cluster),
                     .prefetch = static_cast<uint8_t>(config.prefetch)};
   const int col_warps = kGemmWarps >> (tiling.row_warps_log2 + tiling.vector_warps_log2);
-  if (col_warps == 0 || device.usable_sms(tiling.cluster_log2) == 0) return std::nullopt;
+  if (col_warps == 0 || tiling.cluster_log2 > kMaxClusterLog2 || device.usable_sms(tiling.cluster_log2) == 0) return std::nullopt;
   tiling.col_warps_log2 = floor_log2(col_warps);
-  tiling.inbox_offset =
-      kGemmHeaderBytes + col_warps * config.tile_vectors * tiling.sums_pitch() * 4;
+  if (config.stages > 0) {
+    if (config.tile_rows > kMaxStagedRows) return std::nullopt;
+    const int each = stage_cols(staged.matrix_size, staged.x_size);
+    tiling.stages = static_cast<uint8_t>(config.stages);
+    tiling.x_offset = round_up(config.tile_rows, warp.rows) *
+                      stage_pitch(each, staged.matrix_size, staged.shifted);
+    tiling.stage_bytes = tiling.x_offset + round_up(config.tile_vectors, warp.vectors) *
+                                               stage_pitch(each, staged.x_size, false);
+  }
+  const int sums_bytes = col_warps * config.tile_vectors * tiling.sums_pitch() * 4;
+  tiling.inbox_offset = kGemmHeaderBytes + std::max(sums_bytes, config.stages * tiling.stage_bytes);
   const int inbox_bytes = config.cluster * config.tile_vectors * tiling.share_rows * 4;
   tiling.shared_bytes = tiling.inbox_offset + (config.cluster > 1 ? inbox_bytes : 0);
   return tiling.shared_bytes <= device.shared_per_block ? std::optional(tiling) : std::nullopt;

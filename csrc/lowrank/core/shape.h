@@ -22,6 +22,9 @@ struct Layout {
   bool problems_aligned = true;  // The matrix of every problem does.
 
   bool operator==(const Layout&) const = default;
+
+  bool has_rows() const { return contiguous && !column_major; }
+  bool has_aligned_rows() const { return has_rows() && aligned; }
 };
 
 struct Shape {

@@ -23,6 +23,7 @@ struct VectorTiling {
   int tile_vectors = 0;
   int run = 0;  // Vectors, in a run or a window.
   int tiles_per_run = 0;
+  int slots = 0;  // Of a search: the pairs, or else the vectors, that its tiles are numbered by.
   int most_tiles = 0;  // In a window, whatever the index holds.
   int grid_y = 0;
   int windows = 1;
@@ -56,6 +57,11 @@ inline VectorTiling make_vector_tiling(const Shape& shape, Grouping grouping, in
   const int64_t count = std::min<int64_t>(window, shape.vectors);
   tiling.run = window;
   tiling.windows = ceil_div(tiling.vectors, window);
+  if (grouping == Grouping::kSearch) {
+    tiling.grid_y = tiling.slots = static_cast<int>(std::min(count, shape.pairs + 1));
+    tiling.most_tiles = tiling.slots * static_cast<int>(ceil_div<int64_t>(count, tile_vectors));
+    return tiling;
+  }
   tiling.most_tiles = static_cast<int>(
       std::min(count, (count + most_groups(shape, count) * (tile_vectors - 1)) / tile_vectors));
   // A block without a tile still takes a microsecond, and a large stack may be mostly unused.

@@ -1,8 +1,9 @@
 // T = B X on the tensor cores, for every slice and pair, into a float32 workspace.
 #pragma once
 
+#include "lowrank/device/direct_mainloop.cuh"
 #include "lowrank/device/down_params.h"
-#include "lowrank/device/gemm.cuh"
+#include "lowrank/device/staged_mainloop.cuh"
 #include "lowrank/device/vector_tiles.cuh"
 
 namespace lowrank {
@@ -19,7 +20,7 @@ struct RankTile {
   }
 };
 
-template <class F, class X, WarpShape kWarp>
+template <class F, class X, WarpShape kWarp, bool kStaged = false>
 LOWRANK_DEVICE void project_down(const DownParams& params, const FactorTable& table,
                                  const VectorTile& tile) {
   const GemmTiling& tiling = params.tiling;
@@ -29,12 +30,17 @@ LOWRANK_DEVICE void project_down(const DownParams& params, const FactorTable& ta
   if (rows <= 0) return;
   open_cluster(tiling);
   const ColumnSplit split(tiling, params.cols);
-  TileGemm<F, X, kWarp> gemm(tiling, rows, tile.count, split.count);
+  TileGemm<F, X, kWarp> gemm(tiling, rows, tile.count);
   const char* factor = b.data + times(top, b.row_bytes) + times(split.first, b.col_bytes);
   const char* x =
       params.x + times(tile.first, params.vector_bytes) + times(split.first, params.col_bytes);
-  gemm.run(AnyLoader<F>{{factor, b.row_bytes}, b.col_bytes},
-           AnyLoader<X>{{x, params.vector_bytes, tile.listed()}, params.col_bytes});
+  const AnyLoader<F> factor_loader{{factor, b.row_bytes}, b.col_bytes};
+  const AnyLoader<X> x_loader{{x, params.vector_bytes, tile.listed()}, params.col_bytes};
+  if constexpr (kStaged) {
+    run_staged(gemm, split.count, factor_loader, x_loader, [] {});
+  } else {
+    run_direct<12>(gemm, split.count, factor_loader, x_loader);
+  }
   const TileTotals totals = gemm.totals();
 
   // Zeros pad the rank, so that a reader may take whole fragments.
@@ -53,26 +59,39 @@ LOWRANK_DEVICE void project_down(const DownParams& params, const FactorTable& ta
   }
 }
 
-// Four neighbouring ranks of T, summed over the parts that project_down() left.
-template <int kAtOnce = 4>
-LOWRANK_DEVICE uint4 sum_partials(const DownResult& t, const float* from) {
-  float total[4] = {};
+// Four neighbouring ranks of T from each of those places on, summed over the parts that
+// project_down() left. The loads of kAtOnce parts are in flight together.
+template <int kAtOnce, int kCount>
+LOWRANK_DEVICE void sum_partials(const DownResult& t, const float* const (&from)[kCount],
+                                 uint4 (&sums)[kCount]) {
+  float total[kCount][4] = {};
 #pragma unroll 1
   for (int first = 0; first < t.partials; first += kAtOnce) {
-    uint4 loaded[kAtOnce] = {};
+    uint4 loaded[kAtOnce * kCount] = {};
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i, from += t.partial_stride) {
-      if (first + i < t.partials) loaded[i] = ptx::ld_cached(from);
+    for (int i = 0; i < kAtOnce * kCount; ++i) {
+      const int part = first + i / kCount;
+      if (part < t.partials) {
+        loaded[i] = ptx::ld_cached(from[i % kCount] + times(part, t.partial_stride));
+      }
     }
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
+    for (int i = 0; i < kAtOnce * kCount; ++i) {
       float values[4];
       unpack<float>(loaded[i], values);
 #pragma unroll
-      for (int e = 0; e < 4; ++e) total[e] += values[e];
+      for (int e = 0; e < 4; ++e) total[i % kCount][e] += values[e];
     }
   }
-  return pack(total);
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) sums[i] = pack(total[i]);
+}
+
+template <int kAtOnce = 4>
+LOWRANK_DEVICE uint4 sum_partials(const DownResult& t, const float* from) {
+  uint4 sum[1];
+  sum_partials<kAtOnce>(t, {from}, sum);
+  return sum[0];
 }
 
 }  // namespace lowrank

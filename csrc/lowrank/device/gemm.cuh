@@ -1,6 +1,5 @@
-// A tile of a matrix's rows times a tile of vectors, on the tensor cores of sm_80 and later. Both go
-// from global memory straight to registers, so the warps of a block never wait for each other
-// before they add up their sums.
+// A tile of a matrix's rows times a tile of vectors, on the tensor cores of sm_80 and later.
+// direct_mainloop.cuh and staged_mainloop.cuh are the two ways for the operands to get there.
 #pragma once
 
 #include "lowrank/core/gemm_tiling.h"
@@ -52,152 +51,56 @@ struct RowShare {
 
 // With a cluster, every thread of a block calls this once, before TileGemm::totals().
 LOWRANK_DEVICE void open_cluster(const GemmTiling& tiling) {
-  if (tiling.cluster_log2 == 0) return;
+  if (!LOWRANK_RARELY(tiling.cluster_log2 > 0)) return;
   if (thread_id() == 0) ptx::mbarrier_init(shared_at<uint64_t>(0));
   ptx::cluster_arrive_relaxed();
 }
 
-// For the first kGemmThreads threads of a block. A lane has up to kInFlight chunks on their way.
-template <class F, class X, WarpShape kWarp, int kInFlight = 12>
+// What a warp multiplies of a tile.
+struct WarpPlace {
+  int top;
+  int first_slot;
+  int part;  // Of the columns.
+};
+
+// The sums of a tile, for the first kGemmThreads threads of a block. A mainloop feeds it.
+template <class F, class X, WarpShape kWarp>
 class TileGemm {
  public:
-  LOWRANK_DEVICE TileGemm(const GemmTiling& tiling, int rows, int vectors, int cols)
-      : tiling_(tiling), rows_(rows), vectors_(vectors), cols_(cols) {}
-
-  template <PieceLoader Matrix, PieceLoader Vectors>
-  LOWRANK_DEVICE void run(const Matrix& matrix, const Vectors& x) {
-    const auto [top, first_slot, part] = place();
-    if (top >= rows_ || first_slot >= vectors_) return;
-    const int stride = kRoundCols << tiling_.col_warps_log2;
-    int col = part * kRoundCols;
-    if (matrix.is_aligned() && x.is_aligned()) {
-      const char* rows[kRows];
-      const char* vectors[kOctets];
-      const int own = col + fresh_thread_id() % 4 * kLaneCols;
-      find_rows(matrix, top, rows_, rows, own * sizeof(F));
-      find_rows(x, first_slot, vectors_, vectors, own * sizeof(X));
-#pragma unroll 1
-      for (; col + kRoundCols <= cols_; col += stride) {
-#pragma unroll
-        for (int at = 0; at < kRoundCols; at += kSteps * kStepCols) {
-          Piece<F> row_pieces[kSteps][kRows];
-          Piece<X> vector_pieces[kSteps][kOctets];
-          load_steps(matrix, rows, at, row_pieces);
-          load_steps(x, vectors, at, vector_pieces);
-          if (at == 0) prefetch(rows, tiling_.prefetch * stride, cols_ - col);
-#pragma unroll
-          for (int step = 0; step < kSteps; ++step) multiply(row_pieces[step], vector_pieces[step]);
-        }
-        for (const char*& row : rows) row += stride * sizeof(F);
-        for (const char*& vector : vectors) vector += stride * sizeof(X);
-      }
-    }
-#pragma unroll 1
-    for (; col < cols_; col += (col + kStepCols) % kRoundCols == 0 ? stride - kRoundCols + kStepCols : kStepCols) {
-      const WarpPlace own = place();
-      const int own_col = col + fresh_thread_id() % 4 * kLaneCols;
-      const char* rows[kRows];
-      Piece<F> row_pieces[kRows];
-      find_rows(matrix, own.top, rows_, rows);
-      matrix.template load_any<kRows>(rows, own_col, cols_, row_pieces);
-      const char* vectors[kOctets];
-      Piece<X> vector_pieces[kOctets];
-      find_rows(x, own.first_slot, vectors_, vectors);
-      x.template load_any<kOctets>(vectors, own_col, cols_, vector_pieces);
-      multiply(row_pieces, vector_pieces);
-    }
-  }
-
-  // Adds up the warps' sums, and the cluster's.
-  LOWRANK_DEVICE TileTotals totals() const {
-    float* sums = shared_at<float>(kGemmHeaderBytes);
-    const int pitch = tiling_.sums_pitch();
-    const TileTotals own{sums, 1 << tiling_.col_warps_log2, tiling_.tile_vectors * pitch, pitch, 0,
-                         rows_};
-    const auto [top, first_slot, part] = place();
-    const int lane = fresh_thread_id() % kWarpSize;
-    const int row = top + lane / 4;
-    float* to = sums + part * own.part_pitch + (first_slot + lane % 4 * 2) * pitch + row;
-#pragma unroll
-    for (int octet = 0; octet < kOctets; ++octet, to += kOctet * pitch) {
-      if (first_slot + octet * kOctet >= vectors_) break;
-#pragma unroll
-      for (int i = 0; i < 2 * kRows; ++i) {
-        if (row + i / 2 * 8 < rows_) to[i % 2 * pitch + i / 2 * 8] = sum_[i / 4][octet][i % 4];
-      }
-    }
-    gemm_barrier();
-    return tiling_.cluster_log2 == 0 ? own : exchange(own);
-  }
-
- private:
-  static constexpr bool kSplit = sizeof(F) == 4 || sizeof(X) == 4;
-  using Mma = std::conditional_t<kSplit, BFloat16, F>;
-  // What a lane reads. The loads of kSteps steps are issued together. A round is at least a cache line, so
-  // that its first step brings the second's columns to L2.
+  // A lane has one row of every 8, and one vector.
   static constexpr int kRows = kWarp.rows / 8;
   static constexpr int kOctets = kWarp.vectors / kOctet;
-  static constexpr int kStepChunks = kRows * Piece<F>::kChunks + kOctets * Piece<X>::kChunks;
-  static constexpr int kSteps = 1 << floor_log2(std::max(1, kInFlight / kStepChunks));
-  static constexpr int kRoundCols = std::max(2, kSteps) * kStepCols;
 
-  struct WarpPlace {
-    int top;
-    int first_slot;
-    int part;  // Of the columns.
-  };
+  const GemmTiling& tiling;
+  const int rows;
+  const int vectors;
+
+  LOWRANK_DEVICE TileGemm(const GemmTiling& tiling, int rows, int vectors)
+      : tiling(tiling), rows(rows), vectors(vectors) {}
 
   LOWRANK_DEVICE WarpPlace place() const {
     const int warp = fresh_thread_id() / kWarpSize;
-    const int rest = warp >> tiling_.row_warps_log2;
-    return {(warp & ((1 << tiling_.row_warps_log2) - 1)) * kWarp.rows,
-            (rest & ((1 << tiling_.vector_warps_log2) - 1)) * kWarp.vectors,
-            rest >> tiling_.vector_warps_log2};
+    const int rest = warp >> tiling.row_warps_log2;
+    return {(warp & ((1 << tiling.row_warps_log2) - 1)) * kWarp.rows,
+            (rest & ((1 << tiling.vector_warps_log2) - 1)) * kWarp.vectors,
+            rest >> tiling.vector_warps_log2};
   }
 
-  // A lane has one row of every 8. Rows past the last repeat it, and their sums are dropped.
-  template <class Loader, int kCount>
-  static LOWRANK_DEVICE void find_rows(const Loader& loader, int first, int end,
-                                       const char* (&rows)[kCount], size_t offset = 0) {
-    const int own = first + fresh_thread_id() % kWarpSize / 4;
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) rows[i] = loader.row_at(min(own + 8 * i, end - 1)) + offset;
-  }
-
-  template <class Loader, class T, int kCount>
-  static LOWRANK_DEVICE void load_steps(const Loader& loader, const char* const* rows, int col,
-                                        Piece<T> (&pieces)[kSteps][kCount]) {
-#pragma unroll
-    for (int i = 0; i < kCount * kSteps; ++i) {
-      pieces[i % kSteps][i / kSteps] =
-          loader.load_aligned(rows[i / kSteps], col + i % kSteps * kStepCols);
-    }
-  }
-
-  // Asks for the round that many columns ahead, if it is among those that are left.
-  static LOWRANK_DEVICE void prefetch(const char* const* rows, int ahead, int left) {
-    if (ahead == 0 || ahead + kRoundCols > left) return;
-    const int col = ahead + fresh_thread_id() % 4 * (kRoundCols / 4 - kLaneCols);
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-      ptx::prefetch_l2(rows[i] + static_cast<uint32_t>(col) * sizeof(F));
-    }
-  }
-
-  LOWRANK_DEVICE void multiply(const Piece<F>* rows, const Piece<X>* vectors) {
+  // One step of columns.
+  LOWRANK_DEVICE void multiply(const Piece<F>* row_pieces, const Piece<X>* vector_pieces) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       Terms<X, kSplit> x[kOctets][2];
 #pragma unroll
       for (int i = 0; i < 2 * kOctets; ++i) {
-        x[i / 2][i % 2] = Terms<X, kSplit>::at(vectors[i / 2].chunks, 2 * half + i % 2);
+        x[i / 2][i % 2] = Terms<X, kSplit>::at(vector_pieces[i / 2].chunks, 2 * half + i % 2);
       }
 #pragma unroll
       for (int band = 0; band < kRows / 2; ++band) {
         Terms<F, kSplit> own[4];
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          own[i] = Terms<F, kSplit>::at(rows[2 * band + i % 2].chunks, 2 * half + i / 2);
+          own[i] = Terms<F, kSplit>::at(row_pieces[2 * band + i % 2].chunks, 2 * half + i / 2);
         }
 #pragma unroll
         for (int octet = 0; octet < kOctets; ++octet) {
@@ -207,24 +110,49 @@ class TileGemm {
     }
   }
 
+  // Adds up the warps' sums, and the cluster's.
+  LOWRANK_DEVICE TileTotals totals() const {
+    float* sums = shared_at<float>(kGemmHeaderBytes);
+    const int pitch = tiling.sums_pitch();
+    const TileTotals own{sums, 1 << tiling.col_warps_log2, tiling.tile_vectors * pitch, pitch, 0,
+                         rows};
+    const auto [top, first_slot, part] = place();
+    const int lane = fresh_thread_id() % kWarpSize;
+    const int row = top + lane / 4;
+    float* to = sums + part * own.part_pitch + (first_slot + lane % 4 * 2) * pitch + row;
+#pragma unroll
+    for (int octet = 0; octet < kOctets; ++octet, to += kOctet * pitch) {
+      if (first_slot + octet * kOctet >= vectors) break;
+#pragma unroll
+      for (int i = 0; i < 2 * kRows; ++i) {
+        if (row + i / 2 * 8 < rows) to[i % 2 * pitch + i / 2 * 8] = sum_[i / 4][octet][i % 4];
+      }
+    }
+    gemm_barrier();
+    return LOWRANK_RARELY(tiling.cluster_log2 > 0) ? exchange(own) : own;
+  }
+
+ private:
+  static constexpr bool kSplit = sizeof(F) == 4 || sizeof(X) == 4;
+  using Mma = std::conditional_t<kSplit, BFloat16, F>;
   // Each block of the cluster sends every other one the sums of that one's rows.
   LOWRANK_DEVICE TileTotals exchange(const TileTotals& own) const {
     uint64_t* mbarrier = shared_at<uint64_t>(0);
-    const RowShare share(tiling_, rows_);
-    const int blocks = 1 << tiling_.cluster_log2;
-    float* inbox = shared_at<float>(tiling_.inbox_offset);
-    const int pitch = tiling_.share_rows;
-    const TileTotals all{inbox, blocks,      tiling_.tile_vectors * pitch,
+    const RowShare share(tiling, rows);
+    const int blocks = 1 << tiling.cluster_log2;
+    float* inbox = shared_at<float>(tiling.inbox_offset);
+    const int pitch = tiling.share_rows;
+    const TileTotals all{inbox, blocks,      tiling.tile_vectors * pitch,
                          pitch, share.first, share.count};
     ptx::cluster_wait();
-    const int lanes_log2 = 32 - __clz((rows_ - 1) / 4);
+    const int lanes_log2 = 32 - __clz((rows - 1) / 4);
     const int row = (fresh_thread_id() & ((1 << lanes_log2) - 1)) * 4;
-    if (row < rows_) {
+    if (row < rows) {
       const int block = row / pitch;
-      float* to = inbox + block_in(tiling_.cluster_log2) * all.part_pitch + row -
+      float* to = inbox + block_in(tiling.cluster_log2) * all.part_pitch + row -
                   block * pitch;
 #pragma unroll 2
-      for (int slot = fresh_thread_id() >> lanes_log2; slot < vectors_;
+      for (int slot = fresh_thread_id() >> lanes_log2; slot < vectors;
            slot += kGemmThreads >> lanes_log2) {
         const auto sums = own.template at<4>(slot, row);
         ptx::st_async<sizeof sums>(block, to + slot * pitch, &sums, mbarrier);
@@ -232,16 +160,12 @@ class TileGemm {
     }
     if (thread_id() == 0) {
       ptx::mbarrier_expect_tx(mbarrier,
-                              blocks * vectors_ * round_up(share.count, 4) * int{sizeof(float)});
+                              blocks * vectors * round_up(share.count, 4) * int{sizeof(float)});
     }
     ptx::mbarrier_wait(mbarrier);
     return all;
   }
 
-  const GemmTiling& tiling_;
-  int rows_;
-  int vectors_;
-  int cols_;
   float sum_[kRows / 2][kOctets][4] = {};
 };
 

@@ -108,9 +108,6 @@ __device__ inline uint4 ld_cached_line(const void* global) {
   return chunk;
 }
 
-// Empties L1, which makes it safe before a dependent kernel's own wait.
-__device__ inline void fence_acq_rel_gpu() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
-
 // A chunk that another block has just written, to global or to shared memory.
 __device__ inline uint4 ld_relaxed(const void* address) {
   uint4 chunk;
@@ -157,6 +154,18 @@ __device__ inline void cp_async(void* shared, const void* global) {
                : "memory");
 #else
   *static_cast<uint4*>(shared) = ld_relaxed(global);
+#endif
+}
+
+// The same past L1, for sm_80 and later. It reads only so many bytes, and the rest become zeros.
+__device__ inline void cp_async_cg([[maybe_unused]] void* shared,
+                                   [[maybe_unused]] const void* global,
+                                   [[maybe_unused]] int bytes) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile(
+      "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
+      "l"(global), "r"(bytes)
+      : "memory");
 #endif
 }
 

@@ -19,6 +19,21 @@ struct Piece {
   uint4 chunks[kChunks];
 };
 
+// The chunk that begins `shift` bytes into the first of two.
+  template <class T>
+LOWRANK_DEVICE uint4 cut_chunk(uint4 low, uint4 high, int shift) {
+    uint32_t bits[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+#pragma unroll
+    for (int i = 0; i < 6; ++i) bits[i] = (shift & 8) != 0 ? bits[i + 2] : bits[i];
+#pragma unroll
+    for (int i = 0; i < 5; ++i) bits[i] = (shift & 4) != 0 ? bits[i + 1] : bits[i];
+    if constexpr (sizeof(T) == 2) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) bits[i] = __funnelshift_r(bits[i], bits[i + 1], shift % 4 * 8);
+    }
+    return {bits[0], bits[1], bits[2], bits[3]};
+  }
+
 template <class Loader>
 concept PieceLoader =
     requires(const Loader loader, const char* rows[1], Piece<typename Loader::Element> pieces[1]) {
@@ -112,7 +127,7 @@ struct AnyLoader : AlignedLoader<T, Source::kL1> {
       const bool straddles = shift + count * int{sizeof(T)} > kChunkBytes;
       const uint4 low = ptx::ld_cached_line(from - shift);
       const uint4 high = ptx::ld_cached_line(from - shift + (straddles ? kChunkBytes : 0));
-      piece.chunks[i] = ChunkMask<T>(0, count)(cut(low, high, shift));
+      piece.chunks[i] = ChunkMask<T>(0, count)(cut_chunk<T>(low, high, shift));
     }
     return piece;
   }
@@ -129,18 +144,6 @@ struct AnyLoader : AlignedLoader<T, Source::kL1> {
     return piece;
   }
 
-  static LOWRANK_DEVICE uint4 cut(uint4 low, uint4 high, int shift) {
-    uint32_t bits[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
-#pragma unroll
-    for (int i = 0; i < 6; ++i) bits[i] = (shift & 8) != 0 ? bits[i + 2] : bits[i];
-#pragma unroll
-    for (int i = 0; i < 5; ++i) bits[i] = (shift & 4) != 0 ? bits[i + 1] : bits[i];
-    if constexpr (sizeof(T) == 2) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) bits[i] = __funnelshift_r(bits[i], bits[i + 1], shift % 4 * 8);
-    }
-    return {bits[0], bits[1], bits[2], bits[3]};
-  }
 };
 
 }  // namespace lowrank

@@ -12,7 +12,8 @@ struct VectorTile {
   int count = 0;
   int first = 0;
   bool is_listed = false;  // Or else the vectors follow `first`.
-  int number = 0;          // Among the tiles of its window.
+  bool is_last = false;    // Of this block.
+  int turn = 0;            // How many this block has had before.
 
   LOWRANK_DEVICE const int* listed() const;
   LOWRANK_DEVICE int operator[](int slot) const { return is_listed ? listed()[slot] : first + slot; }
@@ -21,11 +22,8 @@ struct VectorTile {
 // It lies in the header of shared memory, after the mbarrier.
 struct alignas(kChunkBytes) SearchState {
   static constexpr int kOffset = 16;
-  int keys[kSearchWindow];
+  int matches[kSearchWindow / kWarpSize];  // By warp.
   int listed[kMaxTileVectors];
-  int leaders[kSearchWindow / kWarpSize];  // By warp.
-  int pair;
-  int ordinal;
   VectorTile tile;
 };
 static_assert(SearchState::kOffset + sizeof(SearchState) <= kGemmHeaderBytes);
@@ -34,48 +32,36 @@ LOWRANK_DEVICE const int* VectorTile::listed() const {
   return is_listed ? shared_at<SearchState>(SearchState::kOffset)->listed : nullptr;
 }
 
-// Each thread has one entry of the window. A vector leads a tile if the earlier ones of its pair
-// fill whole tiles, and tiles are numbered in the order of their leaders. Nothing is sorted, since
-// a sort by CUB takes longer than the rest of a small call.
+// Each thread has one entry of the window. With fewer pairs than vectors blockIdx.y is a pair, and
+// the last is for the vectors without one. Otherwise it is a vector, and serves that vector's pair
+// unless an earlier one has the same. Nothing is sorted, which would take longer than a small call.
 LOWRANK_DEVICE VectorTile search_tile(const VectorTiling& tiling, const IndexParams& index,
-                                      int number) {
+                                      int turn) {
   SearchState& state = *shared_at<SearchState>(SearchState::kOffset);
   const int first = ptx::opaque(static_cast<int>(blockIdx.z)) * kSearchWindow;
-  const int count = min(kSearchWindow, tiling.vectors - first);
+  const int last = min(kSearchWindow, tiling.vectors - first) - 1;
   const int thread = fresh_thread_id();
-  const bool inside = thread < count;
-  const int key =
-      inside ? max(pair_of(index, load_entry(index, first + thread)), kNoPair) : kOutOfRange;
-  state.keys[thread] = key;
-  if (thread == 0) state.pair = kOutOfRange;
-  int ordinal = __popc(__match_any_sync(kWholeWarp, key) & ((1U << (thread % kWarpSize)) - 1));
-  __syncthreads();
-  if (inside) {
-#pragma unroll 8
-    for (int at = 0; at < (thread / kWarpSize) * kWarpSize; at += 4) {
-      const int4 four = *reinterpret_cast<const int4*>(state.keys + at);
-      ordinal += (four.x == key) + (four.y == key) + (four.z == key) + (four.w == key);
-    }
-  }
-  const bool leads = inside && (ordinal & (tiling.tile_vectors - 1)) == 0;
-  const unsigned leaders = __ballot_sync(kWholeWarp, leads);
-  if (thread % kWarpSize == 0) state.leaders[(thread / kWarpSize)] = __popc(leaders);
-  __syncthreads();
-  int before = __popc(leaders & ((1U << (thread % kWarpSize)) - 1));
+  const int slot = static_cast<int>(blockIdx.y);
+  const int2 entries[] = {load_entry(index, first + min(thread, last)),
+                          load_entry(index, first + min(slot, last))};
+  const bool by_vector = tiling.slots == min(tiling.vectors, kSearchWindow);
+  const int pair = by_vector                  ? max(pair_of(index, entries[1]), kNoPair)
+                   : slot == tiling.slots - 1 ? kNoPair
+                                              : index.first_pair + slot;
+  const bool mine = thread <= last && max(pair_of(index, entries[0]), kNoPair) == pair;
+  const unsigned matches = __ballot_sync(kWholeWarp, mine);
+  if (thread % kWarpSize == 0) state.matches[thread / kWarpSize] = __popc(matches);
+  const bool repeats = __syncthreads_count(by_vector && mine && thread < slot) > 0;
+
+  int place = __popc(matches & ((1U << thread % kWarpSize) - 1)) - turn * tiling.tile_vectors;
+  int left = -turn * tiling.tile_vectors;
 #pragma unroll
   for (int warp = 0; warp < kSearchWindow / kWarpSize; ++warp) {
-    if (warp < (thread / kWarpSize)) before += state.leaders[warp];
+    left += state.matches[warp];
+    if (warp < thread / kWarpSize) place += state.matches[warp];
   }
-  if (leads && before == number) {
-    state.pair = key;
-    state.ordinal = ordinal;
-  }
-  __syncthreads();
-  const int pair = state.pair;
-  const auto slot = static_cast<unsigned>(ordinal - state.ordinal);
-  const bool mine = inside && key == pair && slot < static_cast<unsigned>(tiling.tile_vectors);
-  if (mine) state.listed[slot] = first + thread;
-  return {pair, __syncthreads_count(mine), 0, true};
+  if (mine && place >= 0 && place < tiling.tile_vectors) state.listed[place] = first + thread;
+  return {pair, repeats ? 0 : min(left, tiling.tile_vectors), 0, true, left <= tiling.tile_vectors};
 }
 
 LOWRANK_DEVICE VectorTile sorted_tile(const VectorTiling& tiling, const SortedIndex& sorted,
@@ -96,7 +82,8 @@ template <class Visit>
 LOWRANK_DEVICE void for_each_vector_tile(const VectorTiling& tiling, const IndexParams& index,
                                          const SortedIndex& sorted, Visit visit) {
 #pragma unroll 1
-  for (int number = static_cast<int>(blockIdx.y);;) {
+  for (int turn = 0;;) {
+    const int number = turn * static_cast<int>(gridDim.y) + static_cast<int>(blockIdx.y);
     VectorTile tile;
     if (tiling.grouping == Grouping::kRuns) {
       const int run = index.data == nullptr ? 0 : number / tiling.tiles_per_run;
@@ -105,18 +92,19 @@ LOWRANK_DEVICE void for_each_vector_tile(const VectorTiling& tiling, const Index
       tile.count = min(tiling.tile_vectors, min(tiling.run - within, tiling.vectors - tile.first));
       if (tile.count > 0) tile.pair = max(pair_of(index, tile.first), kNoPair);
     } else {
-      tile = tiling.grouping == Grouping::kSearch ? search_tile(tiling, index, number)
+      tile = tiling.grouping == Grouping::kSearch ? search_tile(tiling, index, turn)
                                                   : sorted_tile(tiling, sorted, number);
     }
     if (tile.count <= 0) return;
     // It waits in shared memory, where it takes no register from the mainloop.
     VectorTile& kept = shared_at<SearchState>(SearchState::kOffset)->tile;
-    tile.number = number;
+    tile.is_last |= number + static_cast<int>(gridDim.y) >= tiling.most_tiles;
+    tile.turn = turn;
     if (thread_id() == 0) kept = tile;
     __syncthreads();
     if (is_in_this_launch(index, tile.pair)) visit(kept);
-    number = kept.number + static_cast<int>(gridDim.y);
-    if (number >= tiling.most_tiles) return;
+    if (kept.is_last) return;
+    turn = kept.turn + 1;
     __syncthreads();
   }
 }

@@ -22,11 +22,6 @@ void prepare(const Kernel& kernel, const Device& device) {
   if ((kernel.prepared.load(std::memory_order_acquire) & bit) != 0) return;
   check_cuda(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                   device.shared_per_block));
-  if (kernel.has_fixed_carveout) {
-    constexpr int kSharedPercent = 40;  // The rest is L1, where loads in flight wait.
-    check_cuda(cudaFuncSetAttribute(kernel.function, cudaFuncAttributePreferredSharedMemoryCarveout,
-                                    kSharedPercent));
-  }
   if (device.has_clusters()) {
     check_cuda(
         cudaFuncSetAttribute(kernel.function, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
@@ -36,7 +31,7 @@ void prepare(const Kernel& kernel, const Device& device) {
 
 void launch_kernel(const Kernel& kernel, const LaunchShape& shape, const Context& context,
                    std::initializer_list<const void*> parameters) {
-  std::array<cudaLaunchAttribute, 3> attributes{};
+  std::array<cudaLaunchAttribute, 4> attributes{};
   unsigned count = 0;
   if (shape.dependent && context.device.has_dependent_launch()) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
@@ -49,6 +44,10 @@ void launch_kernel(const Kernel& kernel, const LaunchShape& shape, const Context
   if (shape.cluster > 1) {
     attributes[count].id = cudaLaunchAttributeClusterDimension;
     attributes[count++].val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
+  }
+  if (shape.shared_percent > 0) {
+    attributes[count].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
+    attributes[count++].val.sharedMemCarveout = shape.shared_percent;
   }
   prepare(kernel, context.device);
   const cudaLaunchConfig_t config{

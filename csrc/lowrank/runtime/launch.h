@@ -36,17 +36,14 @@ void check_cuda(cudaError_t code);
 
 struct Kernel {
   const void* function = nullptr;
-  // Two kernels share an SM only if the driver divides its L1 in the same way for both. Those that
-  // overlap but differ in their shared memory ask for one fixed division.
-  bool has_fixed_carveout = false;
   mutable std::atomic<uint64_t> prepared{0};  // A bit for each device where it has been launched.
 };
 
 // A kernel for each row of a family's table of instances. Instantiate<row>::handle() makes one.
-template <template <size_t> class Instantiate, size_t kRows, bool kHasFixedCarveout = false>
+template <template <size_t> class Instantiate, size_t kRows>
 std::span<const Kernel> kernel_table() {
   return []<size_t... kRow>(std::index_sequence<kRow...>) {
-    static const Kernel table[] = {{Instantiate<kRow>::handle(), kHasFixedCarveout}...};
+    static const Kernel table[] = {{Instantiate<kRow>::handle()}...};
     return std::span<const Kernel>(table);
   }(std::make_index_sequence<kRows>());
 }
@@ -68,6 +65,9 @@ struct LaunchShape {
   int cluster = 1;         // Blocks, along x.
   bool dependent = false;  // PDL: it may start before the kernel ahead of it has ended.
   bool cooperative = false;
+  // Two kernels share an SM only if the driver divides its L1 in the same way for both. Launches
+  // that are to overlap ask for the same share of it as shared memory. 0 leaves it to the driver.
+  int shared_percent = 0;
 };
 
 void launch_kernel(const Kernel& kernel, const LaunchShape& shape, const Context& context,

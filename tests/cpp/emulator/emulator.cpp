@@ -97,6 +97,7 @@ struct Block {
 struct Copy {
   void* to;
   const void* from;
+  int bytes;
 };
 
 struct Thread {
@@ -265,18 +266,21 @@ void require_aligned(const void* pointer, int bytes) {
   if (reinterpret_cast<uintptr_t>(pointer) % bytes != 0) fail("misaligned address");
 }
 
-void start_copy(void* to, const void* from) {
+void start_copy(void* to, const void* from, int bytes) {
   require_aligned(to);
   require_aligned(from);
   std::memset(to, 0xff, 16);
-  current->open.push_back({to, from});
+  current->open.push_back({to, from, bytes});
 }
 
 void cp_async_commit() { current->committed.push_back(std::exchange(current->open, {})); }
 
 void wait_for_copies(int pending) {
   while (std::ssize(current->committed) > pending) {
-    for (const auto& [to, from] : current->committed.front()) std::memcpy(to, from, 16);
+    for (const auto& [to, from, bytes] : current->committed.front()) {
+      std::memset(to, 0, 16);
+      std::memcpy(to, from, bytes);
+    }
     current->committed.erase(current->committed.begin());
   }
 }

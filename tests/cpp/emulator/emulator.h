@@ -38,8 +38,8 @@ int bar_sync(uint32_t barrier, uint32_t threads, int vote = 0);
 
 const Lanes& exchange(const std::array<uint64_t, 4>& mine);
 
-// A copy lands as late as its wait allows.
-void start_copy(void* to, const void* from);
+// A copy lands as late as its wait allows. Zeros follow its bytes, up to a chunk.
+void start_copy(void* to, const void* from, int bytes);
 void cp_async_commit();
 void wait_for_copies(int pending);
 

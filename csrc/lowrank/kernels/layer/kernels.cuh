@@ -27,12 +27,9 @@ __global__ __launch_bounds__(kGemmThreads, 3) void down_kernel(const __grid_cons
   });
 }
 
-// Two blocks fit an SM, or with the most vectors one beside a block of the first launch.
-constexpr int most_registers(int warp_vectors) { return warp_vectors < kMostWarpVectors ? 80 : 112; }
-
 // blockIdx.x counts the splits of K, and then the tiles of W's rows.
-template <class T, int kWarpRows, int kWarpVectors>
-__global__ __maxnreg__(most_registers(kWarpVectors)) void layer_kernel(
+template <class T, int kWarpRows, int kWarpVectors, bool kStaged>
+__global__ __launch_bounds__(kGemmThreads + kAdapterThreads, 2) void layer_kernel(
     const __grid_constant__ Params params, const __grid_constant__ FactorTable table) {
   constexpr int kTermsReady = 3;  // A named barrier.
   constexpr int kAllThreads = kGemmThreads + kAdapterThreads;
@@ -52,13 +49,15 @@ __global__ __maxnreg__(most_registers(kWarpVectors)) void layer_kernel(
 
   const ColumnSplit split(tiling, params.cols);
   const int64_t start = split.first * int64_t{sizeof(T)};
-  // With many vectors, warps read the same rows of W and the same x.
-  constexpr bool kShares = kWarpVectors == kMostWarpVectors;
-  using Loader = AlignedLoader<T, kShares ? Source::kL1 : Source::kL2>;
-  if (kShares) ptx::fence_acq_rel_gpu();
-  TileGemm<T, T, WarpShape{kWarpRows, kWarpVectors}, kWarpRows == kBand ? 12 : 10> gemm(tiling, rows, params.vectors, split.count);
-  gemm.run(Loader{weight.data + times(top, weight.row_bytes) + start, weight.row_bytes},
-           Loader{params.x + start, params.vector_bytes});
+  using Loader = AlignedLoader<T, Source::kL2>;
+  const Loader w{weight.data + times(top, weight.row_bytes) + start, weight.row_bytes};
+  const Loader x{params.x + start, params.vector_bytes};
+  TileGemm<T, T, WarpShape{kWarpRows, kWarpVectors}> gemm(tiling, rows, params.vectors);
+  if constexpr (kStaged) {
+    run_staged(gemm, split.count, w, x, [] {});
+  } else {
+    run_direct<kWarpRows == kBand ? 12 : 10>(gemm, split.count, w, x);
+  }
   const TileTotals totals = gemm.totals();
   ptx::bar_sync(kTermsReady, kAllThreads);
 

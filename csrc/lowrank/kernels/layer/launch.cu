@@ -12,7 +12,7 @@ struct Instantiate {
     if constexpr (kOne.down) {
       return ptx::handle_of<down_kernel<ElementOf<kOne.factor>, ElementOf<kOne.x>>>();
     } else {
-      return ptx::handle_of<layer_kernel<ElementOf<kOne.x>, kOne.warp.rows, kOne.warp.vectors>>();
+      return ptx::handle_of<layer_kernel<ElementOf<kOne.x>, kOne.warp.rows, kOne.warp.vectors, kOne.staged>>();
     }
   }
 };
@@ -22,7 +22,8 @@ LaunchShape down_shape(const Shape& shape, const Plan& plan) {
           .block = dim3(kGemmThreads),
           .shared_bytes = plan.down.shared_bytes,
           .cluster = 1 << plan.down.cluster_log2,
-          .dependent = true};
+          .dependent = true,
+.shared_percent = shared_percent(plan.down, plan.base)};
 }
 
 LaunchShape base_shape(const Shape& shape, const Plan& plan) {
@@ -30,13 +31,14 @@ LaunchShape base_shape(const Shape& shape, const Plan& plan) {
           .block = dim3(kGemmThreads + kAdapterThreads),
           .shared_bytes = plan.shared_bytes,
           .cluster = 1 << plan.base.cluster_log2,
-          .dependent = true};
+          .dependent = true,
+.shared_percent = shared_percent(plan.down, plan.base)};
 }
 
 }  // namespace
 
 std::span<const Kernel> Family::kernels() {
-  return kernel_table<Instantiate, kInstances.size(), true>();
+  return kernel_table<Instantiate, kInstances.size()>();
 }
 
 void Family::launch(const Problem& problem, const Shape& shape, const Plan& plan,

@@ -6,32 +6,28 @@ namespace {
 
 constexpr int kMostRank = 64;
 
-int find_instance(bool down, DType factor, DType x, WarpShape warp) {
+int find_instance(bool down, DType factor, DType x, WarpShape warp, bool staged = false) {
   const auto* found = std::ranges::find_if(kInstances, [&](const Instance& one) {
-    return one.down == down && one.factor == factor && one.x == x && one.warp == warp;
+    return one.down == down && one.factor == factor && one.x == x && one.warp == warp && one.staged == staged;
   });
   return static_cast<int>(found - kInstances.begin());
-}
-
-bool has_aligned_rows(const Layout& layout) {
-  return layout.contiguous && layout.aligned && !layout.column_major;
 }
 
 bool can_compute(const Shape& shape, const Device& device) {
   return shape.has_weight && shape.suits_gemm(device) && shape.vectors <= kMostVectors &&
          shape.k <= kMostRank && shape.m > 0 && !shape.long_list &&
-         has_aligned_rows(shape.weight) && has_aligned_rows(shape.x);
+         shape.weight.has_aligned_rows() && shape.x.has_aligned_rows();
 }
 
 }  // namespace
 
 std::optional<Plan> plan_of(const Shape& shape, const Device& device, const Config& config) {
-  if (!can_compute(shape, device) || config.base.tile_vectors < shape.vectors) return std::nullopt;
+  if (!can_compute(shape, device) || config.base.tile_vectors < shape.vectors || config.down.stages > 0) return std::nullopt;
   const int size = size_of(shape.vector_type);
   const WarpShape warp{config.base.warp_rows, std::min(config.base.tile_vectors, kMostWarpVectors)};
-  const int base_instance = find_instance(false, shape.vector_type, shape.vector_type, warp);
-  const auto down = make_gemm_tiling(config.down, kDownWarp, shape.m, device);
-  const auto base = make_gemm_tiling(config.base, warp, shape.m, device);
+  const int base_instance = find_instance(false, shape.vector_type, shape.vector_type, warp, config.base.stages > 0);
+  const auto down = make_gemm_tiling(config.down, kDownWarp, {}, shape.m, device);
+  const auto base = make_gemm_tiling(config.base, warp, {size, size}, shape.m, device);
   if (!down || !base || base_instance == std::ssize(kInstances) || base->partials() > 1 ||
       base->share_rows > kAdapterThreads) {
     return std::nullopt;
@@ -51,15 +47,18 @@ std::optional<Plan> plan_of(const Shape& shape, const Device& device, const Conf
       .terms_offset = base->shared_bytes,
       .t_offset = base->shared_bytes + vectors * base->share_rows * 4,
       .workspace_bytes = down_result_bytes(shape, *down)};
+  // A cluster's mbarrier serves one tile.
+  if (down->cluster_log2 > 0 && plan.vectors.grid_y < plan.vectors.most_tiles) return std::nullopt;
   plan.shared_bytes = plan.t_offset + vectors * static_cast<int>(shape.total_rank) * 4;
   return plan.shared_bytes <= device.shared_per_block ? std::optional(plan) : std::nullopt;
 }
 
 Config default_config(const Shape& shape, const Device& device) {
   Config config;
-  config.down = {16, 16, 8, 1, 16};
-  config.base = {32, std::max(kOctet, 1 << ceil_log2(shape.vectors)), 1, 1, 32};
-  if (device.has_clusters() && shape.n < 32 * device.sms) config.base.split_k = config.base.cluster = 2;
+  config.down = {16, 16, shape.indexed ? 2 : 8, 1, 16};
+  const int vectors = std::max(kOctet, 1 << ceil_log2(shape.vectors));
+  config.base = vectors > 16 ? GemmConfig{64, vectors, 1, 1, 32, 0, 4} : GemmConfig{16, vectors, 1, 1, 16};
+  if (device.has_clusters() && shape.n < config.base.tile_rows * device.sms * 3 / 4) config.base.split_k = config.base.cluster = 2;
   return config;
 }
 

@@ -22,6 +22,7 @@ struct Instance {
   DType factor;  // Of the matrix that it multiplies: B, or W.
   DType x;
   WarpShape warp;
+  bool staged = false;
 };
 
 // The one table of kernels.
@@ -35,13 +36,13 @@ inline constexpr auto kInstances = [] {
       {false, kBFloat16, kBFloat16, {16, 8}},
       {false, kBFloat16, kBFloat16, {32, 8}},
       {false, kBFloat16, kBFloat16, {16, 16}},
-      {false, kBFloat16, kBFloat16, {32, 16}},
-      {false, kBFloat16, kBFloat16, {32, 32}},
+      {false, kBFloat16, kBFloat16, {32, 16}, true},
+      {false, kBFloat16, kBFloat16, {32, 32}, true},
       {false, kFloat16, kFloat16, {16, 8}},
       {false, kFloat16, kFloat16, {32, 8}},
       {false, kFloat16, kFloat16, {16, 16}},
-      {false, kFloat16, kFloat16, {32, 16}},
-      {false, kFloat16, kFloat16, {32, 32}},
+      {false, kFloat16, kFloat16, {32, 16}, true},
+      {false, kFloat16, kFloat16, {32, 32}, true},
   });
 }();
 

@@ -17,12 +17,12 @@ struct Instantiate {
   static const void* handle() {
     if constexpr (kOne.step == Step::kSort) {
       return sort_kernel_handle<kOne.size>();
-    } else if constexpr (kOne.step == Step::kDown) {
-      return ptx::handle_of<down_kernel<F, X, kOne.size>>();
+    } else if constexpr (kOne.step == Step::kDown || kOne.step == Step::kStagedDown) {
+      return ptx::handle_of<down_kernel<F, X, kOne.size, kOne.step == Step::kStagedDown>>();
     } else if constexpr (kOne.step == Step::kThinUp) {
       return ptx::handle_of<thin_up_kernel<F, X, kOne.size>>();
     } else {
-      return ptx::handle_of<wide_up_kernel<F, X, kOne.size>>();
+      return ptx::handle_of<wide_up_kernel<F, X, kOne.size, kOne.step>>();
     }
   }
 };
@@ -32,7 +32,8 @@ LaunchShape launch_shape(const Plan& plan, Phase phase, int blocks) {
           .block = dim3(kGemmThreads),
           .shared_bytes = plan.tiling[phase].shared_bytes,
           .cluster = 1 << plan.tiling[phase].cluster_log2,
-          .dependent = true};
+          .dependent = true,
+.shared_percent = shared_percent(plan.tiling[kDown], plan.tiling[kUp])};
 }
 
 LaunchShape sort_shape(const Plan& plan) {
@@ -40,13 +41,14 @@ LaunchShape sort_shape(const Plan& plan) {
   return {.grid = dim3(vectors.windows),
           .block = dim3(vectors.run / kSortItems),
           .shared_bytes = sort_shared_bytes(vectors.run),
-          .dependent = true};
+          .dependent = true,
+.shared_percent = shared_percent(plan.tiling[kDown], plan.tiling[kUp])};
 }
 
 }  // namespace
 
 std::span<const Kernel> Family::kernels() {
-  return kernel_table<Instantiate, kInstances.size(), true>();
+  return kernel_table<Instantiate, kInstances.size()>();
 }
 
 void Family::launch(const Problem& problem, const Shape& shape, const Plan& plan,

@@ -17,6 +17,21 @@ int find_instance(Step step, const Shape& shape, int64_t size) {
   return found;
 }
 
+// Empty if the staged mainloop is wanted, but cannot read the operands.
+std::optional<Step> step_for(const Shape& shape, const Config& config, Phase phase) {
+  const Layout& factor = shape.factor[phase];
+  if (phase == kUp && shape.k <= kMostThinRank) return Step::kThinUp;
+  if (config.gemm[phase].stages == 0) return phase == kDown ? Step::kDown : Step::kWideUp;
+  if (phase == kDown) {
+    const bool fits = factor.has_aligned_rows() && shape.x.has_aligned_rows();
+    return fits ? std::optional(Step::kStagedDown) : std::nullopt;
+  }
+  if (config.gemm[kDown].split_k > config.gemm[kDown].cluster) return std::nullopt;
+  if (factor.has_aligned_rows()) return Step::kStagedUp;
+  const bool shifts = factor.has_rows() && is_half(shape.factor_type);
+  return shifts ? std::optional(Step::kShiftedUp) : std::nullopt;
+}
+
 // Shared memory holds the tile's T, as two bfloat16 terms.
 std::optional<GemmTiling> thin_up_tiling(const GemmConfig& config, int ranks) {
   if (config.split_k > 1) return std::nullopt;
@@ -33,16 +48,19 @@ std::optional<Plan> plan_of(const Shape& shape, const Device& device, const Conf
   if (!shape.suits_gemm(device) || shape.has_weight) return std::nullopt;
   const bool sorted = config.grouping == Grouping::kSorted;
   Plan plan;
-  plan.sort_instance = find_instance(Step::kSort, shape, shape.vectors);
+  plan.sort_instance = find_instance(Step::kSort, shape, config.sort_window);
   for (const Phase phase : {kDown, kUp}) {
     const GemmConfig& gemm = config.gemm[phase];
-    const bool thin = phase == kUp && shape.k <= kMostThinRank;
-    const Step step = phase == kDown ? Step::kDown : thin ? Step::kThinUp : Step::kWideUp;
-    plan.instance[phase] = find_instance(step, shape, thin ? shape.k : gemm.warp_rows);
+    const std::optional<Step> step = step_for(shape, config, phase);
+    if (!step) return std::nullopt;
+    const bool thin = step == Step::kThinUp;
+    plan.instance[phase] = find_instance(*step, shape, shape.k);
+    const StagedOperands staged{size_of(shape.factor_type), phase == kDown ? 2 : 4,
+                                step == Step::kShiftedUp};
     const int size = kInstances[plan.instance[phase]].size;
     const auto tiling =
         thin ? thin_up_tiling(gemm, size)
-             : make_gemm_tiling(gemm, {size, kWarpVectors}, shape.cols(phase), device);
+             : make_gemm_tiling(gemm, {size, kWarpVectors}, staged, shape.cols(phase), device);
     const VectorTiling vectors =
         make_vector_tiling(shape, config.grouping, gemm.tile_vectors,
                            sorted ? kInstances[plan.sort_instance].size : kSearchWindow);
@@ -73,13 +91,17 @@ Config default_config(const Shape& shape, const Device& device) {
   const int64_t group =
       shape.indexed ? shape.vectors / std::max<int64_t>(1, shape.pairs) : shape.vectors;
   const int tile_vectors = group > 512 ? 64 : 32;
-  const int64_t tiles = make_vector_tiling(shape, config.grouping, tile_vectors, 4096).most_tiles;
+  const int64_t tiles = std::max<int64_t>(shape.vectors / tile_vectors, std::max<int64_t>(1, shape.pairs));
   const int rows = static_cast<int>(std::clamp<int64_t>(round_up<int64_t>(shape.k, 8), 8, 64));
   const int64_t blocks = tiles * ceil_div<int64_t>(std::max<int64_t>(1, shape.k), rows);
   const int split =
       1 << floor_log2(std::clamp<int64_t>(std::min(2 * device.sms / blocks, shape.m / 256), 1, 8));
-  config.gemm[kDown] = {rows, tile_vectors, split, 1, rows > 16 ? 32 : 16};
-  config.gemm[kUp] = {shape.k <= kMostThinRank ? kStripRows : 32, tile_vectors};
+  const bool staged = rows > 16 && shape.factor[kDown].has_aligned_rows() && shape.x.has_aligned_rows();
+  const bool wide = shape.k > kMostThinRank;
+  const bool together = wide && !shape.indexed && device.has_clusters();
+  config.gemm[kDown] = {rows, tile_vectors, split, together ? split : 1, 32, 0, staged ? 3 : 0};
+  config.gemm[kUp] = {wide ? 64 : kStripRows, tile_vectors};
+  if (together && shape.factor[kUp].has_rows() && is_half(shape.factor_type)) config.gemm[kUp] = {64, tile_vectors, 2, 2, 32, 0, 3};
   return config;
 }
 

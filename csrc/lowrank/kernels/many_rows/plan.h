@@ -19,7 +19,7 @@ inline constexpr int kMostWideVectors = 128;
 inline constexpr int kStripRows = 32 * kGemmWarps;
 inline constexpr int kWarpVectors = 32;
 
-enum class Step : uint8_t { kSort, kDown, kThinUp, kWideUp };
+enum class Step : uint8_t { kSort, kDown, kStagedDown, kThinUp, kWideUp, kStagedUp, kShiftedUp };
 
 struct Instance {
   Step step;
@@ -35,13 +35,13 @@ inline constexpr auto kInstances = [] {
       {Step::kSort, 1024},
       {Step::kSort, 4096},
       {Step::kDown, 16, kBFloat16, kBFloat16},
-      {Step::kDown, 32, kBFloat16, kBFloat16},
       {Step::kDown, 16, kFloat16, kFloat16},
-      {Step::kDown, 32, kFloat16, kFloat16},
       {Step::kDown, 16, kFloat32, kBFloat16},
-      {Step::kDown, 32, kFloat32, kBFloat16},
       {Step::kDown, 16, kFloat32, kFloat16},
-      {Step::kDown, 32, kFloat32, kFloat16},
+      {Step::kStagedDown, 32, kBFloat16, kBFloat16},
+      {Step::kStagedDown, 32, kFloat16, kFloat16},
+      {Step::kStagedDown, 32, kFloat32, kBFloat16},
+      {Step::kStagedDown, 32, kFloat32, kFloat16},
       {Step::kThinUp, 16, kBFloat16, kBFloat16},
       {Step::kThinUp, 32, kBFloat16, kBFloat16},
       {Step::kThinUp, 64, kBFloat16, kBFloat16},
@@ -54,16 +54,23 @@ inline constexpr auto kInstances = [] {
       {Step::kThinUp, 16, kFloat32, kFloat16},
       {Step::kThinUp, 32, kFloat32, kFloat16},
       {Step::kThinUp, 64, kFloat32, kFloat16},
-      {Step::kWideUp, 32, kBFloat16, kBFloat16},
-      {Step::kWideUp, 32, kFloat16, kFloat16},
+      {Step::kWideUp, 16, kBFloat16, kBFloat16},
+      {Step::kWideUp, 16, kFloat16, kFloat16},
       {Step::kWideUp, 16, kFloat32, kBFloat16},
       {Step::kWideUp, 16, kFloat32, kFloat16},
+      {Step::kStagedUp, 32, kBFloat16, kBFloat16},
+      {Step::kStagedUp, 32, kFloat16, kFloat16},
+      {Step::kStagedUp, 32, kFloat32, kBFloat16},
+      {Step::kStagedUp, 32, kFloat32, kFloat16},
+      {Step::kShiftedUp, 32, kBFloat16, kBFloat16},
+      {Step::kShiftedUp, 32, kFloat16, kFloat16},
   });
 }();
 
 // By phase. The thin up kernel has only tile_rows, in whole strips, and tile_vectors.
 struct Config {
   Grouping grouping = Grouping::kRuns;
+  int sort_window = 1024;
   std::array<GemmConfig, 2> gemm{};
 };
 

@@ -23,25 +23,9 @@ struct SharedDown {
   }
 
   static LOWRANK_DEVICE void gather(const DownResult& t, const VectorTile& tile, const UpTile& up) {
-    constexpr int kFragments = 4 * kSteps;
-#pragma unroll 1
-    for (int item = fresh_thread_id(); item < tile.count * kFragments; item += kGemmThreads) {
-      const int slot = item / kFragments;
-      const int fragment = item % kFragments;
-      const int rank = fragment * kLaneRanks;
-      const float* from = t.data + times(tile[slot], t.pitch) + up.first_rank + rank;
-      const uint4 values = rank < up.a.rank ? sum_partials(t, from) : uint4{};
-      const auto to = [&](int term) {
-        uint4* all = operand(slot / kBand, fragment / 4, term, slot % 8 * 4 + fragment % 4);
-        return reinterpret_cast<uint32_t*>(all) + slot / 8 % 2;
-      };
-#pragma unroll
-      for (int pair = 0; pair < 2; ++pair) {
-        const Operand terms = Operand::at(&values, pair);
-        to(0)[2 * pair] = terms.high;
-        to(1)[2 * pair] = terms.low;
-      }
-    }
+    // The loads of several parts are in flight together, or else those of several vectors.
+    tile.count * 4 * kSteps <= kGemmThreads ? gather_by<1, 8>(t, tile, up)
+                                            : gather_by<4, 1>(t, tile, up);
   }
 
   static LOWRANK_DEVICE void read(int band, int step, Operand (&terms)[4]) {
@@ -49,6 +33,44 @@ struct SharedDown {
     const uint4 low = *operand(band, step, 1, lane_id());
     terms[0] = {high.x, low.x}, terms[1] = {high.y, low.y};
     terms[2] = {high.z, low.z}, terms[3] = {high.w, low.w};
+  }
+
+ private:
+  template <int kVectors, int kParts>
+  static LOWRANK_DEVICE void gather_by(const DownResult& t, const VectorTile& tile,
+                                       const UpTile& up) {
+    constexpr int kSlotStep = kGemmThreads / (4 * kSteps);
+    const int thread = fresh_thread_id();
+    const int fragment = thread % (4 * kSteps);
+    const int rank = fragment * kLaneRanks;
+#pragma unroll 1
+    for (int first = thread / (4 * kSteps); first < tile.count; first += kVectors * kSlotStep) {
+      const float* from[kVectors];
+#pragma unroll
+      for (int i = 0; i < kVectors; ++i) {
+        const int vector = tile[min(first + i * kSlotStep, tile.count - 1)];
+        from[i] = t.data + times(vector, t.pitch) + up.first_rank + rank;
+      }
+      uint4 values[kVectors] = {};
+      if (rank < up.a.rank) sum_partials<kParts>(t, from, values);
+#pragma unroll
+      for (int i = 0; i < kVectors; ++i) {
+        if (first + i * kSlotStep < tile.count) write(first + i * kSlotStep, fragment, values[i]);
+      }
+    }
+  }
+
+  static LOWRANK_DEVICE void write(int slot, int fragment, uint4 values) {
+    const auto to = [&](int term) {
+      uint4* all = operand(slot / kBand, fragment / 4, term, slot % 8 * 4 + fragment % 4);
+      return reinterpret_cast<uint32_t*>(all) + slot / 8 % 2;
+    };
+#pragma unroll
+    for (int pair = 0; pair < 2; ++pair) {
+      const Operand terms = Operand::at(&values, pair);
+      to(0)[2 * pair] = terms.high;
+      to(1)[2 * pair] = terms.low;
+    }
   }
 };
 
@@ -66,8 +88,8 @@ class WarpRows {
     };
     constexpr int kBytes = kLaneRanks * sizeof(F);
     uint4 loaded[4][kSteps] = {};
-    if (a.col_bytes == sizeof(F) && a.rank % kLaneRanks == 0 &&
-        (misalignment(a.data) | a.row_bytes) % kBytes == 0) {
+    if (!LOWRANK_RARELY(a.col_bytes != sizeof(F) || a.rank % kLaneRanks != 0 ||
+        (misalignment(a.data) | a.row_bytes) % kBytes != 0)) {
 #pragma unroll
       for (int i = 0; i < 4 * kSteps; ++i) {
         const int rank = first_rank + i % kSteps * kStepRanks;
@@ -188,7 +210,7 @@ template <class Y>
 LOWRANK_DEVICE void prefetch_add(const Matrix& add, const VectorTile& tile, int row) {
   if (add.data == nullptr) return;
 #pragma unroll 1
-  for (int slot = lane_id(); slot < tile.count; slot += kWarpSize) {
+  for (int slot = fresh_thread_id() % kWarpSize; slot < tile.count; slot += kWarpSize) {
     ptx::prefetch_l2(static_cast<const Y*>(add.data) + BatchCoord{}.offset(add, row, tile[slot]));
   }
 }
@@ -207,9 +229,11 @@ __global__ __launch_bounds__(kGemmThreads, 2) void thin_up_kernel(
                             pair_of(table.index, tile[thread_id()]) == kOutOfRange) > 0;
 #pragma unroll 1
     for (int strip = 0; strip < up.rows; strip += kStripRows) {
-      const int top = strip + warp_id() * kWarpSize;
-      if (params.tiling.prefetch > 0 && top < up.rows) {
-        prefetch_add<Y>(params.epilogue.add, tile, up.first_row + top);
+      const int top = strip + (fresh_thread_id() & -kWarpSize);
+      if (params.tiling.prefetch > 0) {
+        for (int ahead = strip == 0 ? top : top + kStripRows; ahead <= min(top + kStripRows, up.rows - 1); ahead += kStripRows) {
+          prefetch_add<Y>(params.epilogue.add, tile, up.first_row + ahead);
+        }
       }
       const WarpRows<F, kSteps> rows(up, top);
       if (strip == 0) {
@@ -218,10 +242,10 @@ __global__ __launch_bounds__(kGemmThreads, 2) void thin_up_kernel(
         __syncthreads();
       }
       if (top >= up.rows) break;
-      const int own = top + lane_in_quad() * 8;
+      const int own = top + fresh_thread_id() % 4 * 8;
       const int count = up.rows - own;
       const int row = up.first_row + (count > 0 ? own : top);
-      if (params.whole_chunks && !has_bad_index) {
+      if (!LOWRANK_RARELY(!params.whole_chunks || has_bad_index)) {
         store_chunks<Y, kRegistersOfA >= 64 ? 1 : kRegistersOfA >= 32 ? 2 : 4>(params, tile, rows, row, count > 0, scale);
       } else {
         store_elements<Y>(params, table.index, tile, rows, row, count, scale);

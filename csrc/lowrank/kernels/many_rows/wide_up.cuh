@@ -67,7 +67,7 @@ LOWRANK_DEVICE void prefetch_rows(const AnyLoader<F>& factor, int rows, int cols
   }
 }
 
-template <class F, class Y, int kWarpRows>
+template <class F, class Y, int kWarpRows, Step kStep>
 __global__ __launch_bounds__(kGemmThreads, 2) void wide_up_kernel(
     const __grid_constant__ UpParams params, const __grid_constant__ TileParams tiles,
     const __grid_constant__ FactorTable table) {
@@ -78,14 +78,18 @@ __global__ __launch_bounds__(kGemmThreads, 2) void wide_up_kernel(
                               up.a.col_bytes};
     if (tiling.prefetch > 0 && blockIdx.y == 0) prefetch_rows(factor, up.rows, split.count);
     open_cluster(tiling);
-    ptx::griddepcontrol_wait();
 
-    TileGemm<F, float, WarpShape{kWarpRows, kWarpVectors}> gemm(tiling, up.rows, tile.count,
-                                                                split.count);
-    const float* t = params.t.data + times(tile.first, params.t.pitch) + up.first_rank + split.first;
-    gemm.run(factor, DownResultLoader{{reinterpret_cast<const char*>(t), params.t.pitch * int64_t{4},
-                                       tile.listed()},
-                                      params.t});
+    TileGemm<F, float, WarpShape{kWarpRows, kWarpVectors}> gemm(tiling, up.rows, tile.count);
+    const float* first = params.t.data + times(tile.first, params.t.pitch) + up.first_rank + split.first;
+    const DownResultLoader t{
+        {reinterpret_cast<const char*>(first), params.t.pitch * int64_t{4}, tile.listed()}, params.t};
+    if constexpr (kStep == Step::kWideUp) {
+      ptx::griddepcontrol_wait();
+      run_direct<12>(gemm, split.count, factor, t);
+    } else {
+      run_staged<kStep == Step::kShiftedUp>(gemm, split.count, factor, t,
+                                            [] { ptx::griddepcontrol_wait(); });
+    }
     const TileTotals totals = gemm.totals();
 
     // It is found again, or it would hold registers all through the mainloop.

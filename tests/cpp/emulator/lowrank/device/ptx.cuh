@@ -16,12 +16,10 @@
 
 #undef __launch_bounds__
 #undef __grid_constant__
-#undef __maxnreg__
 #undef __forceinline__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
 #define __grid_constant__
-#define __maxnreg__(...)
 #define blockIdx (emulator::position().block)
 #define gridDim (emulator::position().grid)
 
@@ -133,14 +131,16 @@ inline uint4 ld_streaming(const void* pointer) {
 }
 inline uint4 ld_cached(const void* pointer) { return ld_streaming(pointer); }
 inline uint4 ld_cached_line(const void* pointer) { return ld_streaming(pointer); }
-inline void fence_acq_rel_gpu() {}
 inline uint4 ld_relaxed(const void* pointer) { return ld_streaming(pointer); }
 inline void prefetch_bulk_l2(const void* pointer, uint32_t bytes) {
   ld_streaming(static_cast<const char*>(pointer) + bytes - 16);
 }
 inline void prefetch_l2(const void* pointer) { (void)*static_cast<const volatile char*>(pointer); }
 
-inline void cp_async(void* shared, const void* global) { emulator::start_copy(shared, global); }
+inline void cp_async(void* shared, const void* global) { emulator::start_copy(shared, global, 16); }
+inline void cp_async_cg(void* shared, const void* global, int bytes) {
+  emulator::start_copy(shared, global, bytes);
+}
 
 template <int kPending>
 void cp_async_wait() {

@@ -13,17 +13,23 @@ export PYTHONPATH := $(CURDIR)/python$(if $(PYTHONPATH),:$(PYTHONPATH))
 KERNEL_TEST := $(LOWRANK_BUILD_DIR)/bin/lowrank_kernel_test
 SOURCES = $(shell find csrc tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: bench test build bench-all sanitize test-sm75 test-installs lint tidy format
+.PHONY: bench test build develop bench-all fuzz sanitize test-sm75 test-installs lint tidy format
 
+# Without a GPU to build for, one architecture will do.
+bench: export LOWRANK_DEFAULT_ARCH_LIST := 9.0+PTX
 bench: build
 	$(RUN) -m lowrank bench
 
-test: build
+test: develop
 	ctest --test-dir $(LOWRANK_BUILD_DIR) --output-on-failure
 	$(RUN) -m pytest -m "not installs" $(PYTEST_FLAGS)
 
 build: $(ENVIRONMENT)
 	$(RUN) setup.py --quiet egg_info build_ext --inplace
+
+# The C++ tests, the tuner and the benchmarks' floor kernel.
+develop: build
+	cmake --build $(LOWRANK_BUILD_DIR) --parallel "$$(nproc)" --target develop
 
 .venv/ready: requirements-dev.txt
 	python3 -m venv .venv
@@ -32,13 +38,19 @@ build: $(ENVIRONMENT)
 	touch $@
 
 # Measures the figures that docs/performance.md and the README quote.
-bench-all: build
+bench-all: develop
 	$(RUN) benchmarks/suite.py --json benchmarks/results/suite.json
 	$(RUN) benchmarks/sweep.py --json benchmarks/results/sweep.json
-	$(RUN) benchmarks/decode.py --json benchmarks/results/decode.json
-	$(RUN) benchmarks/chart.py benchmarks/results/suite.json docs/speed.png
+	$(RUN) benchmarks/jobs.py --json benchmarks/results/jobs.json
+	$(RUN) benchmarks/charts.py benchmarks/results docs
 
-sanitize: build
+# The random tests for longer, with fresh seeds for those in Python. It is meant for a GPU.
+fuzz: develop
+	LOWRANK_TEST_CASES=2000 $(KERNEL_TEST)
+	LOWRANK_TEST_CASES=5000 LOWRANK_TEST_SEED=$$(date +%s) \
+	  $(RUN) -m pytest tests/python/test_differential.py $(PYTEST_FLAGS)
+
+sanitize: develop
 	for tool in memcheck racecheck synccheck; do \
 	  LOWRANK_TEST_CASES=20 compute-sanitizer --tool $$tool --error-exitcode 1 $(KERNEL_TEST) || exit 1; \
 	done
@@ -58,8 +70,10 @@ lint: $(ENVIRONMENT)
 	$(RUN) -m mypy
 	clang-format --dry-run --Werror $(SOURCES)
 
+# The sources that include torch are checked as they are built: several in one file.
 tidy: build
-	find csrc benchmarks -name '*.cpp' | xargs -P "$$(nproc)" -n 1 clang-tidy --quiet -p $(LOWRANK_BUILD_DIR)
+	{ find $(LOWRANK_BUILD_DIR) -name 'unity_*.cxx'; find csrc/lowrank benchmarks -name '*.cpp'; } | \
+	  xargs -P "$$(nproc)" -n 1 clang-tidy --quiet --config-file .clang-tidy -p $(LOWRANK_BUILD_DIR)
 
 format: $(ENVIRONMENT)
 	$(RUN) -m ruff check --fix-only .

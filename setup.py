@@ -63,7 +63,9 @@ def find_torch() -> dict[str, Any]:
                 'Run: pip install "torch>={0}.{1}"'.format(*OLDEST_TORCH, torch["version"])
             )
         elif "No module named 'torch'" not in probe.stderr:
-            failure = f"torch is installed, but `import torch` fails. Mend that first:\n{probe.stderr}"
+            failure = (
+                f"torch is installed, but `import torch` fails. Mend that first:\n{probe.stderr}"
+            )
     raise SystemExit(failure)
 
 

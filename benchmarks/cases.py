@@ -1,23 +1,18 @@
-"""A problem to time: its inputs, its rivals and its bar."""
+"""A problem to time: its inputs, and how lowrank and PyTorch compute it."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import lowrank
 import timing
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-SHORT = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16", torch.float64: "f64"}
-# By kind: the bar is factor x floor + allowance.
-FLOOR_BARS = {
-    "aligned": (1.05, 1.8),
-    "unaligned": (1.15, 2.2),
-    "several": (1.15, 2.5),
-    "indexed": (1.25, 3.0),
-    "small": (1.25, 0.0),
-}
+Inputs = dict[str, Any]
+SCALE = 2.0  # Of a call that adds the product to something.
 
 
 @dataclass(frozen=True)
@@ -27,69 +22,62 @@ class Case:
     k: int
     dtype: torch.dtype
     vectors: int = 1
-    # Letters: A or B is column-major. c: the vectors are matmul's columns, not linear's rows.
-    # d: with `middle` and `diagonal`. w: float32 factors. p: A's columns are padded, as GPyTorch's.
-    form: str = ""
-    adapters: int = 0
+    column_major: str = ""  # Which of "A" and "B" are.
+    padding: int = 0  # After each column of A, as in GPyTorch.
+    in_columns: bool = False  # The vectors are matmul's columns, not linear's rows.
     batch: int = 0
+    diagonals: bool = False  # With `middle` and `diagonal`.
+    float32_factors: bool = False
+    adapters: int = 0
+    run: int = 1  # The neighbouring rows that share an entry of the index.
+    slices: tuple[int, ...] = ()  # Their widths add up to n.
+    weight: bool = False
+    add: bool = False
+    backward: bool = False  # With the gradients for x and the factors.
+    dropout: float = 0
 
     def __str__(self) -> str:
-        counts = {"vectors": self.vectors > 1, "adapters": self.adapters, "batch": self.batch}
-        notes = [f"{name}={getattr(self, name)}" for name, shown in counts.items() if shown]
-        return " ".join(
-            [f"{self.n}, {self.m}, {self.k} {SHORT[self.dtype]}", *notes, self.form]
-        ).strip()
+        width = f"({' + '.join(map(str, self.slices))})" if self.slices else self.n
+        notes = {
+            f"{width} x {self.m}, rank {self.k}, {str(self.dtype).removeprefix('torch.')}": True,
+            f"{self.vectors} {'columns' if self.in_columns else 'rows'}": self.vectors > 1,
+            f"batch of {self.batch}": self.batch,
+            f"{self.adapters} adapter{'s' * (self.adapters > 1)}": self.adapters,
+            f"runs of {self.run}": self.run > 1,
+            "float32 factors": self.float32_factors,
+            f"column-major {' and '.join(self.column_major)}": self.column_major,
+            "with diagonals": self.diagonals,
+            "with `weight`": self.weight,
+            "with `add`": self.add,
+            f"dropout {self.dropout}": self.dropout,
+            "forward and backward": self.backward,
+        }
+        return ", ".join(note for note, shown in notes.items() if shown)
 
     @property
     def factor_dtype(self) -> torch.dtype:
-        return torch.float32 if "w" in self.form else self.dtype
+        return torch.float32 if self.float32_factors else self.dtype
 
     @property
     def in_rows(self) -> bool:
-        return "c" not in self.form and (self.vectors > 1 or self.adapters > 0 or "w" in self.form)
+        terms = self.adapters or self.slices or self.weight or self.add or self.float32_factors
+        return not self.in_columns and bool(self.vectors > 1 or terms)
+
+    @property
+    def factor_bytes(self) -> int:
+        elements = (self.n + self.m * max(1, len(self.slices))) * self.k * max(1, self.adapters)
+        return elements * self.factor_dtype.itemsize
 
     @property
     def size(self) -> int:
-        """The bytes that a call must read and write."""
-        factors = (self.n + self.m) * self.k * self.factor_dtype.itemsize * max(1, self.adapters)
-        others = (self.n + self.m) * self.vectors + (self.n + self.k if "d" in self.form else 0)
-        return (factors + others * self.dtype.itemsize) * max(1, self.batch)
+        """The bytes that a forward call must read and write."""
+        others = (self.n * (1 + self.add) + self.m) * self.vectors
+        others += self.diagonals * (self.n + self.k) + self.weight * self.n * self.m
+        return (self.factor_bytes + others * self.dtype.itemsize) * max(1, self.batch)
 
-    @property
-    def kind(self) -> str:
-        half = self.factor_dtype.itemsize == 2
-        if self.batch:
-            return "small" if self.size >= 100e6 else "other"
-        if self.adapters:
-            covered = (
-                half
-                and self.k % 8 == 0
-                and self.k <= 64
-                and self.vectors <= min(256, 16 * self.adapters)
-            )
-            return "indexed" if covered else "other"
-        if self.dtype == torch.float64 or self.vectors > 16:
-            return "other"
-        if "w" in self.form:
-            return "float32"
-        if self.vectors == 1:
-            lines = (self.n if "A" in self.form else self.k, self.k if "B" in self.form else self.m)
-            return (
-                "unaligned" if any(line * self.dtype.itemsize % 16 for line in lines) else "aligned"
-            )
-        return "several" if half or self.vectors <= 4 else "float32" if self.k <= 64 else "other"
-
-    def bar(self, floor: float, eager: float) -> float:
-        if self.kind in FLOOR_BARS:
-            factor, allowance = FLOOR_BARS[self.kind]
-            return factor * floor + allowance
-        if self.kind == "float32":
-            return eager / 1.5
-        return (1.25 if self.dtype == torch.float16 else 1.05) * eager + 0.3
-
-    def sets(self) -> list[tuple[Tensor, ...]]:
-        """Random (A, B, x, ...), each tensor starting on 512 bytes as a fresh allocation would."""
-        count = timing.sets_for(self.size)
+    def sets(self, count: int = 0) -> list[tuple[Inputs]]:
+        """Random operands, each starting on 512 bytes as a fresh allocation would."""
+        count = count or timing.sets_for(self.size)
 
         def many(shape: tuple[int, ...], dtype: torch.dtype, scale: float = 1) -> Tensor:
             stride = -(-math.prod(shape) // 256) * 256
@@ -99,90 +87,101 @@ class Case:
         batch = (self.batch,) if self.batch else ()
         stack = (self.adapters,) if self.adapters else batch
 
-        def factor(rows: int, cols: int, column_major: bool, padding: int = 0) -> Tensor:
-            shape = (cols, rows + padding) if column_major else (rows, cols)
+        def factor(name: str, rows: int, cols: int, padding: int = 0) -> Tensor:
+            turned = name in self.column_major
+            shape = (cols, rows + padding) if turned else (rows, cols)
             values = many((*stack, *shape), self.factor_dtype, cols**-0.5)
-            return values[..., :rows].mT if column_major else values
+            return values[..., :rows].mT if turned else values
 
-        columns = (self.m, self.vectors) if "c" in self.form else (self.m,)
-        parts = [
-            factor(self.n, self.k, "A" in self.form, 15 if "p" in self.form else 0),
-            factor(self.k, self.m, "B" in self.form),
-            many((self.vectors, self.m) if self.in_rows else (*batch, *columns), self.dtype),
-        ]
-        if "d" in self.form:
-            parts += [many((self.k,), self.dtype), many((self.n,), self.dtype)]
-        if self.adapters:
-            index = torch.rand(count, self.vectors, device="cuda").argsort() % self.adapters
-            parts.append(index)
-        return list(zip(*(part.unbind() for part in parts), strict=True))
-
-    def ours(self) -> Any:
-        if self.adapters:
-            return lambda A, B, x, index: lowrank.linear(x, A, B, index=index)
-        if "d" in self.form:
-            return lambda A, B, v, s, d: lowrank.matmul(A, B, v, middle=s, diagonal=d)
-        return (lambda A, B, x: lowrank.linear(x, A, B)) if self.in_rows else lowrank.matmul
-
-    def eager(self) -> Any:
-        if self.adapters:
-            return lambda A, B, x, index: (A[index] @ (B[index] @ x.unsqueeze(-1))).squeeze(-1)
-        if "d" in self.form:
-            return lambda A, B, v, s, d: A @ (s * (B @ v)) + d * v
-        if "w" in self.form:
-            return lambda A, B, x: (x.to(A.dtype) @ B.T @ A.T).to(x.dtype)
-        return (lambda A, B, x: x @ B.T @ A.T) if self.in_rows else lambda A, B, v: A @ (B @ v)
-
-    def verify(self, inputs: tuple[Tensor, ...]) -> None:
-        wide = [part.double() if part.is_floating_point() else part for part in inputs]
-        exact, size = (self.eager()(*parts) for parts in (wide, [part.abs() for part in wide]))
-        limits = torch.finfo(self.dtype)
-        if not bool(
-            ((self.ours()(*inputs) - exact).abs() <= 8 * limits.eps * size + limits.tiny).all()
-        ):
-            raise AssertionError(f"lowrank is wrong for {self}")
-
-
-def measure(case: Case, thorough: bool, compiled: bool = False) -> dict[str, Any]:
-    """One row of results. `thorough` adds warm time, Timer time and the fused schedule."""
-    torch.cuda.empty_cache()  # Each graph leaves a pool behind.
-    sets = case.sets()
-    case.verify(sets[0])
-    ours, eager = case.ours(), case.eager()
-    A, B, x = sets[0][:3]
-    plan = "kernel: indexed" if case.adapters else lowrank.explain(A, B, x.T if case.in_rows else x)
-    row: dict[str, Any] = {
-        "case": str(case),
-        "kind": case.kind,
-        "kernel": plan.split()[1],
-        "bytes": case.size,
-    }
-    row |= {
-        "cold": timing.graph_us(ours, sets),
-        "eager": timing.graph_us(eager, sets),
-        "floor": timing.floor_us(case.size),
-    }
-    row["bar"] = case.bar(row["floor"], row["eager"])
-    row["met"] = row["cold"] <= row["bar"]
-    if compiled:
-        torch.compiler.reset()
-        tuned = torch.compile(eager, dynamic=False, options={"coordinate_descent_tuning": True})
-        row["compiled"] = timing.graph_us(tuned, sets)
-        if case.kind != "small":
-            for name, backend in (("inductor", "inductor"), ("backend", "lowrank")):
-                torch.compiler.reset()
-                function = torch.compile(eager, dynamic=False, backend=backend)
-                row[name] = timing.graph_us(function, sets)
-    if thorough:
-        row["warm"] = timing.graph_us(ours, sets[:1])
-        lowrank.set_schedule("fused")
-        row["fused"] = timing.graph_us(ours, sets)
-        lowrank.set_schedule("auto")
-    if thorough and case.size <= 40e6:
-        row |= {
-            "timer": timing.timer_us(ours, sets[0]),
-            "eager_timer": timing.timer_us(eager, sets[0]),
+        widths = self.slices or (self.n,)
+        ups = zip(*(factor("A", n, self.k, self.padding) for n in widths), strict=True)
+        downs = zip(*(factor("B", self.k, self.m) for _ in widths), strict=True)
+        entries = self.vectors // self.run
+        rows = (entries, self.run) if self.run > 1 else (self.vectors,)
+        columns = (*batch, self.m, self.vectors) if self.in_columns else (self.m,)
+        parts: Inputs = {
+            "A": [list(own) if self.slices else own[0] for own in ups],
+            "B": [list(own) if self.slices else own[0] for own in downs],
+            "x": many((*rows, self.m) if self.in_rows else columns, self.dtype),
         }
-        if case.kind in FLOOR_BARS:
-            row["timer_met"] = row["timer"] <= max(row["eager_timer"] / 2.5, row["cold"] + 1)
-    return row
+        if self.diagonals:
+            parts["middle"] = many((self.k,), self.dtype)
+            parts["diagonal"] = many((self.n,), self.dtype)
+        if self.adapters:
+            parts["index"] = torch.rand(count, entries, device="cuda").argsort() % self.adapters
+        if self.weight:
+            parts["weight"] = many((self.n, self.m), self.dtype, self.m**-0.5)
+        if self.add:
+            parts["add"] = many((*rows, self.n), self.dtype)
+        if self.backward:
+            shape = (
+                (*rows, self.n) if self.in_rows else (*batch, self.n, *columns[len(batch) + 1 :])
+            )
+            parts["dy"] = many(shape, self.dtype)
+        return [(dict(zip(parts, own, strict=True)),) for own in zip(*parts.values(), strict=True)]
+
+    def _scale(self) -> float:
+        return SCALE if self.weight or self.add else 1.0
+
+    def _ours(self, A: Any, B: Any, x: Tensor, **terms: Any) -> Tensor:
+        if not self.in_rows:
+            return lowrank.matmul(A, B, x, **terms)
+        if self.dropout:
+            terms["dropout"] = self.dropout
+        call = lowrank.packed_linear if self.slices else lowrank.linear
+        return call(x, A, B, scale=self._scale(), **terms)
+
+    def _eager(self, A: Any, B: Any, x: Tensor, **terms: Any) -> Tensor:
+        if self.diagonals:
+            return A @ (terms["middle"] * (B @ x)) + terms["diagonal"] * x
+        if not self.in_rows:
+            return A @ (B @ x)
+        pairs = zip(A, B, strict=True) if self.slices else [(A, B)]
+        parts = [self._adapter(up, down, x, terms.get("index")) for up, down in pairs]
+        y = (torch.cat(parts, -1) if self.slices else parts[0]).to(x.dtype)
+        if self.add:
+            y = torch.add(terms["add"], y, alpha=SCALE)
+        if self.weight:
+            y = torch.add(F.linear(x, terms["weight"]), y, alpha=1 if self.add else SCALE)
+        return y
+
+    def _adapter(self, A: Tensor, B: Tensor, x: Tensor, index: Tensor | None) -> Tensor:
+        """With an index, a gather and two bmm, or where that moves more bytes a masked loop."""
+        x = F.dropout(x.to(A.dtype), self.dropout) if self.dropout else x.to(A.dtype)
+        if index is None:
+            return x @ B.T @ A.T
+        runs = x.view(len(index), self.run, self.m)
+        if self.k < self.run * self.adapters and len(index) * A[0].nbytes < 2**31:
+            y = runs @ B[index].mT @ A[index].mT
+        else:
+            masks = F.one_hot(index, self.adapters).view(-1, 1, self.adapters, 1)
+            t = (runs @ B.flatten(0, 1).T).unflatten(-1, (-1, self.k)) * masks
+            y = t.flatten(-2) @ A.mT.flatten(0, 1)
+        return y.view(*x.shape[:-1], -1)
+
+    def _step(self, forward: Callable[..., Tensor], inputs: Inputs) -> Any:
+        if not self.backward:
+            return forward(**inputs)
+        leaves = {name: inputs[name].detach().requires_grad_() for name in ("A", "B", "x")}
+        terms = {name: value for name, value in inputs.items() if name != "dy"}
+        return torch.autograd.grad(forward(**terms | leaves), list(leaves.values()), inputs["dy"])
+
+    def ours(self, inputs: Inputs) -> Any:
+        return self._step(self._ours, inputs)
+
+    def eager(self, inputs: Inputs) -> Any:
+        return self._step(self._eager, inputs)
+
+    def base(self, inputs: Inputs) -> None:
+        """The layer without its adapter."""
+        F.linear(inputs["x"], inputs["weight"])
+        if self.backward:
+            torch.matmul(inputs["dy"], inputs["weight"])
+
+    def kernel(self, inputs: Inputs) -> str:
+        terms = {name: value for name, value in inputs.items() if name != "dy"}
+        if self.in_rows:
+            plan = lowrank.explain_linear(**terms, packed=bool(self.slices))
+        else:
+            plan = lowrank.explain(inputs["A"], inputs["B"], inputs["x"])
+        return plan.split()[1]

@@ -37,7 +37,9 @@ class Draw(random.Random):
     def gemv(self) -> Spec:
         if self.random() < 0.4:
             k = self.choice([2 ** self.randint(3, 11), self.size(8, 2048, 8), self.size(200, 2048)])
-            types = self.choice([(BFLOAT16, BFLOAT16)] * 3 + [(FLOAT32, FLOAT32), (FLOAT32, BFLOAT16)])
+            types = self.choice(
+                [(BFLOAT16, BFLOAT16)] * 3 + [(FLOAT32, FLOAT32), (FLOAT32, BFLOAT16)]
+            )
             vectors, layout = self.choice([1, self.size(2, 16)]), self.choice([4, 4, 4, 7, 0])
             return Spec(self.width(), k, self.width(), vectors, *types, layout)
         if self.random() < 0.1:
@@ -49,7 +51,9 @@ class Draw(random.Random):
         n, m = self.size(least, most, multiple), self.size(least, most, multiple)
         k = self.size(self.choice([1, 8, 16]), max(16, min(2048, n, m, 2**25 // (n + m))), multiple)
         dtype = self.choice([FLOAT32] * 3 + [BFLOAT16] * 4 + [FLOAT64])
-        vectors = self.choice([1, 1, self.size(2, 16), self.size(2, 16 if dtype == BFLOAT16 else 300)])
+        vectors = self.choice(
+            [1, 1, self.size(2, 16), self.size(2, 16 if dtype == BFLOAT16 else 300)]
+        )
         layout = self.choice([0, 0, 1, 2, 3]) | self.choice([0, X_IN_ROWS])
         return Spec(n, k, m, vectors, dtype, dtype, layout)
 

@@ -78,7 +78,8 @@ std::vector<GemmConfig> neighbours(const GemmConfig& own, int64_t rows, const De
   };
   const auto [height, vectors, split, cluster, warp_rows, prefetch, stages] = own;
   for (const int times : {1, 2}) {
-    all.push_back({times * height, vectors, times * split, times * cluster, 2 * kBand, prefetch, 3});
+    all.push_back(
+        {times * height, vectors, times * split, times * cluster, 2 * kBand, prefetch, 3});
     all.push_back({times * height, vectors, split, cluster, 2 * kBand});
     all.push_back({round_up(height / times, 8), vectors, split, cluster, kBand});
   }
@@ -139,7 +140,9 @@ void search_many_rows(Timings<many_rows::Family> time) {
   climb(time, many_rows::default_config(time.shape, time.device), [&](Config own, Phase phase) {
     std::vector<Config> all;
     if (own.grouping != Grouping::kRuns) {
-      all = {{Grouping::kSearch, 1024, own.gemm}, {Grouping::kSorted, 1024, own.gemm}, {Grouping::kSorted, 4096, own.gemm}};
+      all = {{Grouping::kSearch, 1024, own.gemm},
+             {Grouping::kSorted, 1024, own.gemm},
+             {Grouping::kSorted, 4096, own.gemm}};
     }
     for (const GemmConfig& other :
          neighbours(own.gemm[phase], time.shape.rows(phase), time.device)) {

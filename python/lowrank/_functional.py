@@ -83,9 +83,7 @@ def matmul(
             return ops.matmul(A, B, v, middle, terms, shift)
         ops.matmul_out(A, B, v, middle, terms, shift, out)
     except TypeError:
-        require_tensors(
-            {"A": A, "B": B, "v": v}, {"middle": middle, "diagonal": terms, "out": out}
-        )
+        require_tensors({"A": A, "B": B, "v": v}, {"middle": middle, "diagonal": terms, "out": out})
         raise
     return out
 
@@ -155,7 +153,9 @@ def packed_linear(
 
 def _run(name: str, arguments: tuple[Any, ...], out: Tensor | None) -> Tensor:
     lists = _FACTOR_LISTS.get(name)
-    operands = arguments if lists is None else (*arguments, *arguments[lists], *arguments[lists + 1])
+    operands = (
+        arguments if lists is None else (*arguments, *arguments[lists], *arguments[lists + 1])
+    )
     traced = is_dynamo_compiling() or has_torch_function_variadic(*operands, out)
     ops = _ops() if traced else extension
     try:
@@ -249,7 +249,9 @@ def _list_arguments(
     if index is None:
         raise ValueError("lowrank: a list for A, B or scale needs index, but index is None")
     for name, factors in (("A", A), ("B", B)):
-        if not (isinstance(factors, _LISTS) or (isinstance(factors, Tensor) and factors.dim() == 3)):
+        if not (
+            isinstance(factors, _LISTS) or (isinstance(factors, Tensor) and factors.dim() == 3)
+        ):
             came = f"shape {tuple(factors.shape)}" if isinstance(factors, Tensor) else repr(factors)
             raise TypeError(
                 f"lowrank: with index, expected {name} to be a list of matrices or a stack of "
@@ -294,7 +296,9 @@ def explain_linear(
     packed: bool = False,
 ) -> str:
     """As :func:`explain`, for that call of :func:`linear` or, if ``packed``, :func:`packed_linear`."""
-    name, arguments = (_packed_op if packed else _linear_op)(x, A, B, bias, weight, scale, add, index)
+    name, arguments = (_packed_op if packed else _linear_op)(
+        x, A, B, bias, weight, scale, add, index
+    )
     _require_schema(name, arguments, None)
     return getattr(extension, name + "_explain")(*arguments, x.device)
 

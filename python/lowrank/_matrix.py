@@ -43,7 +43,9 @@ class LowRankMatrix:
                 f"but A is {_summary(A)} and B is {_summary(B)}"
             )
         # A product with no vectors checks the rest, and broadcasts the batch dimensions.
-        self._shape = torch.Size((*self._times(B.new_empty(B.shape[-1], 0)).shape[:-1], B.shape[-1]))
+        self._shape = torch.Size(
+            (*self._times(B.new_empty(B.shape[-1], 0)).shape[:-1], B.shape[-1])
+        )
 
     @classmethod
     def from_dense(cls, W: Tensor, rank: int) -> "LowRankMatrix":

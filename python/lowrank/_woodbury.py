@@ -35,7 +35,10 @@ class Terms(NamedTuple):
     def of(cls, A: Tensor, B: Tensor, middle: Tensor | None, diagonal: Tensor) -> "Terms":
         wide = torch.promote_types(A.dtype, torch.float64)
         batch = torch.broadcast_shapes(
-            A.shape[:-2], B.shape[:-2], diagonal.shape[:-1], () if middle is None else middle.shape[:-1]
+            A.shape[:-2],
+            B.shape[:-2],
+            diagonal.shape[:-1],
+            () if middle is None else middle.shape[:-1],
         )
         up, down = (factor.to(wide).expand(*batch, -1, -1) for factor in (A, B))
         terms = cls(up, down, diagonal.to(wide).expand(*batch, -1))
@@ -48,7 +51,9 @@ class Terms(NamedTuple):
         """The same matrix, with each column of `up` about as large as its row of `down`."""
         excess = _largest(self.up, -2).log2() - _largest(self.down, -1).log2()
         factor = (excess.nan_to_num(0, 0, 0) / 2).round().exp2()
-        return self._replace(up=self.up / factor.unsqueeze(-2), down=self.down * factor.unsqueeze(-1))
+        return self._replace(
+            up=self.up / factor.unsqueeze(-2), down=self.down * factor.unsqueeze(-1)
+        )
 
     def times(self, columns: Tensor) -> Tensor:
         return self.up @ (self.down @ columns) + self.diagonal.unsqueeze(-1) * columns

@@ -153,8 +153,8 @@ void Case::verify_slice(int problem, int vector, int64_t pair, const Factors& ow
   double scale = problem_.scale * (!list_.empty() && pair >= 0 ? list_[pair].scale : 1);
   if (scales_ && pair >= 0) scale *= scales_.at(0, index_.empty() ? 0 : pair);
   // Two bfloat16 terms stand for a float32 factor beside half-precision vectors.
-  const double unit = factor_type_ != type_ ? 0x1p-18
-                                            : traits_of(traits_of(type_).accumulator).epsilon;
+  const double unit =
+      factor_type_ != type_ ? 0x1p-18 : traits_of(traits_of(type_).accumulator).epsilon;
 
   std::vector<double> t(sizes_.k);
   std::vector<double> t_size(sizes_.k);

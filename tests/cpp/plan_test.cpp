@@ -16,9 +16,10 @@ constexpr Device kH100{132, 228 << 10, 227 << 10, 90, 3352, true, {132, 66, 30, 
 constexpr Device kT4{40, 64 << 10, 64 << 10, 75, 320, true};
 
 Device draw_device(Draw& draw) {
-  constexpr std::array kDevices{kH100, kT4, Device{108, 164 << 10, 163 << 10, 80, 2039, true},
-                                Device{128, 100 << 10, 99 << 10, 89, 1008, false},
-                                Device{170, 100 << 10, 99 << 10, 120, 1792, true, {170, 85, 40, 20}}};
+  constexpr std::array kDevices{
+      kH100, kT4, Device{108, 164 << 10, 163 << 10, 80, 2039, true},
+      Device{128, 100 << 10, 99 << 10, 89, 1008, false},
+      Device{170, 100 << 10, 99 << 10, 120, 1792, true, {170, 85, 40, 20}}};
   Device device = kDevices.at(draw.between(0, kDevices.size() - 1));
   if (draw.one_in(2)) device.sms = draw.size(200);
   for (int size = 1; int& count : device.clusters) {

@@ -13,9 +13,9 @@ inline GemmConfig random_gemm(Draw& draw) {
           .tile_vectors = 8 << draw.between(0, 4),
           .split_k = 1 << split_log2,
           .cluster = 1 << (draw.one_in(2) ? split_log2 : draw.between(0, split_log2)),
- .warp_rows = 16 << draw.between(0, 1),
- .prefetch = draw.between(0, 2),
-.stages = draw.one_in(2) ? 0 : draw.between(2, 4)};
+          .warp_rows = 16 << draw.between(0, 1),
+          .prefetch = draw.between(0, 2),
+          .stages = draw.one_in(2) ? 0 : draw.between(2, 4)};
 }
 
 inline std::optional<gemv::Plan> random_gemv_plan(Draw& draw, const Shape& shape,
@@ -40,7 +40,8 @@ inline std::optional<layer::Plan> random_layer_plan(Draw& draw, const Shape& sha
 inline std::optional<many_rows::Plan> random_many_rows_plan(Draw& draw, const Shape& shape,
                                                             const Device& device) {
   const auto grouping = static_cast<Grouping>(shape.indexed ? draw.between(0, 2) : 0);
-  many_rows::Config config{grouping, draw.one_in(2) ? 1024 : 4096, {random_gemm(draw), random_gemm(draw)}};
+  many_rows::Config config{
+      grouping, draw.one_in(2) ? 1024 : 4096, {random_gemm(draw), random_gemm(draw)}};
   if (shape.k <= many_rows::kMostThinRank) config.gemm[kUp].tile_rows *= 4;
   return many_rows::plan_of(shape, device, config);
 }

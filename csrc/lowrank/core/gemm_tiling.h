@@ -24,7 +24,9 @@ inline constexpr int kGemmHeaderBytes = 640;
 inline constexpr int kMaxStagedRows = 128;
 
 // For elements of those sizes.
-constexpr int stage_cols(int matrix_size, int x_size) { return matrix_size + x_size == 4 ? 128 : 64; }
+constexpr int stage_cols(int matrix_size, int x_size) {
+  return matrix_size + x_size == 4 ? 128 : 64;
+}
 
 // A shifted row spills into one more chunk. Four more keep neighbouring rows in different banks.
 constexpr int stage_pitch(int cols, int size, bool shifted) {
@@ -98,7 +100,8 @@ inline std::string describe(const GemmTiling& tiling) {
 
 // For rows of `cols` columns. Empty if it does not fit the block or the device.
 inline std::optional<GemmTiling> make_gemm_tiling(const GemmConfig& config, WarpShape warp,
-                                                  StagedOperands staged, int64_t cols, const Device& device) {
+                                                  StagedOperands staged, int64_t cols,
+                                                  const Device& device) {
   constexpr int kSplitMultiple = 64;  // So that a split begins on a cache line.
   GemmTiling tiling{.tile_rows = config.tile_rows,
                     .tile_vectors = config.tile_vectors,
@@ -111,7 +114,9 @@ inline std::optional<GemmTiling> make_gemm_tiling(const GemmConfig& config, Warp
                     .cluster_log2 = floor_log2(config.cluster),
                     .prefetch = static_cast<uint8_t>(config.prefetch)};
   const int col_warps = kGemmWarps >> (tiling.row_warps_log2 + tiling.vector_warps_log2);
-  if (col_warps == 0 || tiling.cluster_log2 > kMaxClusterLog2 || device.usable_sms(tiling.cluster_log2) == 0) return std::nullopt;
+  if (col_warps == 0 || tiling.cluster_log2 > kMaxClusterLog2 ||
+      device.usable_sms(tiling.cluster_log2) == 0)
+    return std::nullopt;
   tiling.col_warps_log2 = floor_log2(col_warps);
   if (config.stages > 0) {
     if (config.tile_rows > kMaxStagedRows) return std::nullopt;

@@ -63,8 +63,11 @@ Layout layout_of_slices(const Problem& problem, Phase phase) {
   for (const Slice& slice : problem.slices) {
     const Pair::Factor& factor = slice.pair.factor[phase];
     if (slice.pair.rank == 0) continue;
-    const Matrix matrix{const_cast<void*>(factor.data), factor.row_stride, factor.col_stride,
-                        {0, slice.pair_stride[phase]}, problem.factor[phase].type};
+    const Matrix matrix{const_cast<void*>(factor.data),
+                        factor.row_stride,
+                        factor.col_stride,
+                        {0, slice.pair_stride[phase]},
+                        problem.factor[phase].type};
     const Layout own = layout_of(matrix, 1, phase == kDown ? problem.m : slice.pair.rank, false);
     layout.contiguous &= own.contiguous;
     layout.aligned &= own.aligned;
@@ -107,7 +110,8 @@ Shape shape_of(const Problem& problem) {
     const Matrix& factor = problem.factor[phase];
     const int64_t rows = problem.rows(phase);
     const int64_t cols = problem.cols(phase);
-    shape.factor[phase] = shape.slices > 0 ? layout_of_slices(problem, phase) : problem.list.empty()
+    shape.factor[phase] = shape.slices > 0 ? layout_of_slices(problem, phase)
+                          : problem.list.empty()
                               ? layout_of(factor, rows, cols, is_column_major(factor, rows, cols))
                               : layout_of_list(problem, phase);
   }

@@ -34,7 +34,8 @@ class DirectMainloop {
           load_steps(x, vectors, at, vector_pieces);
           if (at == 0) prefetch(rows, gemm.tiling.prefetch * stride, cols - col);
 #pragma unroll
-          for (int step = 0; step < kSteps; ++step) gemm.multiply(row_pieces[step], vector_pieces[step]);
+          for (int step = 0; step < kSteps; ++step)
+            gemm.multiply(row_pieces[step], vector_pieces[step]);
         }
         for (const char*& row : rows) row += stride * sizeof(F);
         for (const char*& vector : vectors) vector += stride * sizeof(X);
@@ -95,7 +96,6 @@ class DirectMainloop {
       ptx::prefetch_l2(rows[i] + static_cast<uint32_t>(col) * sizeof(F));
     }
   }
-
 };
 
 template <int kInFlight, class F, class X, WarpShape kWarp>

@@ -149,8 +149,7 @@ class TileGemm {
     const int row = (fresh_thread_id() & ((1 << lanes_log2) - 1)) * 4;
     if (row < rows) {
       const int block = row / pitch;
-      float* to = inbox + block_in(tiling.cluster_log2) * all.part_pitch + row -
-                  block * pitch;
+      float* to = inbox + block_in(tiling.cluster_log2) * all.part_pitch + row - block * pitch;
 #pragma unroll 2
       for (int slot = fresh_thread_id() >> lanes_log2; slot < vectors;
            slot += kGemmThreads >> lanes_log2) {

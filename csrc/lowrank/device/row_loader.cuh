@@ -1,5 +1,6 @@
 // Loads the operands of gemm.cuh from global memory straight into registers. The order of the
-// columns within an mma is free, so a lane simply takes 8 neighbouring ones, and a quad of lanes 32.
+// columns within an mma is free, so a lane simply takes 8 neighbouring ones, and a quad of
+// lanes 32.
 #pragma once
 
 #include <concepts>
@@ -20,19 +21,19 @@ struct Piece {
 };
 
 // The chunk that begins `shift` bytes into the first of two.
-  template <class T>
+template <class T>
 LOWRANK_DEVICE uint4 cut_chunk(uint4 low, uint4 high, int shift) {
-    uint32_t bits[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+  uint32_t bits[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
 #pragma unroll
-    for (int i = 0; i < 6; ++i) bits[i] = (shift & 8) != 0 ? bits[i + 2] : bits[i];
+  for (int i = 0; i < 6; ++i) bits[i] = (shift & 8) != 0 ? bits[i + 2] : bits[i];
 #pragma unroll
-    for (int i = 0; i < 5; ++i) bits[i] = (shift & 4) != 0 ? bits[i + 1] : bits[i];
-    if constexpr (sizeof(T) == 2) {
+  for (int i = 0; i < 5; ++i) bits[i] = (shift & 4) != 0 ? bits[i + 1] : bits[i];
+  if constexpr (sizeof(T) == 2) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) bits[i] = __funnelshift_r(bits[i], bits[i + 1], shift % 4 * 8);
-    }
-    return {bits[0], bits[1], bits[2], bits[3]};
+    for (int i = 0; i < 4; ++i) bits[i] = __funnelshift_r(bits[i], bits[i + 1], shift % 4 * 8);
   }
+  return {bits[0], bits[1], bits[2], bits[3]};
+}
 
 template <class Loader>
 concept PieceLoader =
@@ -99,7 +100,8 @@ struct AnyLoader : AlignedLoader<T, Source::kL1> {
   int64_t col_bytes;
 
   LOWRANK_DEVICE bool is_aligned() const {
-    return col_bytes == sizeof(T) && (misalignment(this->data) | this->row_bytes % kChunkBytes) == 0;
+    return col_bytes == sizeof(T) &&
+           (misalignment(this->data) | this->row_bytes % kChunkBytes) == 0;
   }
 
   template <int kRows>
@@ -143,7 +145,6 @@ struct AnyLoader : AlignedLoader<T, Source::kL1> {
     memcpy(&piece, values, sizeof piece);
     return piece;
   }
-
 };
 
 }  // namespace lowrank

@@ -1,5 +1,6 @@
 // Both operands go through shared memory by cp.async, a few stages ahead of the arithmetic, so a
-// block reads each byte once. With 32 vectors or more, L2 is too slow to serve every warp for itself.
+// block reads each byte once. With 32 vectors or more, L2 is too slow to serve every warp for
+// itself.
 #pragma once
 
 #include "lowrank/device/gemm.cuh"
@@ -61,8 +62,8 @@ class StageOperand {
   }
 };
 
-// The loaders' rows are contiguous, and aligned but for the matrix with kShifted. The matrix's first
-// stages are on their way before wait_for_vectors() is called.
+// The loaders' rows are contiguous, and aligned but for the matrix with kShifted. The matrix's
+// first stages are on their way before wait_for_vectors() is called.
 template <bool kShifted = false, class F, class X, WarpShape kWarp>
 LOWRANK_DEVICE void run_staged(TileGemm<F, X, kWarp>& gemm, int cols, const auto& matrix,
                                const auto& x, auto wait_for_vectors) {

@@ -16,7 +16,9 @@ struct VectorTile {
   int turn = 0;            // How many this block has had before.
 
   LOWRANK_DEVICE const int* listed() const;
-  LOWRANK_DEVICE int operator[](int slot) const { return is_listed ? listed()[slot] : first + slot; }
+  LOWRANK_DEVICE int operator[](int slot) const {
+    return is_listed ? listed()[slot] : first + slot;
+  }
 };
 
 // It lies in the header of shared memory, after the mbarrier.

@@ -30,10 +30,14 @@ _TRACED_TENSORS = ("FakeTensor", "FunctionalTensor")
 def _unpatched(kind: type) -> Any:
     """A class's forward, or None if it is not the one that its own module defined."""
     forward = kind.__dict__["forward"]
-    return forward if getattr(forward, "__globals__", {}).get("__name__") == kind.__module__ else None
+    return (
+        forward if getattr(forward, "__globals__", {}).get("__name__") == kind.__module__ else None
+    )
 
 
-_LINEAR, _CONV1D, _DROPOUT, _IDENTITY, _PEFT = map(_unpatched, (nn.Linear, Conv1D, nn.Dropout, nn.Identity, Linear))
+_LINEAR, _CONV1D, _DROPOUT, _IDENTITY, _PEFT = map(
+    _unpatched, (nn.Linear, Conv1D, nn.Dropout, nn.Identity, Linear)
+)
 
 
 def _is_plain_call(x: Any) -> bool:
@@ -97,7 +101,9 @@ class FusedLinear(TakesBatch, Linear):
             terms = {"weight": weight, "bias": base.bias}
         else:
             terms = {"add": base(x)}
-        return self._active(x, names, terms) if index is None else self._mixed(x, names, index, terms)
+        return (
+            self._active(x, names, terms) if index is None else self._mixed(x, names, index, terms)
+        )
 
     @torch.compiler.assume_constant_result
     def _has_plain_adapters(self, names: tuple[str, ...], dtype: torch.dtype, mixed: bool) -> bool:

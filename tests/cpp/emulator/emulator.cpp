@@ -320,7 +320,9 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* fu
       const dim3 size = config->blockDim;
       for (unsigned thread = 0; thread < size.x * size.y; ++thread, ++own.gate.members) {
         running.threads.push_back(
-            {{thread % size.x, thread / size.x, i % cluster, where, grid, size.x * size.y}, &block, &block.warps[thread / 32]});
+            {{thread % size.x, thread / size.x, i % cluster, where, grid, size.x * size.y},
+             &block,
+             &block.warps[thread / 32]});
       }
     }
     run(running);
@@ -334,8 +336,8 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int /*d
       {cudaDevAttrMaxSharedMemoryPerMultiprocessor, emulator::kSharedPerSm},
       {cudaDevAttrMaxSharedMemoryPerBlockOptin, emulator::kSharedPerSm - 1024},
       {cudaDevAttrMemoryClockRate, 2'000'000},
-{cudaDevAttrGlobalMemoryBusWidth, 256},
-{cudaDevAttrCooperativeLaunch, 1}};
+      {cudaDevAttrGlobalMemoryBusWidth, 256},
+      {cudaDevAttrCooperativeLaunch, 1}};
   *value = facts.at(attribute);
   return cudaSuccess;
 }

@@ -7,7 +7,8 @@ namespace lowrank::layer {
 // It releases the second launch only once the kernel before it is done and flushed. So that launch
 // may read all but T at once, even a W that was just written, as long as it reads from L2.
 template <class F, class X>
-__global__ __launch_bounds__(kGemmThreads, 3) void down_kernel(const __grid_constant__ DownParams params,
+__global__ __launch_bounds__(kGemmThreads,
+                             3) void down_kernel(const __grid_constant__ DownParams params,
                                                  const __grid_constant__ VectorTiling vectors,
                                                  const __grid_constant__ Weight weight,
                                                  const __grid_constant__ FactorTable table) {
@@ -29,8 +30,9 @@ __global__ __launch_bounds__(kGemmThreads, 3) void down_kernel(const __grid_cons
 
 // blockIdx.x counts the splits of K, and then the tiles of W's rows.
 template <class T, int kWarpRows, int kWarpVectors, bool kStaged>
-__global__ __launch_bounds__(kGemmThreads + kAdapterThreads, 2) void layer_kernel(
-    const __grid_constant__ Params params, const __grid_constant__ FactorTable table) {
+__global__ __launch_bounds__(kGemmThreads + kAdapterThreads,
+                             2) void layer_kernel(const __grid_constant__ Params params,
+                                                  const __grid_constant__ FactorTable table) {
   constexpr int kTermsReady = 3;  // A named barrier.
   constexpr int kAllThreads = kGemmThreads + kAdapterThreads;
   const GemmTiling& tiling = params.tiling;

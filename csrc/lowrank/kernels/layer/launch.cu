@@ -12,7 +12,8 @@ struct Instantiate {
     if constexpr (kOne.down) {
       return ptx::handle_of<down_kernel<ElementOf<kOne.factor>, ElementOf<kOne.x>>>();
     } else {
-      return ptx::handle_of<layer_kernel<ElementOf<kOne.x>, kOne.warp.rows, kOne.warp.vectors, kOne.staged>>();
+      return ptx::handle_of<
+          layer_kernel<ElementOf<kOne.x>, kOne.warp.rows, kOne.warp.vectors, kOne.staged>>();
     }
   }
 };
@@ -23,7 +24,7 @@ LaunchShape down_shape(const Shape& shape, const Plan& plan) {
           .shared_bytes = plan.down.shared_bytes,
           .cluster = 1 << plan.down.cluster_log2,
           .dependent = true,
-.shared_percent = shared_percent(plan.down, plan.base)};
+          .shared_percent = shared_percent(plan.down, plan.base)};
 }
 
 LaunchShape base_shape(const Shape& shape, const Plan& plan) {
@@ -32,14 +33,12 @@ LaunchShape base_shape(const Shape& shape, const Plan& plan) {
           .shared_bytes = plan.shared_bytes,
           .cluster = 1 << plan.base.cluster_log2,
           .dependent = true,
-.shared_percent = shared_percent(plan.down, plan.base)};
+          .shared_percent = shared_percent(plan.down, plan.base)};
 }
 
 }  // namespace
 
-std::span<const Kernel> Family::kernels() {
-  return kernel_table<Instantiate, kInstances.size()>();
-}
+std::span<const Kernel> Family::kernels() { return kernel_table<Instantiate, kInstances.size()>(); }
 
 void Family::launch(const Problem& problem, const Shape& shape, const Plan& plan,
                     const Context& context) {

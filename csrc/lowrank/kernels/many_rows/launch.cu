@@ -33,7 +33,7 @@ LaunchShape launch_shape(const Plan& plan, Phase phase, int blocks) {
           .shared_bytes = plan.tiling[phase].shared_bytes,
           .cluster = 1 << plan.tiling[phase].cluster_log2,
           .dependent = true,
-.shared_percent = shared_percent(plan.tiling[kDown], plan.tiling[kUp])};
+          .shared_percent = shared_percent(plan.tiling[kDown], plan.tiling[kUp])};
 }
 
 LaunchShape sort_shape(const Plan& plan) {
@@ -42,14 +42,12 @@ LaunchShape sort_shape(const Plan& plan) {
           .block = dim3(vectors.run / kSortItems),
           .shared_bytes = sort_shared_bytes(vectors.run),
           .dependent = true,
-.shared_percent = shared_percent(plan.tiling[kDown], plan.tiling[kUp])};
+          .shared_percent = shared_percent(plan.tiling[kDown], plan.tiling[kUp])};
 }
 
 }  // namespace
 
-std::span<const Kernel> Family::kernels() {
-  return kernel_table<Instantiate, kInstances.size()>();
-}
+std::span<const Kernel> Family::kernels() { return kernel_table<Instantiate, kInstances.size()>(); }
 
 void Family::launch(const Problem& problem, const Shape& shape, const Plan& plan,
                     const Context& context) {

@@ -91,17 +91,20 @@ Config default_config(const Shape& shape, const Device& device) {
   const int64_t group =
       shape.indexed ? shape.vectors / std::max<int64_t>(1, shape.pairs) : shape.vectors;
   const int tile_vectors = group > 512 ? 64 : 32;
-  const int64_t tiles = std::max<int64_t>(shape.vectors / tile_vectors, std::max<int64_t>(1, shape.pairs));
+  const int64_t tiles =
+      std::max<int64_t>(shape.vectors / tile_vectors, std::max<int64_t>(1, shape.pairs));
   const int rows = static_cast<int>(std::clamp<int64_t>(round_up<int64_t>(shape.k, 8), 8, 64));
   const int64_t blocks = tiles * ceil_div<int64_t>(std::max<int64_t>(1, shape.k), rows);
   const int split =
       1 << floor_log2(std::clamp<int64_t>(std::min(2 * device.sms / blocks, shape.m / 256), 1, 8));
-  const bool staged = rows > 16 && shape.factor[kDown].has_aligned_rows() && shape.x.has_aligned_rows();
+  const bool staged =
+      rows > 16 && shape.factor[kDown].has_aligned_rows() && shape.x.has_aligned_rows();
   const bool wide = shape.k > kMostThinRank;
   const bool together = wide && !shape.indexed && device.has_clusters();
   config.gemm[kDown] = {rows, tile_vectors, split, together ? split : 1, 32, 0, staged ? 3 : 0};
   config.gemm[kUp] = {wide ? 64 : kStripRows, tile_vectors};
-  if (together && shape.factor[kUp].has_rows() && is_half(shape.factor_type)) config.gemm[kUp] = {64, tile_vectors, 2, 2, 32, 0, 3};
+  if (together && shape.factor[kUp].has_rows() && is_half(shape.factor_type))
+    config.gemm[kUp] = {64, tile_vectors, 2, 2, 32, 0, 3};
   return config;
 }
 

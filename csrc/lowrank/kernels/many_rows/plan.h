@@ -23,7 +23,8 @@ enum class Step : uint8_t { kSort, kDown, kStagedDown, kThinUp, kWideUp, kStaged
 
 struct Instance {
   Step step;
-  int size;  // The most vectors in the window of a sort, ranks of a thin product, or rows of a warp.
+  int size;  // The most vectors in the window of a sort, ranks of a thin product, or rows of a
+             // warp.
   DType factor = DType::kFloat32;
   DType x = DType::kFloat32;
 };

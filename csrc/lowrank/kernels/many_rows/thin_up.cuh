@@ -1,6 +1,7 @@
 // Y = A T for a rank up to 64, where Y's bytes are what counts. A warp holds 32 rows of A in
 // registers, and the tile's T streams past them from shared memory. The rows are mma's columns, in
-// an order that leaves each lane 8 neighbouring results, so Y goes from registers straight to memory.
+// an order that leaves each lane 8 neighbouring results, so Y goes from registers straight to
+// memory.
 #pragma once
 
 #include "lowrank/kernels/many_rows/up_tile.cuh"
@@ -84,12 +85,13 @@ class WarpRows {
     const int lane = fresh_thread_id() % kWarpSize;
     const int first_rank = lane % 4 * kLaneRanks;
     const auto row_of = [&](int mma) {
-      return a.data + times(min(top + lane / 8 * 8 + 2 * mma + lane / 4 % 2, up.rows - 1), a.row_bytes);
+      return a.data +
+             times(min(top + lane / 8 * 8 + 2 * mma + lane / 4 % 2, up.rows - 1), a.row_bytes);
     };
     constexpr int kBytes = kLaneRanks * sizeof(F);
     uint4 loaded[4][kSteps] = {};
     if (!LOWRANK_RARELY(a.col_bytes != sizeof(F) || a.rank % kLaneRanks != 0 ||
-        (misalignment(a.data) | a.row_bytes) % kBytes != 0)) {
+                        (misalignment(a.data) | a.row_bytes) % kBytes != 0)) {
 #pragma unroll
       for (int i = 0; i < 4 * kSteps; ++i) {
         const int rank = first_rank + i % kSteps * kStepRanks;
@@ -216,9 +218,10 @@ LOWRANK_DEVICE void prefetch_add(const Matrix& add, const VectorTile& tile, int 
 }
 
 template <class F, class Y, int kRanks>
-__global__ __launch_bounds__(kGemmThreads, 2) void thin_up_kernel(
-    const __grid_constant__ UpParams params, const __grid_constant__ TileParams tiles,
-    const __grid_constant__ FactorTable table) {
+__global__ __launch_bounds__(kGemmThreads,
+                             2) void thin_up_kernel(const __grid_constant__ UpParams params,
+                                                    const __grid_constant__ TileParams tiles,
+                                                    const __grid_constant__ FactorTable table) {
   constexpr int kSteps = kRanks / kStepRanks;
   constexpr int kRegistersOfA = (Terms<F, true>::kHasLow ? 16 : 8) * kSteps;
   for_each_up_tile<F>(params, tiles, table, [&](const VectorTile& tile, const UpTile& up) {
@@ -231,7 +234,8 @@ __global__ __launch_bounds__(kGemmThreads, 2) void thin_up_kernel(
     for (int strip = 0; strip < up.rows; strip += kStripRows) {
       const int top = strip + (fresh_thread_id() & -kWarpSize);
       if (params.tiling.prefetch > 0) {
-        for (int ahead = strip == 0 ? top : top + kStripRows; ahead <= min(top + kStripRows, up.rows - 1); ahead += kStripRows) {
+        for (int ahead = strip == 0 ? top : top + kStripRows;
+             ahead <= min(top + kStripRows, up.rows - 1); ahead += kStripRows) {
           prefetch_add<Y>(params.epilogue.add, tile, up.first_row + ahead);
         }
       }
@@ -246,7 +250,9 @@ __global__ __launch_bounds__(kGemmThreads, 2) void thin_up_kernel(
       const int count = up.rows - own;
       const int row = up.first_row + (count > 0 ? own : top);
       if (!LOWRANK_RARELY(!params.whole_chunks || has_bad_index)) {
-        store_chunks<Y, kRegistersOfA >= 64 ? 1 : kRegistersOfA >= 32 ? 2 : 4>(params, tile, rows, row, count > 0, scale);
+        store_chunks<Y, kRegistersOfA >= 64   ? 1
+                        : kRegistersOfA >= 32 ? 2
+                                              : 4>(params, tile, rows, row, count > 0, scale);
       } else {
         store_elements<Y>(params, table.index, tile, rows, row, count, scale);
       }

@@ -15,7 +15,8 @@ struct DownResultLoader : AlignedLoader<float, Source::kL1> {
   LOWRANK_DEVICE void load_any(const char* const* rows, int col, int end,
                                Piece<float>* pieces) const {
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) pieces[i] = col < end ? load_aligned(rows[i], col) : Piece<float>{};
+    for (int i = 0; i < kRows; ++i)
+      pieces[i] = col < end ? load_aligned(rows[i], col) : Piece<float>{};
 #pragma unroll 1
     for (int part = 1; part < t.partials && col < end; ++part) {
 #pragma unroll
@@ -61,16 +62,18 @@ LOWRANK_DEVICE void prefetch_rows(const AnyLoader<F>& factor, int rows, int cols
 #pragma unroll 1
   for (int row = fresh_thread_id() / kWarpSize; row < rows; row += kGemmWarps) {
 #pragma unroll 1
-    for (int col = fresh_thread_id() % kWarpSize * kSectorPairCols; col < cols; col += kWarpSize * kSectorPairCols) {
+    for (int col = fresh_thread_id() % kWarpSize * kSectorPairCols; col < cols;
+         col += kWarpSize * kSectorPairCols) {
       ptx::prefetch_l2(factor.row_at(row) + col * sizeof(F));
     }
   }
 }
 
 template <class F, class Y, int kWarpRows, Step kStep>
-__global__ __launch_bounds__(kGemmThreads, 2) void wide_up_kernel(
-    const __grid_constant__ UpParams params, const __grid_constant__ TileParams tiles,
-    const __grid_constant__ FactorTable table) {
+__global__ __launch_bounds__(kGemmThreads,
+                             2) void wide_up_kernel(const __grid_constant__ UpParams params,
+                                                    const __grid_constant__ TileParams tiles,
+                                                    const __grid_constant__ FactorTable table) {
   const GemmTiling& tiling = params.tiling;
   for_each_up_tile<F>(params, tiles, table, [&](const VectorTile& tile, const UpTile& up) {
     const ColumnSplit split(tiling, up.a.rank);
@@ -80,9 +83,11 @@ __global__ __launch_bounds__(kGemmThreads, 2) void wide_up_kernel(
     open_cluster(tiling);
 
     TileGemm<F, float, WarpShape{kWarpRows, kWarpVectors}> gemm(tiling, up.rows, tile.count);
-    const float* first = params.t.data + times(tile.first, params.t.pitch) + up.first_rank + split.first;
+    const float* first =
+        params.t.data + times(tile.first, params.t.pitch) + up.first_rank + split.first;
     const DownResultLoader t{
-        {reinterpret_cast<const char*>(first), params.t.pitch * int64_t{4}, tile.listed()}, params.t};
+        {reinterpret_cast<const char*>(first), params.t.pitch * int64_t{4}, tile.listed()},
+        params.t};
     if constexpr (kStep == Step::kWideUp) {
       ptx::griddepcontrol_wait();
       run_direct<12>(gemm, split.count, factor, t);

@@ -182,8 +182,7 @@ void mma(float (&sum)[4], uint4 a, uint32_t b0, uint32_t b1) {
   for (int i = 0; i < 4; ++i) {
     for (int col = 0; col < 8 * kPerRegister; ++col) {
       const int far = col / (4 * kPerRegister);
-      sum[i] +=
-          value(lane / 4, far * 2 + i / 2, col) * value(lane % 4 * 2 + i % 2, 4 + far, col);
+      sum[i] += value(lane / 4, far * 2 + i / 2, col) * value(lane % 4 * 2 + i % 2, 4 + far, col);
     }
   }
 }

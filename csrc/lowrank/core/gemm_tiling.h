@@ -17,21 +17,17 @@ inline constexpr int kGemmWarps = kGemmThreads / kWarpSize;
 inline constexpr int kBand = 16;
 inline constexpr int kOctet = 8;
 inline constexpr int kMaxTileVectors = 128;
-// Shared memory begins with an mbarrier, and then what device/vector_tiles.cuh needs.
-inline constexpr int kGemmHeaderBytes = 640;
+// Shared memory begins with an mbarrier, and then what device/vector_tiles.cuh needs. What follows
+// is aligned as wgmma needs it.
+inline constexpr int kGemmHeaderBytes = 1024;
 
-// The most rows, and vectors, that the staged mainloop copies.
+// A stage holds this much of each of the matrix's rows. A shifted row spills into one more chunk.
+inline constexpr int kStageRowBytes = 256;
 inline constexpr int kMaxStagedRows = 128;
-
-// For elements of those sizes.
-constexpr int stage_cols(int matrix_size, int x_size) {
-  return matrix_size + x_size == 4 ? 128 : 64;
-}
-
-// A shifted row spills into one more chunk. Four more keep neighbouring rows in different banks.
-constexpr int stage_pitch(int cols, int size, bool shifted) {
-  return cols * size + (shifted ? 4 * kChunkBytes : 0);
-}
+constexpr int stage_pitch(bool shifted) { return kStageRowBytes + (shifted ? kChunkBytes : 0); }
+// What one wgmma multiplies.
+inline constexpr int kWgmmaRows = 64;
+inline constexpr int kWgmmaVectors = 32;
 
 // What one warp multiplies. A kernel is compiled for one.
 struct WarpShape {
@@ -41,10 +37,9 @@ struct WarpShape {
   bool operator==(const WarpShape&) const = default;
 };
 
-// What the staged mainloop copies.
+// What the staged mainloop copies. The vectors are in half precision.
 struct StagedOperands {
-  int matrix_size;
-  int x_size;
+  int matrix_size = 2;
   bool shifted = false;  // The matrix's rows may begin anywhere.
 };
 
@@ -54,7 +49,7 @@ struct GemmConfig {
   int tile_vectors = 32;  // A power of 2, from 8 up.
   int split_k = 1;        // The blocks that share a tile, each with a run of its columns.
   int cluster = 1;        // As many of those as add up their sums in a cluster.
-  int warp_rows = 32;
+  int warp_rows = kBand;
   int prefetch = 0;  // How many of its steps ahead a warp asks L2 for the matrix.
   int stages = 0;    // From 2 to 4, or 0 for the direct mainloop.
 
@@ -67,10 +62,9 @@ struct GemmTiling {
   int tile_vectors = 0;
   int split_cols = 0;
   int share_rows = 0;  // That one block of a cluster finishes.
-  // In bytes. A stage holds the matrix's tile and then the vectors'. The warps' sums take the
+  // In bytes. A stage holds the vectors' tile and then the matrix's. The warps' sums take the
   // stages' place. What a cluster sends may come at any time, and so lies after both.
   int stage_bytes = 0;
-  int x_offset = 0;
   int inbox_offset = 0;
   int shared_bytes = 0;
   uint8_t row_warps_log2 = 0;
@@ -113,20 +107,19 @@ inline std::optional<GemmTiling> make_gemm_tiling(const GemmConfig& config, Warp
                     .split_k_log2 = floor_log2(config.split_k),
                     .cluster_log2 = floor_log2(config.cluster),
                     .prefetch = static_cast<uint8_t>(config.prefetch)};
+  if (config.stages > 0) {
+    if (config.tile_rows > kMaxStagedRows || config.tile_vectors > warp.vectors) return std::nullopt;
+    tiling.row_warps_log2 = std::max(tiling.row_warps_log2, floor_log2(kWgmmaRows / kBand));
+    tiling.stages = static_cast<uint8_t>(config.stages);
+    tiling.stage_bytes = round_up(warp.vectors * kStageRowBytes * 2 / staged.matrix_size +
+                                      round_up(config.tile_rows, kBand) * stage_pitch(staged.shifted),
+                                  kGemmHeaderBytes);
+  }
   const int col_warps = kGemmWarps >> (tiling.row_warps_log2 + tiling.vector_warps_log2);
   if (col_warps == 0 || tiling.cluster_log2 > kMaxClusterLog2 ||
       device.usable_sms(tiling.cluster_log2) == 0)
     return std::nullopt;
   tiling.col_warps_log2 = floor_log2(col_warps);
-  if (config.stages > 0) {
-    if (config.tile_rows > kMaxStagedRows) return std::nullopt;
-    const int each = stage_cols(staged.matrix_size, staged.x_size);
-    tiling.stages = static_cast<uint8_t>(config.stages);
-    tiling.x_offset = round_up(config.tile_rows, warp.rows) *
-                      stage_pitch(each, staged.matrix_size, staged.shifted);
-    tiling.stage_bytes = tiling.x_offset + round_up(config.tile_vectors, warp.vectors) *
-                                               stage_pitch(each, staged.x_size, false);
-  }
   const int sums_bytes = col_warps * config.tile_vectors * tiling.sums_pitch() * 4;
   tiling.inbox_offset = kGemmHeaderBytes + std::max(sums_bytes, config.stages * tiling.stage_bytes);
   const int inbox_bytes = config.cluster * config.tile_vectors * tiling.share_rows * 4;

@@ -58,6 +58,14 @@ struct Index {
   bool is_64_bit = true;
 };
 
+// Of X, as the low-rank product sees it. Element i of vector j is number j * m + i of the mask.
+struct Dropout {
+  const int64_t* seed = nullptr;  // In device memory. Null without dropout.
+  float probability = 0;
+
+  constexpr float scale() const { return probability < 1 ? 1 / (1 - probability) : 0; }
+};
+
 struct Problem {
   int64_t n = 0;
   int64_t k = 0;  // The largest rank, for a list or slices.
@@ -77,6 +85,7 @@ struct Problem {
   Matrix weight;    // (n, m), of x's type
   Matrix saved;     // (k, vectors): receives diag(middle) B X, for the backward pass.
   Index index;
+  Dropout dropout;
   std::span<const Pair> list;     // Host memory.
   std::span<const Slice> slices;  // Likewise. They stand in for `factor`.
 

@@ -57,20 +57,23 @@ Layout layout_of_list(const Problem& problem, Phase phase) {
   return layout;
 }
 
-// Slices are only ever read by rows.
+// Slices are only ever read by rows. Their span is the least of any.
 Layout layout_of_slices(const Problem& problem, Phase phase) {
-  Layout layout;
+  const DType type = problem.factor[phase].type;
+  Layout layout{.span = INT64_MAX};
   for (const Slice& slice : problem.slices) {
     const Pair::Factor& factor = slice.pair.factor[phase];
-    if (slice.pair.rank == 0) continue;
-    const Matrix matrix{const_cast<void*>(factor.data),
-                        factor.row_stride,
-                        factor.col_stride,
-                        {0, slice.pair_stride[phase]},
-                        problem.factor[phase].type};
-    const Layout own = layout_of(matrix, 1, phase == kDown ? problem.m : slice.pair.rank, false);
+    const int64_t rank = slice.pair.rank;
+    if (rank == 0) {
+      layout.span = 0;
+      continue;
+    }
+    const Matrix matrix{const_cast<void*>(factor.data), factor.row_stride, factor.col_stride,
+                        {0, slice.pair_stride[phase]}, type};
+    const Layout own = layout_of(matrix, phase == kDown ? rank : slice.rows, phase == kDown ? problem.m : rank, false);
     layout.contiguous &= own.contiguous;
-    layout.aligned &= own.aligned;
+    layout.aligned &= own.aligned && (phase == kDown || rank * size_of(type) % kChunkBytes == 0);
+    layout.span = std::min(layout.span, own.span + std::max<int64_t>(0, problem.index.pairs - 1) * slice.pair_stride[phase]);
   }
   return layout;
 }
@@ -101,9 +104,12 @@ Shape shape_of(const Problem& problem) {
       problem.middle.data != nullptr || problem.diagonal.data != nullptr || problem.shift != 0;
   shape.slices = std::ssize(problem.slices);
   shape.total_rank = problem.slices.empty() ? round_up(problem.k, kRankMultiple) : 0;
+  shape.widest = problem.slices.empty() ? problem.n : 0;
   for (const Slice& slice : problem.slices) {
+    shape.widest = std::max(shape.widest, slice.rows);
     shape.total_rank += round_up(slice.pair.rank, kRankMultiple);
   }
+  shape.drops = problem.dropout.seed != nullptr;
   shape.has_weight = problem.weight.data != nullptr;
   if (shape.has_weight) shape.weight = layout_of(problem.weight, problem.n, problem.m, false);
   for (const Phase phase : {kDown, kUp}) {
@@ -115,7 +121,7 @@ Shape shape_of(const Problem& problem) {
                               ? layout_of(factor, rows, cols, is_column_major(factor, rows, cols))
                               : layout_of_list(problem, phase);
   }
-  if (shape.indexed && problem.list.empty()) {
+  if (shape.indexed && problem.list.empty() && shape.slices == 0) {
     shape.factor[kDown].span += (shape.pairs - 1) * problem.factor[kDown].batch_stride[1];
   }
   Matrix vectors = problem.x;

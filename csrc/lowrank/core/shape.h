@@ -36,6 +36,7 @@ struct Shape {
   int64_t pairs = 0;         // How many pairs an index chooses among, in one launch.
   int64_t index_repeat = 1;  // The neighbouring vectors that share an entry of the index.
   int64_t slices = 0;
+  int64_t widest = 0;  // The rows of the largest slice, or n without slices.
   int64_t total_rank = 0;  // Of all slices, each padded to kRankMultiple.
   std::array<Layout, 2> factor{};
   Layout x;
@@ -46,18 +47,19 @@ struct Shape {
   bool indexed = false;
   bool long_list = false;  // It takes more than one launch.
   bool has_weight = false;
+  bool drops = false;
   bool has_matmul_terms = false;  // `middle`, `diagonal` or `shift`.
   bool flat_batch = true;         // One stride leads from each problem to the next.
 
   bool operator==(const Shape&) const = default;
 
   // Whether this is only the low-rank product, of one A and B or of an index's choice.
-  bool is_one_product() const { return !has_weight && slices == 0; }
+  bool is_one_product() const { return !has_weight && !drops && slices == 0; }
   // Whether device/gemm.cuh can compute it.
   bool suits_gemm(const Device& device) const {
     return device.has_tensor_cores() && is_half(vector_type) && batch == 1 && !has_matmul_terms;
   }
-  int64_t rows(Phase phase) const { return phase == kDown ? k : n; }
+  int64_t rows(Phase phase) const { return phase == kDown ? k : widest; }
   int64_t cols(Phase phase) const { return phase == kDown ? m : k; }
   int64_t factor_bytes(Phase phase) const {
     return rows(phase) * cols(phase) * size_of(factor_type);

@@ -15,6 +15,8 @@ enum class Grouping : uint8_t {
 };
 
 inline constexpr int kSearchWindow = 256;
+// The start of shared memory, up to the end of what device/vector_tiles.cuh keeps there.
+inline constexpr int kSearchBytes = 640;
 
 // A grid has a window for each z, and its blocks along y take that window's tiles in turn.
 struct VectorTiling {
@@ -27,6 +29,12 @@ struct VectorTiling {
   int most_tiles = 0;  // In a window, whatever the index holds.
   int grid_y = 0;
   int windows = 1;
+
+  // The turns of a cluster's mbarrier are counted by tiles, so each of them must use it. Only in a
+  // search do all tiles of a block have one pair, and so the same work.
+  constexpr bool allows_clusters() const {
+    return grouping == Grouping::kSearch || grid_y == most_tiles;
+  }
 };
 
 // What a sort leaves in the workspace.
@@ -42,6 +50,13 @@ struct SortedIndex {
 // The pairs in use, at most. Vectors without one count as one more.
 inline int64_t most_groups(const Shape& shape, int64_t vectors) {
   return std::min(shape.pairs + 1, ceil_div(vectors, shape.index_repeat) + 1);
+}
+
+// For at most one window of vectors.
+inline Grouping grouping_without_sort(const Shape& shape) {
+  constexpr int64_t kLeastRun = 16;
+  const bool searches = shape.indexed && shape.index_repeat < std::min(shape.vectors, kLeastRun);
+  return searches ? Grouping::kSearch : Grouping::kRuns;
 }
 
 inline VectorTiling make_vector_tiling(const Shape& shape, Grouping grouping, int tile_vectors,

@@ -12,6 +12,7 @@ struct DownResult {
   int64_t partial_stride = 0;
   int pitch = 0;
   int partials = 1;
+  void* rounded = nullptr;  // If there is one part, it may be wanted in bfloat16 too.
 };
 
 struct DownParams {
@@ -22,6 +23,7 @@ struct DownParams {
   int64_t vector_bytes = 0;
   int64_t col_bytes = 0;
   DownResult t;
+  Dropout dropout;
 };
 
 inline int rank_tiles(const Shape& shape, const GemmTiling& tiling) {
@@ -48,7 +50,8 @@ inline DownParams down_params(const Problem& problem, const Shape& shape, const 
           .vector_bytes = problem.x.col_stride * size,
           .col_bytes = problem.x.row_stride * size,
           .t = {static_cast<float*>(workspace), shape.vectors * shape.total_rank,
-                static_cast<int>(shape.total_rank), tiling.partials()}};
+                static_cast<int>(shape.total_rank), tiling.partials()},
+ .dropout = problem.dropout};
 }
 
 }  // namespace lowrank

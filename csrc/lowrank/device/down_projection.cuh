@@ -3,6 +3,7 @@
 
 #include "lowrank/device/direct_mainloop.cuh"
 #include "lowrank/device/down_params.h"
+#include "lowrank/device/dropout.cuh"
 #include "lowrank/device/staged_mainloop.cuh"
 #include "lowrank/device/vector_tiles.cuh"
 
@@ -20,7 +21,9 @@ struct RankTile {
   }
 };
 
-template <class F, class X, WarpShape kWarp, bool kStaged = false>
+enum class DownLoop : uint8_t { kDirect, kStaged, kWithDropout };
+
+template <class F, class X, WarpShape kWarp, DownLoop kLoop = DownLoop::kDirect>
 LOWRANK_DEVICE void project_down(const DownParams& params, const FactorTable& table,
                                  const VectorTile& tile) {
   const GemmTiling& tiling = params.tiling;
@@ -28,7 +31,7 @@ LOWRANK_DEVICE void project_down(const DownParams& params, const FactorTable& ta
   const FoundFactor b = find_factor(table, slice, tile.pair, kDown);
   const int rows = min(tiling.tile_rows, b.rank - top);
   if (rows <= 0) return;
-  open_cluster(tiling);
+  open_cluster(tiling, tile.turn);
   const ColumnSplit split(tiling, params.cols);
   TileGemm<F, X, kWarp> gemm(tiling, rows, tile.count);
   const char* factor = b.data + times(top, b.row_bytes) + times(split.first, b.col_bytes);
@@ -36,26 +39,37 @@ LOWRANK_DEVICE void project_down(const DownParams& params, const FactorTable& ta
       params.x + times(tile.first, params.vector_bytes) + times(split.first, params.col_bytes);
   const AnyLoader<F> factor_loader{{factor, b.row_bytes}, b.col_bytes};
   const AnyLoader<X> x_loader{{x, params.vector_bytes, tile.listed()}, params.col_bytes};
-  if constexpr (kStaged) {
+  if constexpr (kLoop == DownLoop::kStaged) {
     run_staged(gemm, split.count, factor_loader, x_loader, [] {});
+  } else if constexpr (kLoop == DownLoop::kWithDropout) {
+    const DroppingLoader<X> dropping{x_loader, params.x, DropoutMask(params.dropout)};
+    run_direct<6>(gemm, split.count, factor_loader, dropping);
   } else {
     run_direct<12>(gemm, split.count, factor_loader, x_loader);
   }
-  const TileTotals totals = gemm.totals();
+  const TileTotals totals = gemm.totals(tile.turn);
 
   // Zeros pad the rank, so that a reader may take whole fragments.
   const OutputMap<kRankMultiple> map(totals.rows);
   if (map.count <= 0) return;
   const RankTile again(params, table);  // Or it would hold registers all through the mainloop.
   const int partial = block_in(tiling.split_k_log2) >> tiling.cluster_log2;
-  float* to = params.t.data + times(partial, params.t.partial_stride) +
-              table.span[again.slice].first_rank + again.top + totals.first_row + map.row;
+  const int64_t first = times(partial, params.t.partial_stride) +
+                        table.span[again.slice].first_rank + again.top + totals.first_row + map.row;
 #pragma unroll 1
   for (int slot = map.first_slot; slot < tile.count; slot += map.slot_step) {
     auto sums = totals.template at<kRankMultiple>(slot, map.row);
 #pragma unroll
-    for (int i = 0; i < kRankMultiple; ++i) sums.values[i] = i < map.count ? sums.values[i] : 0;
-    *reinterpret_cast<decltype(sums)*>(to + times(tile[slot], params.t.pitch)) = sums;
+    for (int i = 0; i < kRankMultiple; ++i) {
+      if constexpr (kLoop == DownLoop::kWithDropout) sums.values[i] *= params.dropout.scale();
+      if (i >= map.count) sums.values[i] = 0;
+    }
+    const int64_t at = first + times(tile[slot], params.t.pitch);
+    *reinterpret_cast<decltype(sums)*>(params.t.data + at) = sums;
+    if (std::is_same_v<F, BFloat16> && LOWRANK_RARELY(params.t.rounded != nullptr)) {
+      using Rounded = Fragment<BFloat16, kRankMultiple>;
+      static_cast<Rounded*>(params.t.rounded)[at / kRankMultiple] = Rounded::of(sums.values);
+    }
   }
 }
 
@@ -76,12 +90,7 @@ LOWRANK_DEVICE void sum_partials(const DownResult& t, const float* const (&from)
       }
     }
 #pragma unroll
-    for (int i = 0; i < kAtOnce * kCount; ++i) {
-      float values[4];
-      unpack<float>(loaded[i], values);
-#pragma unroll
-      for (int e = 0; e < 4; ++e) total[i % kCount][e] += values[e];
-    }
+    for (int i = 0; i < kAtOnce * kCount; ++i) add_chunk(total[i % kCount], loaded[i]);
   }
 #pragma unroll
   for (int i = 0; i < kCount; ++i) sums[i] = pack(total[i]);

@@ -125,9 +125,20 @@ LOWRANK_DEVICE uint4 pack(const float* values) {
           __float_as_uint(values[3])};
 }
 
+LOWRANK_DEVICE void add_chunk(float (&sums)[4], uint4 chunk) {
+  float values[4];
+  unpack<float>(chunk, values);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) sums[i] += values[i];
+}
+
 LOWRANK_DEVICE uint4 pack(const double* values) {
   return make_uint4(__double2loint(values[0]), __double2hiint(values[0]), __double2loint(values[1]),
                     __double2hiint(values[1]));
+}
+
+LOWRANK_DEVICE uint4 masked(uint4 chunk, uint4 mask) {
+  return {chunk.x & mask.x, chunk.y & mask.y, chunk.z & mask.z, chunk.w & mask.w};
 }
 
 // Zeroes all but the elements from `begin` up to `end`. What lies beyond the ends of a line may be
@@ -144,7 +155,7 @@ class ChunkMask {
   }
 
   LOWRANK_DEVICE uint4 operator()(uint4 chunk) const {
-    return {chunk.x & bits_[0], chunk.y & bits_[1], chunk.z & bits_[2], chunk.w & bits_[3]};
+    return masked(chunk, {bits_[0], bits_[1], bits_[2], bits_[3]});
   }
 
  private:

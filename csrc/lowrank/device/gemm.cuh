@@ -49,10 +49,11 @@ struct RowShare {
         count(max(0, min(tiling.share_rows, rows - first))) {}
 };
 
-// With a cluster, every thread of a block calls this once, before TileGemm::totals().
-LOWRANK_DEVICE void open_cluster(const GemmTiling& tiling) {
+// With a cluster, every thread of a block calls this for each tile, before TileGemm::totals().
+// `turn` counts the tiles that the block has had before.
+LOWRANK_DEVICE void open_cluster(const GemmTiling& tiling, int turn = 0) {
   if (!LOWRANK_RARELY(tiling.cluster_log2 > 0)) return;
-  if (thread_id() == 0) ptx::mbarrier_init(shared_at<uint64_t>(0));
+  if (thread_id() == 0 && turn == 0) ptx::mbarrier_init(shared_at<uint64_t>(0));
   ptx::cluster_arrive_relaxed();
 }
 
@@ -74,6 +75,7 @@ class TileGemm {
   const GemmTiling& tiling;
   const int rows;
   const int vectors;
+  float sums[kRows / 2][kOctets][4] = {};  // By band and octet, as mma leaves them.
 
   LOWRANK_DEVICE TileGemm(const GemmTiling& tiling, int rows, int vectors)
       : tiling(tiling), rows(rows), vectors(vectors) {}
@@ -104,39 +106,39 @@ class TileGemm {
         }
 #pragma unroll
         for (int octet = 0; octet < kOctets; ++octet) {
-          mma_terms<Mma>(sum_[band][octet], own, x[octet]);
+          mma_terms<Mma>(sums[band][octet], own, x[octet]);
         }
       }
     }
   }
 
   // Adds up the warps' sums, and the cluster's.
-  LOWRANK_DEVICE TileTotals totals() const {
-    float* sums = shared_at<float>(kGemmHeaderBytes);
+  LOWRANK_DEVICE TileTotals totals(int turn = 0) const {
+    float* parts = shared_at<float>(kGemmHeaderBytes);
     const int pitch = tiling.sums_pitch();
-    const TileTotals own{sums, 1 << tiling.col_warps_log2, tiling.tile_vectors * pitch, pitch, 0,
+    const TileTotals own{parts, 1 << tiling.col_warps_log2, tiling.tile_vectors * pitch, pitch, 0,
                          rows};
     const auto [top, first_slot, part] = place();
     const int lane = fresh_thread_id() % kWarpSize;
     const int row = top + lane / 4;
-    float* to = sums + part * own.part_pitch + (first_slot + lane % 4 * 2) * pitch + row;
+    float* to = parts + part * own.part_pitch + (first_slot + lane % 4 * 2) * pitch + row;
 #pragma unroll
     for (int octet = 0; octet < kOctets; ++octet, to += kOctet * pitch) {
       if (first_slot + octet * kOctet >= vectors) break;
 #pragma unroll
       for (int i = 0; i < 2 * kRows; ++i) {
-        if (row + i / 2 * 8 < rows) to[i % 2 * pitch + i / 2 * 8] = sum_[i / 4][octet][i % 4];
+        if (row + i / 2 * 8 < rows) to[i % 2 * pitch + i / 2 * 8] = sums[i / 4][octet][i % 4];
       }
     }
     gemm_barrier();
-    return LOWRANK_RARELY(tiling.cluster_log2 > 0) ? exchange(own) : own;
+    return LOWRANK_RARELY(tiling.cluster_log2 > 0) ? exchange(own, turn) : own;
   }
 
  private:
   static constexpr bool kSplit = sizeof(F) == 4 || sizeof(X) == 4;
   using Mma = std::conditional_t<kSplit, BFloat16, F>;
   // Each block of the cluster sends every other one the sums of that one's rows.
-  LOWRANK_DEVICE TileTotals exchange(const TileTotals& own) const {
+  LOWRANK_DEVICE TileTotals exchange(const TileTotals& own, int turn) const {
     uint64_t* mbarrier = shared_at<uint64_t>(0);
     const RowShare share(tiling, rows);
     const int blocks = 1 << tiling.cluster_log2;
@@ -153,19 +155,17 @@ class TileGemm {
 #pragma unroll 2
       for (int slot = fresh_thread_id() >> lanes_log2; slot < vectors;
            slot += kGemmThreads >> lanes_log2) {
-        const auto sums = own.template at<4>(slot, row);
-        ptx::st_async<sizeof sums>(block, to + slot * pitch, &sums, mbarrier);
+        const auto four = own.template at<4>(slot, row);
+        ptx::st_async<sizeof four>(block, to + slot * pitch, &four, mbarrier);
       }
     }
     if (thread_id() == 0) {
       ptx::mbarrier_expect_tx(mbarrier,
                               blocks * vectors * round_up(share.count, 4) * int{sizeof(float)});
     }
-    ptx::mbarrier_wait(mbarrier);
+    ptx::mbarrier_wait(mbarrier, turn);
     return all;
   }
-
-  float sum_[kRows / 2][kOctets][4] = {};
 };
 
 // Shares a tile's totals among the threads, as fragments of kCount rows. A thread keeps to one.

@@ -18,6 +18,13 @@ inline constexpr bool kHasTensorCores = false;
 inline constexpr bool kHasTensorCores = true;
 #endif
 
+// Only a build for sm_90a has wgmma.
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+inline constexpr bool kHasWgmma = true;
+#else
+inline constexpr bool kHasWgmma = false;
+#endif
+
 // What the runtime takes as a kernel's name.
 template <auto kFunction>
 const void* handle_of() {
@@ -51,7 +58,7 @@ __device__ inline void bar_arrive(uint32_t barrier, uint32_t threads) {
 }
 
 __device__ inline char* shared_memory() {
-  extern __shared__ uint4 dynamic_shared[];
+  extern __shared__ __align__(1024) uint4 dynamic_shared[];
   return reinterpret_cast<char*>(dynamic_shared);
 }
 
@@ -229,10 +236,10 @@ __device__ inline void mbarrier_expect_tx(uint64_t* mbarrier, uint32_t bytes) {
   LOWRANK_SM90(mbarrier_arrive_expect_tx(sem_release, scope_cta, space_shared, mbarrier, bytes));
 }
 
-// The scope is the cluster, because that is where st.async releases.
-__device__ inline void mbarrier_wait(uint64_t* mbarrier) {
+// The scope is the cluster, because that is where st.async releases. `turn` counts the uses before.
+__device__ inline void mbarrier_wait(uint64_t* mbarrier, int turn = 0) {
   using namespace cuda::ptx;
-  LOWRANK_SM90(while (!mbarrier_try_wait_parity(sem_acquire, scope_cluster, mbarrier, 0)){});
+  LOWRANK_SM90(while (!mbarrier_try_wait_parity(sem_acquire, scope_cluster, mbarrier, turn & 1)){});
 }
 
 // Writes 4, 8 or 16 bytes to that block of the cluster, at the place that `shared` has in this one.
@@ -281,6 +288,60 @@ __device__ inline void mma(float (&sum)[4], uint4 a, uint32_t b0, uint32_t b1) {
   }
 #undef LOWRANK_MMA
 #endif
+}
+
+// Transposes the 8 x 8 half-precision elements that a warp holds in one register, in mma's layout.
+__device__ inline uint32_t movmatrix(uint32_t bits) {
+  asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(bits));
+  return bits;
+}
+
+// How wgmma addresses shared memory: in chunks. The whole warp gives the same pointer.
+__device__ inline uint32_t wgmma_address(const void* shared) {
+  return __shfl_sync(0xffffffffU, shared_address(shared) / 16 & 0x3fff, 0);
+}
+
+// Starts sums (64 x 32) += a (64 x 16) b (16 x 32), for four warps that each hold 16 rows of a and
+// of the sums as mma does. b is at that address, K-major with a 128-byte swizzle.
+template <class T>
+__device__ inline void wgmma([[maybe_unused]] float (*sums)[4], [[maybe_unused]] uint4 a,
+                             [[maybe_unused]] uint32_t b) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  // The swizzle, and the 1024 bytes from one octet of b to the next.
+  const uint64_t descriptor = uint64_t{1} << 62 | uint64_t{1024 / 16} << 32 | (b + (1 << 16));
+#define LOWRANK_OCTET(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
+#define LOWRANK_WGMMA(kind)                                                             \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n32k16.f32." kind                       \
+               " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15}," \
+               " {%16, %17, %18, %19}, %20, 1, 1, 1, 0;"                                \
+               : LOWRANK_OCTET(0), LOWRANK_OCTET(1), LOWRANK_OCTET(2), LOWRANK_OCTET(3) \
+               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(descriptor))
+  if constexpr (std::is_same_v<T, __half>) {
+    LOWRANK_WGMMA("f16.f16");
+  } else {
+    LOWRANK_WGMMA("bf16.bf16");
+  }
+#undef LOWRANK_WGMMA
+#undef LOWRANK_OCTET
+#endif
+}
+
+// Without wgmma, the next three do nothing. This one lets it see what this thread has copied.
+__device__ inline void fence_proxy_async() {
+  if constexpr (kHasWgmma) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+__device__ inline void wgmma_fence() {
+  if constexpr (kHasWgmma) asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
+template <int kOctets>
+__device__ inline void wgmma_commit_and_wait(float (&sums)[kOctets][4]) {
+  if constexpr (kHasWgmma) {
+    asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
+#pragma unroll
+    for (int i = 0; i < 4 * kOctets; ++i) asm volatile("" : "+f"(sums[i / 4][i % 4]));
+  }
 }
 
 __device__ inline float cvt_tf32(float value) {

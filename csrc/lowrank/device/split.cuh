@@ -36,15 +36,29 @@ struct Terms {
   }
 };
 
+// mma's first operand, from the registers of its two terms.
+LOWRANK_DEVICE void join_terms(uint4 high, uint4 low, Terms<float, true> (&terms)[4]) {
+  terms[0] = {high.x, low.x}, terms[1] = {high.y, low.y};
+  terms[2] = {high.z, low.z}, terms[3] = {high.w, low.w};
+}
+
+// The other way.
+template <class A>
+LOWRANK_DEVICE uint4 high_terms(const A* a) {
+  return {a[0].high, a[1].high, a[2].high, a[3].high};
+}
+
+template <class A>
+LOWRANK_DEVICE uint4 low_terms(const A* a) {
+  return {a[0].low, a[1].low, a[2].low, a[3].low};
+}
+
 // sum += a b, for mma's four and two registers. The product of the low terms is too small to count.
 template <class Mma, class A, class B>
 LOWRANK_DEVICE void mma_terms(float (&sum)[4], const A* a, const B* b) {
-  const uint4 high{a[0].high, a[1].high, a[2].high, a[3].high};
-  ptx::mma<Mma>(sum, high, b[0].high, b[1].high);
-  if constexpr (B::kHasLow) ptx::mma<Mma>(sum, high, b[0].low, b[1].low);
-  if constexpr (A::kHasLow) {
-    ptx::mma<Mma>(sum, {a[0].low, a[1].low, a[2].low, a[3].low}, b[0].high, b[1].high);
-  }
+  ptx::mma<Mma>(sum, high_terms(a), b[0].high, b[1].high);
+  if constexpr (B::kHasLow) ptx::mma<Mma>(sum, high_terms(a), b[0].low, b[1].low);
+  if constexpr (A::kHasLow) ptx::mma<Mma>(sum, low_terms(a), b[0].high, b[1].high);
 }
 
 }  // namespace lowrank

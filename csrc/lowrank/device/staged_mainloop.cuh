@@ -1,65 +1,128 @@
 // Both operands go through shared memory by cp.async, a few stages ahead of the arithmetic, so a
-// block reads each byte once. With 32 vectors or more, L2 is too slow to serve every warp for
-// itself.
+// block reads each byte once. From 16 vectors up, L2 is too slow to serve every warp for itself.
+// A warp holds 16 rows of the matrix in registers, and multiplies them by all vectors.
 #pragma once
 
 #include "lowrank/device/gemm.cuh"
 
 namespace lowrank {
 
-// One operand's part of a stage. With kShifted its rows may begin anywhere within a chunk: they are
-// copied by aligned chunks, and cut to size when they are read.
-template <class T, int kCols, bool kShifted>
-class StageOperand {
+// The matrix's part of a stage. With kShifted its rows may begin anywhere within a chunk: they are
+// copied by aligned chunks, and read element by element.
+template <class T, bool kShifted>
+class StagedMatrix {
  public:
-  static constexpr int kPitch = stage_pitch(kCols, sizeof(T), kShifted);
+  static constexpr int kCols = kStageRowBytes / sizeof(T);
 
   // Zeros follow a row's end. Rows past the last are left as they are, and their sums are dropped.
   static LOWRANK_DEVICE void copy(char* stage, const auto& loader, int rows, int col, int cols) {
+    const int left = min(cols - col, kCols) * int{sizeof(T)};
+    // Rows that are 8 apart have the same shift and the same swizzle.
+    const auto copy_chunks = [&]<int kCount>(int row, int chunk) {
+      const char* line = loader.row_at(row) + static_cast<uint32_t>(col) * sizeof(T);
+      const int at = chunk * kChunkBytes - (kShifted ? misalignment(line) : 0);
+      const int bytes = max(0, min(left - at, kChunkBytes));
+      char* to = stage + offset(row, chunk * kChunkBytes);
+      line += at;
+#pragma unroll
+      for (int i = 0; i < kCount; ++i, line += kRowStep * loader.row_bytes) {
+        if (row + i * kRowStep < rows) ptx::cp_async_cg(to + i * kRowStep * kPitch, line, bytes);
+      }
+    };
     const int thread = fresh_thread_id();
-    const int left = (min(cols - col, kCols)) * int{sizeof(T)};
-    const auto copy_chunk = [&](int row, const char* line, int chunk) {
-      const int shift = kShifted ? misalignment(line) : 0;
-      const int at = chunk * kChunkBytes - shift;
-      ptx::cp_async_cg(stage + offset(row, chunk), line + at, max(0, min(left - at, kChunkBytes)));
-    };
-    const auto line_of = [&](int row) {
-      return loader.row_at(row) + static_cast<uint32_t>(col) * sizeof(T);
-    };
-#pragma unroll
-    for (int top = 0; top < kMaxStagedRows; top += kGemmThreads / 8) {
-      const int row = top + thread / 8;
-      if (row >= rows) break;
-      const char* line = line_of(row);
-#pragma unroll
-      for (int chunk = 0; chunk < kChunks; chunk += 8) copy_chunk(row, line, chunk + thread % 8);
-    }
-    if (kShifted && thread < rows) copy_chunk(thread, line_of(thread), kChunks);
+    copy_chunks.template operator()<kMaxStagedRows / kRowStep>(thread / kChunks, thread % kChunks);
+    if constexpr (kShifted) copy_chunks.template operator()<1>(thread, kChunks);
   }
 
-  // A lane's pieces of one step, from `row` on.
-  template <int kCount>
-  static LOWRANK_DEVICE void read(const char* stage, int row, int step, int lane, int shift,
-                                  Piece<T> (&pieces)[kCount]) {
+  // A lane's four registers of mma's first operand. They begin at that row and column.
+  template <bool kSplit>
+  static LOWRANK_DEVICE void read(const char* stage, int row, int col, int shift,
+                                  Terms<T, kSplit> (&terms)[4]) {
 #pragma unroll
-    for (int i = 0; i < Piece<T>::kChunks; ++i) {
-      const char* from = stage + offset(row, (4 * step + lane % 4) * Piece<T>::kChunks + i);
-#pragma unroll
-      for (int octet = 0; octet < kCount; ++octet) {
-        const auto* chunks = reinterpret_cast<const uint4*>(from + octet * 8 * kPitch);
-        pieces[octet].chunks[i] = kShifted ? cut_chunk<T>(chunks[0], chunks[1], shift) : chunks[0];
+    for (int i = 0; i < 4; ++i) {
+      const char* from =
+          stage + offset(row, (col + i / 2 * 8) * int{sizeof(T)} + shift) + i % 2 * 8 * kPitch;
+      if constexpr (sizeof(T) == 4) {
+        terms[i] = Terms<T, kSplit>::of(*reinterpret_cast<const float2*>(from));
+      } else if constexpr (kShifted) {
+        const auto* halves = reinterpret_cast<const uint16_t*>(from);
+        terms[i] = {halves[0] | uint32_t{halves[1]} << 16};
+      } else {
+        terms[i] = {*reinterpret_cast<const uint32_t*>(from)};
       }
     }
   }
 
  private:
-  static constexpr int kChunks = kCols / kPerChunk<T>;
+  static constexpr int kPitch = stage_pitch(kShifted);
+  static constexpr int kChunks = kStageRowBytes / kChunkBytes;
+  static constexpr int kRowStep = kGemmThreads / kChunks;
 
-  // Two neighbouring rows are read together, so their chunks must be in different banks.
-  static LOWRANK_DEVICE int offset(int row, int chunk) {
-    const int swizzle = kShifted ? 0 : (row & 1) * (sizeof(T) == 2 ? 4 : 1);
-    return row * kPitch + (chunk ^ swizzle) * kChunkBytes;
+  // The rows that a warp reads together must be in different banks.
+  static LOWRANK_DEVICE int offset(int row, int byte) {
+    const int swizzle = kShifted ? 0 : row * 8 * int{sizeof(T)} & (kCacheLineBytes - 1);
+    return row * kPitch + (byte ^ swizzle);
   }
+};
+
+// The vectors' part of a stage, in the layout that wgmma calls K-major with a 128-byte swizzle:
+// a panel for every 64 columns, with a cache line for each vector.
+template <class T, int kCols, int kVectors>
+class StagedVectors {
+ public:
+  static constexpr int kBytes = kVectors * kCols * sizeof(T);
+
+  static LOWRANK_DEVICE void copy(char* stage, const auto& loader, int count, int col, int cols) {
+    constexpr int kChunks = kCols / kPerChunk<T>;
+    constexpr int kSlotStep = kGemmThreads / kChunks;
+    const int thread = fresh_thread_id();
+    const int own = thread % kChunks * kPerChunk<T>;
+    const int bytes = max(0, min(cols - col - own, int{kPerChunk<T>})) * int{sizeof(T)};
+    char* to = stage + offset(thread / kChunks, own);
+#pragma unroll
+    for (int first = 0; first < kVectors; first += kSlotStep) {
+      const int slot = first + thread / kChunks;
+      if (slot >= count) break;
+      ptx::cp_async_cg(to + first * kCacheLineBytes,
+                       loader.row_at(slot) + static_cast<uint32_t>(col + own) * sizeof(T), bytes);
+    }
+  }
+
+  // For the columns from `start` on, which lie in one panel.
+  LOWRANK_DEVICE StagedVectors(const char* stage, int start) : stage_(stage), start_(start) {
+    if constexpr (ptx::kHasWgmma) address_ = ptx::wgmma_address(stage + offset(0, start));
+  }
+
+  // sums += rows times that step's 16 columns of all vectors. wgmma has only begun on return.
+  LOWRANK_DEVICE void multiply(float (*sums)[4], uint4 rows, int step) const {
+    if constexpr (ptx::kHasWgmma) {
+#pragma unroll
+      for (int slot = 0; slot < kVectors; slot += kWgmmaVectors) {
+        ptx::wgmma<T>(sums + slot / kOctet, rows, address_ + offset(slot, step * kBand) / kChunkBytes);
+      }
+    } else {
+      const int col = start_ + step * kBand;
+      const auto pair_at = [&](int slot, int first) {
+        const int at = offset(quad_id(), first + 2 * lane_in_quad()) + slot * kCacheLineBytes;
+        return *reinterpret_cast<const uint32_t*>(stage_ + at);
+      };
+#pragma unroll
+      for (int slot = 0; slot < kVectors; slot += kOctet) {
+        ptx::mma<T>(sums[slot / kOctet], rows, pair_at(slot, col), pair_at(slot, col + 8));
+      }
+    }
+  }
+
+ private:
+  static LOWRANK_DEVICE int offset(int slot, int col) {
+    const unsigned byte = col * sizeof(T);
+    return (byte / kCacheLineBytes * kVectors + slot) * kCacheLineBytes +
+           (byte % kCacheLineBytes ^ (slot & 7) * kChunkBytes);
+  }
+
+  const char* stage_;
+  int start_;
+  uint32_t address_ = 0;
 };
 
 // The loaders' rows are contiguous, and aligned but for the matrix with kShifted. The matrix's
@@ -67,27 +130,23 @@ class StageOperand {
 template <bool kShifted = false, class F, class X, WarpShape kWarp>
 LOWRANK_DEVICE void run_staged(TileGemm<F, X, kWarp>& gemm, int cols, const auto& matrix,
                                const auto& x, auto wait_for_vectors) {
-  constexpr int kCols = stage_cols(sizeof(F), sizeof(X));
-  using Matrix = StageOperand<F, kCols, kShifted>;
-  using Vectors = StageOperand<X, kCols, false>;
+  static_assert(kWarp.rows == kBand && (std::is_same_v<F, X> || std::is_same_v<X, BFloat16>));
+  using Matrix = StagedMatrix<F, kShifted>;
+  constexpr int kCols = Matrix::kCols;
+  using Vectors = StagedVectors<X, kCols, kWarp.vectors>;
   const GemmTiling& tiling = gemm.tiling;
   const int ahead = (tiling.stages - 1) * kCols;
   char* const first = shared_at<char>(kGemmHeaderBytes);
-  const auto after = [&](int stage) {
-    return stage + tiling.stage_bytes == tiling.stages * tiling.stage_bytes
-               ? 0
-               : stage + tiling.stage_bytes;
-  };
 
 #pragma unroll 1
   for (int col = 0, stage = 0; col < min(ahead, cols); col += kCols, stage += tiling.stage_bytes) {
-    Matrix::copy(first + stage, matrix, gemm.rows, col, cols);
+    Matrix::copy(first + stage + Vectors::kBytes, matrix, gemm.rows, col, cols);
   }
   wait_for_vectors();
-  int free = 0;
+  int stage = 0;
 #pragma unroll 1
-  for (int col = 0; col < ahead; col += kCols, free += tiling.stage_bytes) {
-    if (col < cols) Vectors::copy(first + free + tiling.x_offset, x, gemm.vectors, col, cols);
+  for (int col = 0; col < ahead; col += kCols, stage += tiling.stage_bytes) {
+    if (col < cols) Vectors::copy(first + stage, x, gemm.vectors, col, cols);
     ptx::cp_async_commit();
   }
 
@@ -96,26 +155,39 @@ LOWRANK_DEVICE void run_staged(TileGemm<F, X, kWarp>& gemm, int cols, const auto
     tiling.stages == 4   ? ptx::cp_async_wait<2>()
     : tiling.stages == 3 ? ptx::cp_async_wait<1>()
                          : ptx::cp_async_wait<0>();
+    ptx::fence_proxy_async();
     gemm_barrier();
     if (col + ahead < cols) {
-      Matrix::copy(first + free, matrix, gemm.rows, col + ahead, cols);
-      Vectors::copy(first + free + tiling.x_offset, x, gemm.vectors, col + ahead, cols);
+      Matrix::copy(first + stage + Vectors::kBytes, matrix, gemm.rows, col + ahead, cols);
+      Vectors::copy(first + stage, x, gemm.vectors, col + ahead, cols);
     }
     ptx::cp_async_commit();
-    free = after(free);
+    stage += tiling.stage_bytes;
+    if (stage == tiling.stages * tiling.stage_bytes) stage = 0;
 
-    const auto [top, first_slot, part] = gemm.place();
-    if (top >= gemm.rows || first_slot >= gemm.vectors) continue;
+    // With up to 64 rows, each group of four warps takes one half of the stage's columns.
+    constexpr int kSteps = kCols / 2 / kBand;
+    const WarpPlace own = gemm.place();
     const int lane = fresh_thread_id() % kWarpSize;
-    const int shift = kShifted ? misalignment(matrix.row_at(lane / 4)) : 0;
+    const int row = (own.top < gemm.rows ? own.top : 0) + lane / 4;
+    const int shift = kShifted ? misalignment(matrix.row_at(row)) : 0;
 #pragma unroll 1
-    for (int step = part; step < kCols / kStepCols; step += 1 << tiling.col_warps_log2) {
-      Piece<F> row_pieces[kWarp.rows / 8];
-      Piece<X> vector_pieces[kWarp.vectors / kOctet];
-      Matrix::read(first + free, top + lane / 4, step, lane, shift, row_pieces);
-      Vectors::read(first + free + tiling.x_offset, first_slot + lane / 4, step, lane, 0,
-                    vector_pieces);
-      gemm.multiply(row_pieces, vector_pieces);
+    for (int pass = 0; pass < 2 >> tiling.col_warps_log2; ++pass) {
+      const int start = (own.part + pass) * (kCols / 2);
+      Terms<F, sizeof(F) == 4> terms[kSteps][4];
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+        Matrix::read(first + stage + Vectors::kBytes, row, start + step * kBand + lane % 4 * 2,
+                     shift, terms[step]);
+      }
+      const Vectors vectors(first + stage, start);
+      ptx::wgmma_fence();
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+        vectors.multiply(gemm.sums[0], high_terms(terms[step]), step);
+        if constexpr (sizeof(F) == 4) vectors.multiply(gemm.sums[0], low_terms(terms[step]), step);
+      }
+      ptx::wgmma_commit_and_wait(gemm.sums[0]);
     }
   }
   gemm_barrier();  // The sums take the stages' place.

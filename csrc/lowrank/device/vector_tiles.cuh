@@ -21,14 +21,14 @@ struct VectorTile {
   }
 };
 
-// It lies in the header of shared memory, after the mbarrier.
+// It lies in the header of shared memory, after a family's mbarriers.
 struct alignas(kChunkBytes) SearchState {
-  static constexpr int kOffset = 16;
+  static constexpr int kOffset = 32;
   int matches[kSearchWindow / kWarpSize];  // By warp.
   int listed[kMaxTileVectors];
   VectorTile tile;
 };
-static_assert(SearchState::kOffset + sizeof(SearchState) <= kGemmHeaderBytes);
+static_assert(SearchState::kOffset + sizeof(SearchState) <= kSearchBytes && kSearchBytes <= kGemmHeaderBytes);
 
 LOWRANK_DEVICE const int* VectorTile::listed() const {
   return is_listed ? shared_at<SearchState>(SearchState::kOffset)->listed : nullptr;
@@ -40,7 +40,7 @@ LOWRANK_DEVICE const int* VectorTile::listed() const {
 LOWRANK_DEVICE VectorTile search_tile(const VectorTiling& tiling, const IndexParams& index,
                                       int turn) {
   SearchState& state = *shared_at<SearchState>(SearchState::kOffset);
-  const int first = ptx::opaque(static_cast<int>(blockIdx.z)) * kSearchWindow;
+  const int first = tiling.windows == 1 ? 0 : ptx::opaque(static_cast<int>(blockIdx.z)) * kSearchWindow;
   const int last = min(kSearchWindow, tiling.vectors - first) - 1;
   const int thread = fresh_thread_id();
   const int slot = static_cast<int>(blockIdx.y);

@@ -71,7 +71,7 @@ struct Warp {
 struct Mbarrier {
   int64_t due = 0;  // Bytes.
   bool expecting = false;
-  bool complete = false;
+  int turns = 0;  // That are complete.
 };
 
 struct Block;
@@ -185,7 +185,9 @@ Mbarrier& mbarrier_of(Block& block, const uint64_t* address) {
 void count(Mbarrier& mbarrier, int64_t bytes) {
   ++wave->progress;
   mbarrier.due += bytes;
-  mbarrier.complete = mbarrier.expecting && mbarrier.due == 0;
+  if (!mbarrier.expecting || mbarrier.due != 0) return;
+  mbarrier.expecting = false;
+  ++mbarrier.turns;
 }
 
 Gate& gate_of(Scope scope) {
@@ -243,8 +245,8 @@ void mbarrier_expect_tx(uint64_t* mbarrier, uint32_t bytes) {
   count(own, bytes);
 }
 
-void mbarrier_wait(uint64_t* mbarrier) {
-  while (!mbarrier_of(*current->block, mbarrier).complete) yield();
+void mbarrier_wait(uint64_t* mbarrier, int turn) {
+  while (mbarrier_of(*current->block, mbarrier).turns % 2 == turn % 2) yield();
 }
 
 void st_async(uint32_t block, void* shared, const void* value, int bytes, uint64_t* mbarrier) {

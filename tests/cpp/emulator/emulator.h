@@ -47,7 +47,7 @@ void wait_for_copies(int pending);
 // not received all that it is sent.
 void mbarrier_init(uint64_t* mbarrier);
 void mbarrier_expect_tx(uint64_t* mbarrier, uint32_t bytes);
-void mbarrier_wait(uint64_t* mbarrier);
+void mbarrier_wait(uint64_t* mbarrier, int turn = 0);
 void st_async(uint32_t block, void* shared, const void* value, int bytes, uint64_t* mbarrier);
 
 // Stops the program unless an address is a multiple of that many bytes.

@@ -31,11 +31,18 @@ std::vector<int> tile_vector_counts(const Shape& shape, const Device& device) {
     return static_cast<int>(ceil_div(shape.vectors, ceil_div(shape.vectors, limit)));
   };
   std::vector<int> sizes;
-  if (most > 1 || shape.vectors == 1) sizes.push_back(even(most));
-  if (most > kFewVectors && shape.vectors > most / 2) sizes.push_back(even(most / 2));
+  if (shape.indexed || shape.slices > 0) {
+    if (most > 1 && (shape.vectors > 1 || shape.slices > 0)) {
+      sizes.push_back(static_cast<int>(std::clamp<int64_t>(shape.vectors, 2, most)));
+    }
+    if (shape.slices > 0) return sizes;
+  } else if (most > 1 && shape.vectors > 1) {
+    sizes.push_back(even(most));
+    if (most > kFewVectors && shape.vectors > most / 2) sizes.push_back(even(most / 2));
+  }
   const int64_t rereads = shape.vectors - std::max<int64_t>(1, shape.pairs);
   const int64_t elements = std::max<int64_t>(1, (shape.n + shape.m) * shape.k);
-  if (shape.vectors > 1 && shape.vectors <= kMostVectors &&
+  if (shape.vectors <= kMostVectors &&
       rereads <= kMostRereadBytes / size_of(shape.factor_type) / elements) {
     sizes.push_back(1);
   }
@@ -53,7 +60,7 @@ class TileLister {
         line_bytes_(shape.cols(phase) * size_of(shape.factor_type)),
         tile_vectors_(tile_vectors),
         vector_tiles_(vector_tiles(shape, tile_vectors)),
-        splittable_(phase == kDown || !shape.indexed) {}
+        splittable_(phase == kDown || (!shape.indexed && shape.slices == 0)) {}
 
   // From four blocks an SM down to an eighth of one. The up phase can add up its splits only
   // within a cluster.
@@ -135,10 +142,15 @@ Plan plan_for_vectors(const Shape& shape, Method method, int tile_vectors, int p
   plan.tile_vectors = tile_vectors;
   plan.rank_pitch = round_up(static_cast<int>(shape.k), 8);
   plan.partials_log2 = floor_log2(partials);
-  plan.workspace_bytes =
-      shape.batch * shape.vectors * partials * plan.rank_pitch * acc_size_of(shape.factor_type);
   plan.grid_y = static_cast<int>(ceil_div<int64_t>(shape.vectors, tile_vectors));
-  plan.grid_z = shape.batch;
+  plan.grid_z = std::max(shape.batch, shape.slices);
+  plan.workspace_bytes =
+      plan.grid_z * shape.vectors * partials * plan.rank_pitch * acc_size_of(shape.factor_type);
+  plan.grouped = tile_vectors > 1 && (shape.indexed || shape.slices > 0);
+  if (plan.grouped) {
+    plan.groups = make_vector_tiling(shape, grouping_without_sort(shape), tile_vectors, kSearchWindow);
+    plan.grid_y = plan.groups.grid_y;
+  }
   return plan;
 }
 
@@ -152,7 +164,7 @@ int prefetch_bytes(const Shape& shape, const Plan& plan) {
   const int64_t span_bytes = shape.factor[kDown].span * size_of(shape.factor_type);
   const int64_t blocks = int64_t{plan.blocks(kDown)} * plan.grid_y;
   if (span_bytes > 2 * shape.factor_bytes(kDown) * std::max<int64_t>(1, shape.pairs) ||
-      shape.pairs > shape.vectors || plan.grid_z > 1 || blocks > kMostBlocks) {
+      shape.pairs > shape.vectors || shape.batch > 1 || blocks > kMostBlocks) {
     return 0;
   }
   return static_cast<int>(std::min({span_bytes, kMostBytes, kMostShareBytes * blocks}) /
@@ -180,7 +192,8 @@ bool make_cluster_fused(const Shape& shape, const Device& device, Plan& plan) {
 }  // namespace
 
 int64_t vector_tiles(const Shape& shape, int tile_vectors) {
-  return ceil_div<int64_t>(shape.vectors, tile_vectors) * shape.batch;
+  const int64_t groups = std::min(shape.pairs, ceil_div(shape.vectors, shape.index_repeat));
+  return std::max(groups, ceil_div<int64_t>(shape.vectors, tile_vectors)) * std::max(shape.batch, shape.slices);
 }
 
 std::vector<Candidates> candidates_for(const Shape& shape, const Device& device) {
@@ -210,7 +223,7 @@ std::optional<Plan> plan_of(const Shape& shape, const Device& device, const Conf
   Plan plan = plan_for_vectors(shape, method_for(shape, device, config.tile_vectors),
                                config.tile_vectors, partials);
   for (const Phase phase : {kDown, kUp}) {
-    const int offset = config.cluster_fused && phase == kUp ? plan.shared_bytes : kHeaderBytes;
+    const int offset = config.cluster_fused && phase == kUp ? plan.shared_bytes : plan.header_bytes();
     const std::optional<Tiling> tiling =
         make_tiling(shape, device, plan, phase, config.tile[phase], offset);
     if (!tiling) return std::nullopt;

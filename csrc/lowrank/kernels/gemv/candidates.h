@@ -1,4 +1,4 @@
-// The planner's search space for the gemv kernels. benchmarks/tune/gemv.cpp times it.
+// The planner's search space for the gemv kernels. benchmarks/tune times it.
 #pragma once
 
 #include <functional>
@@ -45,7 +45,7 @@ Estimate descend(const Candidates& candidates, Estimate start,
 Estimate best_estimate(const Shape& shape, const Device& device, const Candidates& candidates);
 std::optional<Config> best_config(const Shape& shape, const Device& device);
 
-// The tiles of vectors in all problems.
+// The tiles of vectors in all problems and slices, if an index spreads them evenly.
 int64_t vector_tiles(const Shape& shape, int tile_vectors);
 
 }  // namespace lowrank::gemv

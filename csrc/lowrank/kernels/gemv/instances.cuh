@@ -16,7 +16,7 @@ struct MainloopsFor
     : std::conditional_t<
           sizeof(T) == 2 && (kCount > 1) && ptx::kHasTensorCores,
           MmaMainloops<T, kCount / 8, kLean>,
-          SimtMainloops<T, vectors_of({dtype_of<T>(), kCount, false, {}}, false), kLean>> {};
+          SimtMainloops<T, vectors_of({dtype_of<T>(), kCount}, false), kLean>> {};
 
 template <DType kType, size_t kNumber>
 void enter_kernel(Kernel& kernel) {
@@ -24,8 +24,10 @@ void enter_kernel(Kernel& kernel) {
   constexpr Variant kVariant = kVariants[kOne.variant];
   if constexpr (kVariant.type == kType) {
     using Mainloops = MainloopsFor<ElementOf<kType>, kVariant.vectors, kOne.entry != kPhases>;
-    using List = std::conditional_t<kVariant.indexed, PairList, NoList>;
-    if constexpr (kOne.entry == kAnyLaunch) {
+    using List = std::conditional_t<kVariant.lookup == Lookup::kIndexed, PairList, NoList>;
+    if constexpr (kVariant.lookup == Lookup::kGrouped) {
+      kernel.function = ptx::handle_of<grouped_kernel<Mainloops, kOne.phase, kOne.mainloop>>();
+    } else if constexpr (kOne.entry == kAnyLaunch) {
       kernel.function = ptx::handle_of<any_launch_kernel<Mainloops, List>>();
     } else if constexpr (kOne.entry == kClusterFused) {
       kernel.function = ptx::handle_of<cluster_fused_kernel<Mainloops, List>>();

@@ -21,33 +21,42 @@ enum Entries : uint8_t {
   kPhases = kAlignedRowPhases | kOtherPhases,
 };
 
+// How a block finds its factors. These are the classes of operands.cuh.
+enum class Lookup : uint8_t { kPlain, kIndexed, kGrouped };
+
 struct Variant {
   DType type;
   int vectors;
-  bool indexed;
-  int entries;
+  Lookup lookup = Lookup::kPlain;
+  int entries = 0;
 };
 
 // For each type, from the fewest vectors to the most.
 inline constexpr std::array kVariants{
-    Variant{DType::kFloat32, 1, false, kPhases | kAnyLaunch | kClusterFused},
-    Variant{DType::kFloat32, 1, true, kAlignedRowPhases | kClusterFused},
-    Variant{DType::kFloat32, kFewVectors, false, kPhases | kAnyLaunch},
-    Variant{DType::kFloat32, kManyVectors, false, kPhases},
-    Variant{DType::kBFloat16, 1, false, kPhases | kAnyLaunch | kClusterFused},
-    Variant{DType::kBFloat16, 1, true, kAlignedRowPhases | kClusterFused},
-    Variant{DType::kBFloat16, kManyVectors, false, kPhases | kAnyLaunch},
-    Variant{DType::kBFloat16, kTensorVectors, false, kPhases},
-    Variant{DType::kFloat16, 1, false, kPhases | kAnyLaunch | kClusterFused},
-    Variant{DType::kFloat16, 1, true, kAlignedRowPhases | kClusterFused},
-    Variant{DType::kFloat16, kManyVectors, false, kPhases | kAnyLaunch},
-    Variant{DType::kFloat16, kTensorVectors, false, kPhases},
-    Variant{DType::kFloat64, 1, false, kAnyLaunch},
-    Variant{DType::kFloat64, kFewVectors, false, kAnyLaunch},
+    Variant{DType::kFloat32, 1, Lookup::kPlain, kPhases | kAnyLaunch | kClusterFused},
+    Variant{DType::kFloat32, 1, Lookup::kIndexed, kAlignedRowPhases | kClusterFused},
+    Variant{DType::kFloat32, kFewVectors, Lookup::kPlain, kPhases | kAnyLaunch},
+    Variant{DType::kFloat32, kManyVectors, Lookup::kPlain, kPhases},
+    Variant{DType::kBFloat16, 1, Lookup::kPlain, kPhases | kAnyLaunch | kClusterFused},
+    Variant{DType::kBFloat16, 1, Lookup::kIndexed, kAlignedRowPhases | kClusterFused},
+    Variant{DType::kBFloat16, kManyVectors, Lookup::kPlain, kPhases | kAnyLaunch},
+    Variant{DType::kBFloat16, kTensorVectors, Lookup::kPlain, kPhases},
+    Variant{DType::kBFloat16, kTensorVectors, Lookup::kGrouped, kAlignedRowPhases},
+    Variant{DType::kFloat16, 1, Lookup::kPlain, kPhases | kAnyLaunch | kClusterFused},
+    Variant{DType::kFloat16, 1, Lookup::kIndexed, kAlignedRowPhases | kClusterFused},
+    Variant{DType::kFloat16, kManyVectors, Lookup::kPlain, kPhases | kAnyLaunch},
+    Variant{DType::kFloat16, kTensorVectors, Lookup::kPlain, kPhases},
+    Variant{DType::kFloat16, kTensorVectors, Lookup::kGrouped, kAlignedRowPhases},
+    Variant{DType::kFloat64, 1, Lookup::kPlain, kAnyLaunch},
+    Variant{DType::kFloat64, kFewVectors, Lookup::kPlain, kAnyLaunch},
 };
 
 constexpr bool serves(const Variant& variant, const Shape& shape) {
-  return variant.type == shape.factor_type && variant.indexed == shape.indexed &&
+  const bool plain = !shape.indexed && shape.slices == 0;
+  const bool finds = variant.lookup == Lookup::kPlain     ? plain
+                     : variant.lookup == Lookup::kIndexed ? !plain && shape.slices == 0
+                                                          : !plain && shape.vectors <= kSearchWindow;
+  return variant.type == shape.factor_type && finds &&
          (shape.batch == 1 || (variant.entries & kAnyLaunch) != 0);
 }
 
@@ -95,7 +104,7 @@ constexpr void for_each_instance(Visit visit) {
                          static_cast<Mainloop>(bits / 2 % 4), bits % 2 == 1};
       const bool aligned_rows = !one.unaligned && one.mainloop != Mainloop::kColumns;
       // An adapter's B does not have many short rows.
-      if (variant.indexed && one.phase == kDown && one.mainloop == Mainloop::kManyRows) continue;
+      if (variant.lookup == Lookup::kIndexed && one.phase == kDown && one.mainloop == Mainloop::kManyRows) continue;
       if (has_mainloop(variant.vectors, one.phase, one.mainloop, one.unaligned) &&
           (variant.entries & (aligned_rows ? kAlignedRowPhases : kOtherPhases)) != 0) {
         visit(one);

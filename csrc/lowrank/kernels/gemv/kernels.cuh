@@ -93,4 +93,21 @@ __global__ __launch_bounds__(kThreads,
   run_tile<Mainloops, kPhase, kMainloop, kUnaligned, kPins>(params, operands, sync);
 }
 
+// The same, where a block finds its own vectors in the index, or the result has slices.
+template <class Mainloops, Phase kPhase, Mainloop kMainloop>
+__global__ __launch_bounds__(kThreads, kBlocksPerSm) void grouped_kernel(
+    const __grid_constant__ Params given, const __grid_constant__ Groups groups) {
+  const Params params = without_cluster_fusion(without_batch(given, kPhase));
+  const FactorTable& table = groups.table;
+  const Sync sync(params);
+  if (kPhase == kDown) {
+    prefetch_b(params, static_cast<const char*>(table.pairs[blockIdx.z].factor[kDown].data));
+  }
+  for_each_vector_tile(groups.vectors, table.index, {}, [&](const VectorTile& tile) {
+    const GroupedOperands<typename Mainloops::Element> operands(params, table, tile);
+    run_tile<Mainloops, kPhase, kMainloop, false, false>(params, operands, sync.in_turn(tile.turn));
+  });
+  if (kPhase == kUp) sync.skip_up();
+}
+
 }  // namespace lowrank::gemv

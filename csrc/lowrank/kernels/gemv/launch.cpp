@@ -66,7 +66,7 @@ LaunchShape launch_shape(const Plan& plan, const Launch& launch, int64_t problem
           .cooperative = launch.cooperative};
 }
 
-void launch_phases(const Shape& shape, const Plan& plan, Params& params, const PairList& list,
+void launch_phases(const Shape& shape, const Plan& plan, Params& params, const void* list,
                    const Context& context, const Launches& launches) {
   for (const Launch& launch : std::span(launches.launch).first(launches.count)) {
     params.first = launch.first;
@@ -75,7 +75,7 @@ void launch_phases(const Shape& shape, const Plan& plan, Params& params, const P
         Family::kernels()[find_instance(shape, plan, launch.first, launch.last).value()];
     for (params.first_z = 0; params.first_z < plan.grid_z; params.first_z += kMaxGridYZ) {
       const int64_t problems = std::min(kMaxGridYZ, plan.grid_z - params.first_z);
-      launch_kernel(kernel, launch_shape(plan, launch, problems), context, {&params, &list});
+      launch_kernel(kernel, launch_shape(plan, launch, problems), context, {&params, list});
     }
   }
 }
@@ -99,10 +99,15 @@ std::span<const Kernel> Family::kernels() {
 void Family::launch(const Problem& problem, const Shape& shape, const Plan& plan,
                     const Context& context) {
   Params params = make_params(problem, shape, plan, context.workspace);
-  // Clearing a list takes as long as all else here, so each thread has one for good.
-  thread_local PairList list;
+  // Clearing a table takes as long as all else here, so each thread has one for good.
+  thread_local Groups groups;
+  if (plan.grouped) {
+    groups.vectors = plan.groups;
+    fill_factor_table(problem, groups.table);
+  }
+  const void* list = plan.grouped ? static_cast<void*>(&groups) : &groups.table.pairs;
   const Launches launches = launches_of(shape, plan, context.device, context.schedule);
-  for_each_list_part(problem, params.index, list, [&] {
+  for_each_list_part(problem, plan.grouped ? groups.table.index : params.index, groups.table.pairs, [&] {
     try {
       launch_phases(shape, plan, params, list, context, launches);
     } catch (const CudaError& error) {

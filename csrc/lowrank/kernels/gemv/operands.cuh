@@ -3,7 +3,7 @@
 
 #include <concepts>
 
-#include "lowrank/device/index.cuh"
+#include "lowrank/device/vector_tiles.cuh"
 #include "lowrank/kernels/gemv/tile.cuh"
 
 namespace lowrank::gemv {
@@ -13,15 +13,24 @@ concept OperandFinder = requires(const Operands operands, const Params params) {
   { operands.factor(params, kDown) } -> std::same_as<FactorView>;
   { operands.vectors() } -> std::same_as<Vectors>;
   { operands.has_work() } -> std::same_as<bool>;
-  operands.scale().apply(0, 0);
+  // That of the tile, and from it that of one vector.
+  operands.scale_for_vector(operands.scale(), 0).apply(0, 0);
+  { operands.first_row } -> std::convertible_to<int>;
   // Where the problem lies in its batch, in X, in Y and in the workspace.
   { operands.coord } -> std::convertible_to<BatchCoord>;
   { operands.x_offset + operands.y_offset + operands.first_partial } -> std::same_as<int64_t>;
 };
 
+// The result has one slice, and the vectors of a tile have one scale.
+struct UniformTile {
+  static constexpr int first_row = 0;
+
+  LOWRANK_DEVICE auto scale_for_vector(const auto& of_tile, int /*vector*/) const { return of_tile; }
+};
+
 // blockIdx.z is the problem, and blockIdx.y a tile of its vectors.
 template <class T, int kVectors>
-class PlainOperands {
+class PlainOperands : public UniformTile {
  public:
   BatchCoord coord;
   int64_t first_partial = 0;
@@ -30,7 +39,7 @@ class PlainOperands {
 
   LOWRANK_DEVICE PlainOperands(const Params& params, NoList /*list*/, Phase phase)
       : params_(params) {
-    if (phase == kDown) prefetch_b(params);
+    if (phase == kDown) prefetch_b(params, params.phase[kDown].factor.data);
     if (LOWRANK_RARELY(params.batched)) {
       const int64_t number = params.first_z + ptx::opaque(static_cast<int>(blockIdx.z));
       coord = batch_coord(number, params.inner_batch);
@@ -67,7 +76,7 @@ class PlainOperands {
 
 // blockIdx.y is a vector. Those that share a pair share its factors through L2.
 template <class T>
-class IndexedOperands {
+class IndexedOperands : public UniformTile {
  public:
   const BatchCoord coord{};
   static constexpr int64_t first_partial = 0;
@@ -78,7 +87,7 @@ class IndexedOperands {
       : params_(params), list_(list) {
     const int2 entry = load_entry(params.index, static_cast<int>(blockIdx.y));
     // Only now, or the index would wait behind B.
-    if (phase == kDown) prefetch_b(params);
+    if (phase == kDown) prefetch_b(params, params.phase[kDown].factor.data);
     pair_ = pair_of(params.index, entry);
   }
 
@@ -119,6 +128,55 @@ class IndexedOperands {
   const Params& params_;
   const PairList& list_;
   int pair_;
+};
+
+// blockIdx.z is the slice, and the tile's vectors are some of those that use one pair.
+template <class T>
+class GroupedOperands {
+ public:
+  const BatchCoord coord{};
+  static constexpr int64_t x_offset = 0;
+  const int first_row;
+  const int64_t y_offset;
+  const int64_t first_partial;
+
+  LOWRANK_DEVICE GroupedOperands(const Params& params, const FactorTable& table,
+                                 const VectorTile& tile)
+      : first_row(table.span[blockIdx.z].first_row),
+        y_offset(times(first_row, params.y.row_stride)),
+        first_partial(static_cast<int>(blockIdx.z) * params.vectors),
+        params_(params),
+        table_(table),
+        tile_(tile) {}
+
+  LOWRANK_DEVICE FactorView factor(const Params& params, Phase phase) const {
+    const FoundFactor found = find(phase);
+    return {found.data, found.row_bytes, found.col_bytes,
+            phase == kDown ? found.rank : table_.span[blockIdx.z].rows,
+            phase == kDown ? params.phase[kDown].factor.cols : found.rank};
+  }
+
+  LOWRANK_DEVICE bool has_work() const { return true; }
+
+  LOWRANK_DEVICE Vectors vectors() const { return {tile_.first, tile_.count, tile_.listed()}; }
+
+  LOWRANK_DEVICE Scale<Acc<T>> scale() const {
+    const FoundFactor a = find(kUp);
+    return scale_for<T>(params_.epilogue, tile_.pair, a.rank, a.scale);
+  }
+
+  LOWRANK_DEVICE Scale<Acc<T>> scale_for_vector(const Scale<Acc<T>>& of_tile, int vector) const {
+    return scale_in_tile<T>(of_tile, table_.index, tile_, vector);
+  }
+
+ private:
+  LOWRANK_DEVICE FoundFactor find(Phase phase) const {
+    return find_factor(table_, static_cast<int>(blockIdx.z), tile_.pair, phase);
+  }
+
+  const Params& params_;
+  const FactorTable& table_;
+  const VectorTile& tile_;
 };
 
 }  // namespace lowrank::gemv

@@ -59,7 +59,7 @@ struct Params {
   VectorsView y;
   IndexParams index;
   std::array<int64_t, 2> pair_bytes{};  // By phase: from one factor of a stack to the next.
-  int64_t first_z = 0;  // A grid is tile config into slices along z, which holds only 65535.
+  int64_t first_z = 0;  // A grid has at most 65535 problems, so a batch may take several.
   int64_t inner_batch = 1;
   std::array<Matrix, 2> factor{};  // For the strides of a batch.
   Matrix y_batch;
@@ -71,7 +71,12 @@ struct Params {
 // Parameters start 16 bytes into a line, and 48 precede the phases, so each is one whole line.
 static_assert(sizeof(PhaseParams) == 64 && offsetof(Params, phase) == 48);
 
-// The second parameter of a kernel without an index. With one, it is a PairList.
+// The second parameter of a kernel is one of these, or a PairList for one indexed vector.
 struct NoList {};
+
+struct Groups {
+  VectorTiling vectors;
+  FactorTable table;
+};
 
 }  // namespace lowrank::gemv

@@ -158,7 +158,7 @@ LOWRANK_DEVICE void up_tile(const Params& params, const Operands& operands, cons
   if (thread_id() == 0) *scale = operands.scale();
   if (LOWRANK_RARELY(params.has_extra[kUp])) {
     totals.stage_extra(map, [&](int row) {
-      return terms_of<T>(params.epilogue, operands.coord, row, map.vector);
+      return terms_of<T>(params.epilogue, operands.coord, operands.first_row + row, map.vector);
     });
   }
   sync.init_cluster(kUp);
@@ -167,7 +167,7 @@ LOWRANK_DEVICE void up_tile(const Params& params, const Operands& operands, cons
   loop.run(x, sums);
   totals.collect(sync, kUp, map);
   auto outputs = destination.get();
-  outputs.for_each(params.has_extra[kUp], [&, own = *scale](auto total, const auto& extra) {
+  outputs.for_each(params.has_extra[kUp], [&, own = operands.scale_for_vector(*scale, map.vector)](auto total, const auto& extra) {
 #pragma unroll
     for (int i = 0; i < kRows; ++i) total.values[i] = own.apply(total.values[i], extra.values[i]);
     with_operand_type<T>(params.y.type, [&]<class Element>(Element) {

@@ -6,7 +6,7 @@
 #include <cstdint>
 
 #include "lowrank/core/math.h"
-#include "lowrank/core/shape.h"
+#include "lowrank/core/vector_tiling.h"
 
 namespace lowrank::gemv {
 
@@ -117,9 +117,12 @@ struct Plan {
   int shared_bytes = 0;
   std::array<Tiling, 2> tiling{};
   int grid_y = 1;      // Tiles of vectors.
-  int64_t grid_z = 1;  // Problems.
+  int64_t grid_z = 1;  // Problems, or slices.
+  bool grouped = false;  // Blocks find their vectors by `groups`.
+  VectorTiling groups;
   int64_t workspace_bytes = 0;
 
+  constexpr int header_bytes() const { return grouped ? kSearchBytes : kHeaderBytes; }
   constexpr bool has_clusters() const { return cluster_log2 > 0; }
 
   // Along x, in the PDL schedule's launch for a phase, or in a cluster-fused plan's only one.

@@ -20,6 +20,13 @@ class Sync {
     ptx::griddepcontrol_launch_dependents();
   }
 
+  // For a block that has had so many tiles before.
+  LOWRANK_DEVICE Sync in_turn(int turn) const {
+    Sync sync = *this;
+    sync.turn_ = turn;
+    return sync;
+  }
+
   // The phase that this thread begins with.
   LOWRANK_DEVICE Phase first() const { return static_cast<Phase>(params_.first + half_); }
 
@@ -45,7 +52,7 @@ class Sync {
   // of a cluster calls it, with or without a tile.
   LOWRANK_DEVICE void init_cluster(Phase phase) const {
     if (!params_.cluster_fused && params_.phase[phase].tiling.cluster_split_log2 == 0) return;
-    if (thread_id() == 0) ptx::mbarrier_init(mbarrier(phase));
+    if (thread_id() == 0 && turn_ == 0) ptx::mbarrier_init(mbarrier(phase));
     ptx::cluster_arrive_relaxed();
     ptx::cluster_wait();
   }
@@ -65,7 +72,7 @@ class Sync {
   // Waits for all that the cluster writes to this block, which must not end before.
   LOWRANK_DEVICE void wait_for_bytes(Phase phase, int bytes) const {
     if (thread_id() == 0) ptx::mbarrier_expect_tx(mbarrier(phase), bytes);
-    ptx::mbarrier_wait(mbarrier(phase));
+    ptx::mbarrier_wait(mbarrier(phase), turn_);
   }
 
  private:
@@ -73,6 +80,7 @@ class Sync {
 
   const Params& params_;
   int half_;
+  int turn_ = 0;
   GridToken token_{};
 };
 

@@ -34,10 +34,13 @@ LOWRANK_DEVICE Tile tile_of(const FactorView& factor, const Tiling& tiling, unsi
   return tile;
 }
 
-// The neighbouring vectors that a tile multiplies.
+// The vectors that a tile multiplies.
 struct Vectors {
   int first = 0;
   int count = 1;
+  const int* listed = nullptr;  // Or else they follow `first`.
+
+  LOWRANK_DEVICE int operator[](int slot) const { return listed ? listed[slot] : first + slot; }
 };
 
 // In every copy to or from a tile, a thread serves one vector, at positions first, first + step...
@@ -58,7 +61,7 @@ LOWRANK_DEVICE ThreadMap map_threads(const Vectors& vectors, bool vectors_adjace
   const int slot = vectors_adjacent ? thread_id() & ((1 << slots_log2) - 1)
                                     : thread_id() >> (kThreadsLog2 - slots_log2);
   const int first = vectors_adjacent ? thread_id() >> slots_log2 : thread_id() & (step - 1);
-  return {slot, vectors.first + min(slot, vectors.count - 1), first, step, slot < vectors.count};
+  return {slot, vectors[min(slot, vectors.count - 1)], first, step, slot < vectors.count};
 }
 
 // Calls visit(row) for the first of each fragment of kRows rows that is this thread's.
@@ -93,11 +96,10 @@ struct SharedVectors {
 
 // Asks L2 for this block's share of the start of B, so that DRAM is at work while the block finds
 // its tile.
-LOWRANK_DEVICE void prefetch_b(const Params& params) {
+LOWRANK_DEVICE void prefetch_b(const Params& params, const char* data) {
   const int start = params.prefetch_share * static_cast<int>(blockIdx.y * gridDim.x + blockIdx.x);
   const int bytes = min(params.prefetch_share, params.prefetch_bytes - start);
   if (bytes > 0 && thread_id() == kThreads - 1) {
-    const char* data = params.phase[kDown].factor.data;
     ptx::prefetch_bulk_l2(data - misalignment(data) + start, bytes);
   }
 }

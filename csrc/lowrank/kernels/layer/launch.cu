@@ -54,7 +54,7 @@ void Family::launch(const Problem& problem, const Shape& shape, const Plan& plan
                       .vector_bytes = down.vector_bytes,
                       .cols = down.cols,
                       .vectors = static_cast<int>(problem.vectors),
-                      .rank = static_cast<int>(problem.k),
+                      .steps_log2 = ceil_log2(ceil_div<int64_t>(problem.k, kStepRanks)),
                       .terms_offset = plan.terms_offset,
                       .t_offset = plan.t_offset,
                       .t = down.t,

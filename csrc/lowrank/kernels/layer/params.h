@@ -21,7 +21,7 @@ struct Params {
   int64_t vector_bytes = 0;
   int cols = 0;
   int vectors = 0;
-  int rank = 0;  // The largest.
+  int steps_log2 = 0;  // Of 16 ranks, that cover the largest.
   int terms_offset = 0;
   int t_offset = 0;
   DownResult t;

@@ -16,7 +16,7 @@ int find_instance(bool down, DType factor, DType x, WarpShape warp, bool staged 
 
 bool can_compute(const Shape& shape, const Device& device) {
   return shape.has_weight && shape.suits_gemm(device) && shape.vectors <= kMostVectors &&
-         shape.k <= kMostRank && shape.m > 0 && !shape.long_list &&
+         shape.k <= kMostRank && shape.m > 0 && !shape.long_list && !shape.drops &&
          shape.weight.has_aligned_rows() && shape.x.has_aligned_rows();
 }
 
@@ -27,20 +27,21 @@ std::optional<Plan> plan_of(const Shape& shape, const Device& device, const Conf
       config.down.stages > 0)
     return std::nullopt;
   const int size = size_of(shape.vector_type);
-  const WarpShape warp{config.base.warp_rows, std::min(config.base.tile_vectors, kMostWarpVectors)};
+  const WarpShape warp = config.base.stages > 0
+                             ? WarpShape{kBand, std::max(config.base.tile_vectors, kWgmmaVectors)}
+                             : WarpShape{config.base.warp_rows, config.base.tile_vectors};
   const int base_instance =
       find_instance(false, shape.vector_type, shape.vector_type, warp, config.base.stages > 0);
   const auto down = make_gemm_tiling(config.down, kDownWarp, {}, shape.m, device);
-  const auto base = make_gemm_tiling(config.base, warp, {size, size}, shape.m, device);
+  const auto base = make_gemm_tiling(config.base, warp, {}, shape.m, device);
   if (!down || !base || base_instance == std::ssize(kInstances) || base->partials() > 1 ||
       base->share_rows > kAdapterThreads) {
     return std::nullopt;
   }
 
   const auto vectors = static_cast<int>(shape.vectors);
-  const bool searches = shape.indexed && shape.index_repeat < shape.vectors;
   Plan plan{.down = *down,
-            .vectors = make_vector_tiling(shape, searches ? Grouping::kSearch : Grouping::kRuns,
+            .vectors = make_vector_tiling(shape, grouping_without_sort(shape),
                                           down->tile_vectors, kSearchWindow),
             .base = *base,
             .down_instance = find_instance(true, shape.factor_type, shape.vector_type, kDownWarp),
@@ -50,8 +51,6 @@ std::optional<Plan> plan_of(const Shape& shape, const Device& device, const Conf
             .terms_offset = base->shared_bytes,
             .t_offset = base->shared_bytes + vectors * base->share_rows * 4,
             .workspace_bytes = down_result_bytes(shape, *down)};
-  // A cluster's mbarrier serves one tile.
-  if (down->cluster_log2 > 0 && plan.vectors.grid_y < plan.vectors.most_tiles) return std::nullopt;
   plan.shared_bytes = plan.t_offset + vectors * static_cast<int>(shape.total_rank) * 4;
   return plan.shared_bytes <= device.shared_per_block ? std::optional(plan) : std::nullopt;
 }

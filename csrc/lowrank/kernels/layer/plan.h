@@ -11,10 +11,9 @@
 
 namespace lowrank::layer {
 
-inline constexpr int kAdapterThreadsLog2 = 7;
-inline constexpr int kAdapterThreads = 1 << kAdapterThreadsLog2;
+inline constexpr int kAdapterWarps = 4;
+inline constexpr int kAdapterThreads = kAdapterWarps * kWarpSize;
 inline constexpr int kMostVectors = 64;
-inline constexpr int kMostWarpVectors = 32;
 inline constexpr WarpShape kDownWarp{16, 16};
 
 struct Instance {
@@ -36,13 +35,13 @@ inline constexpr auto kInstances = [] {
       {false, kBFloat16, kBFloat16, {16, 8}},
       {false, kBFloat16, kBFloat16, {32, 8}},
       {false, kBFloat16, kBFloat16, {16, 16}},
-      {false, kBFloat16, kBFloat16, {32, 16}, true},
-      {false, kBFloat16, kBFloat16, {32, 32}, true},
+      {false, kBFloat16, kBFloat16, {16, 32}, true},
+      {false, kBFloat16, kBFloat16, {16, 64}, true},
       {false, kFloat16, kFloat16, {16, 8}},
       {false, kFloat16, kFloat16, {32, 8}},
       {false, kFloat16, kFloat16, {16, 16}},
-      {false, kFloat16, kFloat16, {32, 16}, true},
-      {false, kFloat16, kFloat16, {32, 32}, true},
+      {false, kFloat16, kFloat16, {16, 32}, true},
+      {false, kFloat16, kFloat16, {16, 64}, true},
   });
 }();
 

@@ -7,7 +7,7 @@
 
 namespace lowrank::many_rows {
 
-template <class F, class X, int kWarpRows, bool kStaged>
+template <class F, class X, int kVectors, DownLoop kLoop>
 __global__ __launch_bounds__(kGemmThreads,
                              2) void down_kernel(const __grid_constant__ DownParams params,
                                                  const __grid_constant__ TileParams tiles,
@@ -15,7 +15,7 @@ __global__ __launch_bounds__(kGemmThreads,
   ptx::griddepcontrol_wait();
   ptx::griddepcontrol_launch_dependents();
   for_each_vector_tile(tiles.vectors, table.index, tiles.sorted, [&](const VectorTile& tile) {
-    project_down<F, X, WarpShape{kWarpRows, kWarpVectors}, kStaged>(params, table, tile);
+    project_down<F, X, WarpShape{kBand, kVectors}, kLoop>(params, table, tile);
   });
 }
 

@@ -17,12 +17,15 @@ struct Instantiate {
   static const void* handle() {
     if constexpr (kOne.step == Step::kSort) {
       return sort_kernel_handle<kOne.size>();
-    } else if constexpr (kOne.step == Step::kDown || kOne.step == Step::kStagedDown) {
-      return ptx::handle_of<down_kernel<F, X, kOne.size, kOne.step == Step::kStagedDown>>();
     } else if constexpr (kOne.step == Step::kThinUp) {
       return ptx::handle_of<thin_up_kernel<F, X, kOne.size>>();
+    } else if constexpr (kOne.step == Step::kWideUp || kOne.step == Step::kStagedUp) {
+      return ptx::handle_of<wide_up_kernel<F, X, kOne.size, kOne.step == Step::kStagedUp>>();
     } else {
-      return ptx::handle_of<wide_up_kernel<F, X, kOne.size, kOne.step>>();
+      constexpr DownLoop kLoop = kOne.step == Step::kDown         ? DownLoop::kDirect
+                                 : kOne.step == Step::kStagedDown ? DownLoop::kStaged
+                                                                  : DownLoop::kWithDropout;
+      return ptx::handle_of<down_kernel<F, X, kOne.size, kLoop>>();
     }
   }
 };
@@ -54,7 +57,9 @@ void Family::launch(const Problem& problem, const Shape& shape, const Plan& plan
   // Clearing a table takes as long as all else here, so each thread has one for good.
   thread_local FactorTable table;
   fill_factor_table(problem, table);
-  const DownParams down = down_params(problem, shape, plan.tiling[kDown], context.workspace);
+  char* const workspace = static_cast<char*>(context.workspace);
+  DownParams down = down_params(problem, shape, plan.tiling[kDown], workspace);
+  if (plan.tiling[kUp].stages > 0) down.t.rounded = workspace + plan.rounded_offset;
   UpParams up{.tiling = plan.tiling[kUp],
               .whole_chunks = has_aligned_columns(problem.y) && has_aligned_columns(problem.add),
               .t = down.t,
@@ -67,7 +72,7 @@ void Family::launch(const Problem& problem, const Shape& shape, const Plan& plan
     up_blocks += ceil_div(span.rows, up.tiling.tile_rows) << up.tiling.split_k_log2;
     up.whole_chunks &= span.rows * size_of(problem.y.type) % kChunkBytes == 0;
   }
-  int* order = reinterpret_cast<int*>(static_cast<char*>(context.workspace) + plan.sort_offset);
+  int* order = reinterpret_cast<int*>(workspace + plan.sort_offset);
   const SortedIndex sorted{order, order + problem.vectors};
   const std::array<TileParams, 2> tiles{
       {{plan.vectors[kDown], sorted}, {plan.vectors[kUp], sorted}}};

@@ -4,9 +4,15 @@
 namespace lowrank::many_rows {
 namespace {
 
+bool can_compute(const Shape& shape, const Device& device) {
+  // A chunk of x is one draw of the dropout's random bits.
+  const bool whole_draws = shape.x.has_aligned_rows() && (shape.x.line_stride == shape.m || shape.vectors == 1);
+  return shape.suits_gemm(device) && !shape.has_weight && (!shape.drops || whole_draws);
+}
+
 // The first that is large enough, or else the largest.
-int find_instance(Step step, const Shape& shape, int64_t size) {
-  int found = 0;
+std::optional<int> find_instance(Step step, const Shape& shape, int64_t size) {
+  std::optional<int> found;
   for (int row = 0; row < std::ssize(kInstances); ++row) {
     const Instance& one = kInstances[row];
     const bool types_fit = one.factor == shape.factor_type && one.x == shape.vector_type;
@@ -21,15 +27,15 @@ int find_instance(Step step, const Shape& shape, int64_t size) {
 std::optional<Step> step_for(const Shape& shape, const Config& config, Phase phase) {
   const Layout& factor = shape.factor[phase];
   if (phase == kUp && shape.k <= kMostThinRank) return Step::kThinUp;
-  if (config.gemm[phase].stages == 0) return phase == kDown ? Step::kDown : Step::kWideUp;
+  const bool staged = config.gemm[phase].stages > 0;
+  if (phase == kDown && shape.drops) return staged ? std::nullopt : std::optional(Step::kDownWithDropout);
+  if (!staged) return phase == kDown ? Step::kDown : Step::kWideUp;
   if (phase == kDown) {
     const bool fits = factor.has_aligned_rows() && shape.x.has_aligned_rows();
     return fits ? std::optional(Step::kStagedDown) : std::nullopt;
   }
-  if (config.gemm[kDown].split_k > config.gemm[kDown].cluster) return std::nullopt;
-  if (factor.has_aligned_rows()) return Step::kStagedUp;
-  const bool shifts = factor.has_rows() && is_half(shape.factor_type);
-  return shifts ? std::optional(Step::kShiftedUp) : std::nullopt;
+  const bool in_one_part = config.gemm[kDown].split_k == config.gemm[kDown].cluster;
+  return factor.has_rows() && in_one_part ? std::optional(Step::kStagedUp) : std::nullopt;
 }
 
 // Shared memory holds the tile's T, as two bfloat16 terms.
@@ -45,28 +51,28 @@ std::optional<GemmTiling> thin_up_tiling(const GemmConfig& config, int ranks) {
 }  // namespace
 
 std::optional<Plan> plan_of(const Shape& shape, const Device& device, const Config& config) {
-  if (!shape.suits_gemm(device) || shape.has_weight) return std::nullopt;
+  if (!can_compute(shape, device)) return std::nullopt;
   const bool sorted = config.grouping == Grouping::kSorted;
   Plan plan;
-  plan.sort_instance = find_instance(Step::kSort, shape, config.sort_window);
+  plan.sort_instance = find_instance(Step::kSort, shape, config.sort_window).value_or(0);
   for (const Phase phase : {kDown, kUp}) {
     const GemmConfig& gemm = config.gemm[phase];
     const std::optional<Step> step = step_for(shape, config, phase);
-    if (!step) return std::nullopt;
     const bool thin = step == Step::kThinUp;
-    plan.instance[phase] = find_instance(*step, shape, shape.k);
-    const StagedOperands staged{size_of(shape.factor_type), phase == kDown ? 2 : 4,
-                                step == Step::kShiftedUp};
-    const int size = kInstances[plan.instance[phase]].size;
-    const auto tiling =
-        thin ? thin_up_tiling(gemm, size)
-             : make_gemm_tiling(gemm, {size, kWarpVectors}, staged, shape.cols(phase), device);
+    const std::optional<int> instance =
+        step ? find_instance(*step, shape, thin ? shape.k : gemm.tile_vectors) : std::nullopt;
+    if (!instance) return std::nullopt;
+    plan.instance[phase] = *instance;
+    const StagedOperands staged{size_of(shape.factor_type), step == Step::kStagedUp};
+    const int size = kInstances[*instance].size;
+    const auto tiling = thin ? thin_up_tiling(gemm, size)
+                             : make_gemm_tiling(gemm, {kBand, size}, staged, shape.cols(phase), device);
     const VectorTiling vectors =
         make_vector_tiling(shape, config.grouping, gemm.tile_vectors,
                            sorted ? kInstances[plan.sort_instance].size : kSearchWindow);
-    // A cluster's mbarrier serves one tile, and only a cluster can add up the splits of Y.
+    // Only a cluster can add up the splits of Y.
     if (!tiling || vectors.windows > kMaxGridYZ ||
-        (gemm.cluster > 1 && vectors.grid_y < vectors.most_tiles) ||
+        (gemm.cluster > 1 && !vectors.allows_clusters()) ||
         (phase == kUp && gemm.split_k != gemm.cluster) ||
         (sorted && gemm.tile_vectors != config.gemm[kDown].tile_vectors)) {
       return std::nullopt;
@@ -74,7 +80,9 @@ std::optional<Plan> plan_of(const Shape& shape, const Device& device, const Conf
     plan.tiling[phase] = *tiling;
     plan.vectors[phase] = vectors;
   }
-  plan.workspace_bytes = plan.sort_offset = down_result_bytes(shape, plan.tiling[kDown]);
+  plan.rounded_offset = down_result_bytes(shape, plan.tiling[kDown]);
+  plan.workspace_bytes = plan.sort_offset =
+      plan.rounded_offset + (plan.tiling[kUp].stages > 0 ? plan.rounded_offset / 2 : 0);
   if (sorted) {
     const VectorTiling& vectors = plan.vectors[kDown];
     plan.workspace_bytes +=

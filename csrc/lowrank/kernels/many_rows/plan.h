@@ -17,14 +17,20 @@ inline constexpr int kMostWideVectors = 128;
 
 // A block of the thin up kernel takes this many rows of A at a time.
 inline constexpr int kStripRows = 32 * kGemmWarps;
-inline constexpr int kWarpVectors = 32;
 
-enum class Step : uint8_t { kSort, kDown, kStagedDown, kThinUp, kWideUp, kStagedUp, kShiftedUp };
+enum class Step : uint8_t {
+  kSort,
+  kDown,
+  kDownWithDropout,
+  kStagedDown,
+  kThinUp,
+  kWideUp,
+  kStagedUp,  // It takes T in bfloat16.
+};
 
 struct Instance {
   Step step;
-  int size;  // The most vectors in the window of a sort, ranks of a thin product, or rows of a
-             // warp.
+  int size;  // The most vectors in the window of a sort or of a warp, or ranks of a thin product.
   DType factor = DType::kFloat32;
   DType x = DType::kFloat32;
 };
@@ -35,14 +41,21 @@ inline constexpr auto kInstances = [] {
   return std::to_array<Instance>({
       {Step::kSort, 1024},
       {Step::kSort, 4096},
-      {Step::kDown, 16, kBFloat16, kBFloat16},
-      {Step::kDown, 16, kFloat16, kFloat16},
-      {Step::kDown, 16, kFloat32, kBFloat16},
-      {Step::kDown, 16, kFloat32, kFloat16},
+      {Step::kDown, 32, kBFloat16, kBFloat16},
+      {Step::kDown, 32, kFloat16, kFloat16},
+      {Step::kDown, 32, kFloat32, kBFloat16},
+      {Step::kDown, 32, kFloat32, kFloat16},
+      {Step::kDownWithDropout, 32, kBFloat16, kBFloat16},
+      {Step::kDownWithDropout, 32, kFloat16, kFloat16},
+      {Step::kDownWithDropout, 32, kFloat32, kBFloat16},
+      {Step::kDownWithDropout, 32, kFloat32, kFloat16},
       {Step::kStagedDown, 32, kBFloat16, kBFloat16},
-      {Step::kStagedDown, 32, kFloat16, kFloat16},
-      {Step::kStagedDown, 32, kFloat32, kBFloat16},
-      {Step::kStagedDown, 32, kFloat32, kFloat16},
+      {Step::kStagedDown, 64, kBFloat16, kBFloat16},
+      {Step::kStagedDown, 128, kBFloat16, kBFloat16},
+      {Step::kStagedDown, 64, kFloat16, kFloat16},
+      {Step::kStagedDown, 128, kFloat16, kFloat16},
+      {Step::kStagedDown, 64, kFloat32, kBFloat16},
+      {Step::kStagedDown, 128, kFloat32, kBFloat16},
       {Step::kThinUp, 16, kBFloat16, kBFloat16},
       {Step::kThinUp, 32, kBFloat16, kBFloat16},
       {Step::kThinUp, 64, kBFloat16, kBFloat16},
@@ -55,16 +68,13 @@ inline constexpr auto kInstances = [] {
       {Step::kThinUp, 16, kFloat32, kFloat16},
       {Step::kThinUp, 32, kFloat32, kFloat16},
       {Step::kThinUp, 64, kFloat32, kFloat16},
-      {Step::kWideUp, 16, kBFloat16, kBFloat16},
-      {Step::kWideUp, 16, kFloat16, kFloat16},
-      {Step::kWideUp, 16, kFloat32, kBFloat16},
-      {Step::kWideUp, 16, kFloat32, kFloat16},
+      {Step::kWideUp, 32, kBFloat16, kBFloat16},
+      {Step::kWideUp, 32, kFloat16, kFloat16},
+      {Step::kWideUp, 32, kFloat32, kBFloat16},
+      {Step::kWideUp, 32, kFloat32, kFloat16},
       {Step::kStagedUp, 32, kBFloat16, kBFloat16},
-      {Step::kStagedUp, 32, kFloat16, kFloat16},
-      {Step::kStagedUp, 32, kFloat32, kBFloat16},
-      {Step::kStagedUp, 32, kFloat32, kFloat16},
-      {Step::kShiftedUp, 32, kBFloat16, kBFloat16},
-      {Step::kShiftedUp, 32, kFloat16, kFloat16},
+      {Step::kStagedUp, 64, kBFloat16, kBFloat16},
+      {Step::kStagedUp, 128, kBFloat16, kBFloat16},
   });
 }();
 
@@ -80,7 +90,9 @@ struct Plan {
   std::array<VectorTiling, 2> vectors{};
   std::array<int, 2> instance{};
   int sort_instance = 0;
-  int64_t sort_offset = 0;  // In the workspace, after T.
+  // In the workspace, after T.
+  int64_t rounded_offset = 0;
+  int64_t sort_offset = 0;
   int64_t workspace_bytes = 0;
 };
 

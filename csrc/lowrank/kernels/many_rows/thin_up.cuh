@@ -4,13 +4,10 @@
 // memory.
 #pragma once
 
+#include "lowrank/device/rank_loader.cuh"
 #include "lowrank/kernels/many_rows/up_tile.cuh"
 
 namespace lowrank::many_rows {
-
-// In each step of 16 ranks, a lane takes 4 neighbouring ones.
-inline constexpr int kLaneRanks = 4;
-inline constexpr int kStepRanks = 4 * kLaneRanks;
 
 // T in shared memory, as mma's first operands.
 template <int kSteps>
@@ -30,10 +27,7 @@ struct SharedDown {
   }
 
   static LOWRANK_DEVICE void read(int band, int step, Operand (&terms)[4]) {
-    const uint4 high = *operand(band, step, 0, lane_id());
-    const uint4 low = *operand(band, step, 1, lane_id());
-    terms[0] = {high.x, low.x}, terms[1] = {high.y, low.y};
-    terms[2] = {high.z, low.z}, terms[3] = {high.w, low.w};
+    join_terms(*operand(band, step, 0, lane_id()), *operand(band, step, 1, lane_id()), terms);
   }
 
  private:
@@ -79,32 +73,19 @@ struct SharedDown {
 template <class F, int kSteps>
 class WarpRows {
  public:
-  // Aligned rows come from L2, and so need no wait.
   LOWRANK_DEVICE WarpRows(const UpTile& up, int top) {
-    const FoundFactor& a = up.a;
-    const int lane = fresh_thread_id() % kWarpSize;
-    const int first_rank = lane % 4 * kLaneRanks;
-    const auto row_of = [&](int mma) {
-      return a.data +
-             times(min(top + lane / 8 * 8 + 2 * mma + lane / 4 % 2, up.rows - 1), a.row_bytes);
+    uint4 loaded[4][kSteps];
+    const auto load = [&]<bool kAligned>() {
+      const int lane = fresh_thread_id() % kWarpSize;
+#pragma unroll
+      for (int i = 0; i < 4 * kSteps; ++i) {
+        const int row = min(top + lane / 8 * 8 + i / kSteps * 2 + lane / 4 % 2, up.rows - 1);
+        loaded[i / kSteps][i % kSteps] =
+            load_ranks<F, kAligned>(up.a, row, lane % 4 * kLaneRanks + i % kSteps * kStepRanks);
+      }
     };
-    constexpr int kBytes = kLaneRanks * sizeof(F);
-    uint4 loaded[4][kSteps] = {};
-    if (!LOWRANK_RARELY(a.col_bytes != sizeof(F) || a.rank % kLaneRanks != 0 ||
-                        (misalignment(a.data) | a.row_bytes) % kBytes != 0)) {
-#pragma unroll
-      for (int i = 0; i < 4 * kSteps; ++i) {
-        const int rank = first_rank + i % kSteps * kStepRanks;
-        if (rank < a.rank) loaded[i / kSteps][i % kSteps] = load_aligned(row_of(i / kSteps), rank);
-      }
-    } else {
-      ptx::griddepcontrol_wait();
-#pragma unroll
-      for (int i = 0; i < 4 * kSteps; ++i) {
-        const int rank = first_rank + i % kSteps * kStepRanks;
-        loaded[i / kSteps][i % kSteps] = load_any(a, row_of(i / kSteps), rank);
-      }
-    }
+    LOWRANK_RARELY(!has_aligned_ranks<F>(up.a)) ? load.template operator()<false>()
+                                                : load.template operator()<true>();
 #pragma unroll
     for (int i = 0; i < 8 * kSteps; ++i) {
       terms_[i / 2 / kSteps][i / 2 % kSteps][i % 2] =
@@ -127,24 +108,6 @@ class WarpRows {
   }
 
  private:
-  static LOWRANK_DEVICE uint4 load_aligned(const char* row, int rank) {
-    if constexpr (sizeof(F) == 4) return ptx::ld_streaming(row + rank * sizeof(F));
-    const auto bits = load_coherent<uint2>(row + rank * sizeof(F), 0);
-    return {bits.x, bits.y};
-  }
-
-  static LOWRANK_DEVICE uint4 load_any(const FoundFactor& a, const char* row, int rank) {
-    const char* from = ptx::opaque(row + times(rank, a.col_bytes));
-    F values[kLaneRanks];
-#pragma unroll
-    for (int i = 0; i < kLaneRanks; ++i, from += a.col_bytes) {
-      values[i] = rank + i < a.rank ? *reinterpret_cast<const F*>(from) : F{};
-    }
-    uint4 chunk{};
-    memcpy(&chunk, values, sizeof values);
-    return chunk;
-  }
-
   Terms<F, true> terms_[4][kSteps][2];
 };
 
@@ -217,13 +180,15 @@ LOWRANK_DEVICE void prefetch_add(const Matrix& add, const VectorTile& tile, int 
   }
 }
 
+// Two terms of 64 ranks take half of the registers that two blocks an SM would leave a thread.
+template <class F, int kRanks>
+inline constexpr int kRegistersOfA = Terms<F, true>::kHasLow ? kRanks : kRanks / 2;
+
 template <class F, class Y, int kRanks>
-__global__ __launch_bounds__(kGemmThreads,
-                             2) void thin_up_kernel(const __grid_constant__ UpParams params,
+__global__ __launch_bounds__(kGemmThreads, (kRegistersOfA<F, kRanks> < 64 ? 2 : 1)) void thin_up_kernel(const __grid_constant__ UpParams params,
                                                     const __grid_constant__ TileParams tiles,
                                                     const __grid_constant__ FactorTable table) {
   constexpr int kSteps = kRanks / kStepRanks;
-  constexpr int kRegistersOfA = (Terms<F, true>::kHasLow ? 16 : 8) * kSteps;
   for_each_up_tile<F>(params, tiles, table, [&](const VectorTile& tile, const UpTile& up) {
     const auto scale = scale_for<float>(params.epilogue, tile.pair, up.a.rank, up.a.scale);
     const bool has_bad_index =
@@ -250,9 +215,7 @@ __global__ __launch_bounds__(kGemmThreads,
       const int count = up.rows - own;
       const int row = up.first_row + (count > 0 ? own : top);
       if (!LOWRANK_RARELY(!params.whole_chunks || has_bad_index)) {
-        store_chunks<Y, kRegistersOfA >= 64   ? 1
-                        : kRegistersOfA >= 32 ? 2
-                                              : 4>(params, tile, rows, row, count > 0, scale);
+        store_chunks<Y, kRegistersOfA<F, kRanks> == 32 ? 2 : 4>(params, tile, rows, row, count > 0, scale);
       } else {
         store_elements<Y>(params, table.index, tile, rows, row, count, scale);
       }

@@ -23,11 +23,8 @@ struct DownResultLoader : AlignedLoader<float, Source::kL1> {
       for (int i = 0; i < 2 * kRows; ++i) {
         const char* row = rows[i / 2] + times(part, t.partial_stride * 4);
         float sums[4];
-        float next[4];
         unpack<float>(pieces[i / 2].chunks[i % 2], sums);
-        unpack<float>(load_chunk(row, col + i % 2 * 4), next);
-#pragma unroll
-        for (int e = 0; e < 4; ++e) sums[e] += next[e];
+        add_chunk(sums, load_chunk(row, col + i % 2 * 4));
         pieces[i / 2].chunks[i % 2] = pack(sums);
       }
     }
@@ -69,7 +66,7 @@ LOWRANK_DEVICE void prefetch_rows(const AnyLoader<F>& factor, int rows, int cols
   }
 }
 
-template <class F, class Y, int kWarpRows, Step kStep>
+template <class F, class Y, int kVectors, bool kStaged>
 __global__ __launch_bounds__(kGemmThreads,
                              2) void wide_up_kernel(const __grid_constant__ UpParams params,
                                                     const __grid_constant__ TileParams tiles,
@@ -80,22 +77,21 @@ __global__ __launch_bounds__(kGemmThreads,
     const AnyLoader<F> factor{{up.a.data + times(split.first, up.a.col_bytes), up.a.row_bytes},
                               up.a.col_bytes};
     if (tiling.prefetch > 0 && blockIdx.y == 0) prefetch_rows(factor, up.rows, split.count);
-    open_cluster(tiling);
+    open_cluster(tiling, tile.turn);
 
-    TileGemm<F, float, WarpShape{kWarpRows, kWarpVectors}> gemm(tiling, up.rows, tile.count);
-    const float* first =
-        params.t.data + times(tile.first, params.t.pitch) + up.first_rank + split.first;
-    const DownResultLoader t{
-        {reinterpret_cast<const char*>(first), params.t.pitch * int64_t{4}, tile.listed()},
-        params.t};
-    if constexpr (kStep == Step::kWideUp) {
-      ptx::griddepcontrol_wait();
-      run_direct<12>(gemm, split.count, factor, t);
+    using X = std::conditional_t<kStaged, BFloat16, float>;
+    TileGemm<F, X, WarpShape{kBand, kVectors}> gemm(tiling, up.rows, tile.count);
+    const X* first = static_cast<const X*>(kStaged ? params.t.rounded : params.t.data) +
+                     times(tile.first, params.t.pitch) + up.first_rank + split.first;
+    const AlignedLoader<X, Source::kL1> t{reinterpret_cast<const char*>(first),
+                                          params.t.pitch * int64_t{sizeof(X)}, tile.listed()};
+    if constexpr (kStaged) {
+      run_staged<true>(gemm, split.count, factor, t, [] { ptx::griddepcontrol_wait(); });
     } else {
-      run_staged<kStep == Step::kShiftedUp>(gemm, split.count, factor, t,
-                                            [] { ptx::griddepcontrol_wait(); });
+      ptx::griddepcontrol_wait();
+      run_direct<12>(gemm, split.count, factor, DownResultLoader{t, params.t});
     }
-    const TileTotals totals = gemm.totals();
+    const TileTotals totals = gemm.totals(tile.turn);
 
     // It is found again, or it would hold registers all through the mainloop.
     const UpTile again(tiling, table, ptx::opaque(tile.pair));

@@ -62,15 +62,6 @@ T __shfl_xor_sync(unsigned mask, T value, int bit) {
   return __shfl_sync(mask, value, emulator::position().x % 32 ^ bit);
 }
 
-inline unsigned __match_any_sync(unsigned, int key) {
-  const auto& lanes = emulator::exchange({static_cast<uint64_t>(key)});
-  unsigned same = 0;
-  for (int lane = 0; lane < 32; ++lane) {
-    if (lanes[lane][0] == static_cast<uint64_t>(key)) same |= 1U << lane;
-  }
-  return same;
-}
-
 inline unsigned __ballot_sync(unsigned, bool vote) {
   const auto& lanes = emulator::exchange({vote});
   unsigned votes = 0;
@@ -89,6 +80,7 @@ using emulator::mbarrier_wait;
 using emulator::shared_memory;
 
 inline constexpr bool kHasTensorCores = true;
+inline constexpr bool kHasWgmma = false;  // The same kernels run on mma.
 
 template <auto kFunction, class... Parameter>
 emulator::Entry entry_of(void (*)(Parameter...)) {
@@ -186,6 +178,22 @@ void mma(float (&sum)[4], uint4 a, uint32_t b0, uint32_t b1) {
     }
   }
 }
+
+inline uint32_t movmatrix(uint32_t bits) {
+  const auto& lanes = emulator::exchange({bits});
+  const uint32_t lane = thread_number() % 32;
+  const auto element = [&](uint32_t row) {
+    return static_cast<uint32_t>(lanes[row * 4 + lane / 8][0] >> lane / 4 % 2 * 16 & 0xffff);
+  };
+  return element(lane % 4 * 2) | element(lane % 4 * 2 + 1) << 16;
+}
+
+uint32_t wgmma_address(const void* shared);
+template <class T>
+void wgmma(float (*sums)[4], uint4 a, uint32_t b);
+inline void fence_proxy_async() {}
+inline void wgmma_fence() {}
+void wgmma_commit_and_wait(auto& /*sums*/) {}
 
 inline float cvt_tf32(float value) {
   return isfinite(value) ? __uint_as_float((__float_as_uint(value) + 0x1000) & 0xffffe000U) : value;

@@ -1,0 +1,61 @@
+// The backward pass of a thin product of half-precision rows, y = scale * dropout(x) B^T A^T:
+//
+//   one pass over dy   dA = scale * dy^T t,   and the parts of u = dy A
+//   one pass over x    dB = scale * u^T dropout(x),   and dx = scale * dropout(u B)
+//
+// A block owns a strip of columns and a run of rows, and after each pass a short launch adds up the
+// blocks' parts in a fixed order.
+#pragma once
+
+#include <optional>
+
+#include "lowrank/core/problem.h"
+#include "lowrank/runtime/launch.h"
+
+namespace lowrank::backward {
+
+inline constexpr int kMostRank = 64;
+
+// The entries of an index, sorted. Without one, all rows use the first pair.
+struct SortedRows {
+  const int64_t* order = nullptr;
+  const int64_t* starts = nullptr;  // In `order`, of each value from -1 up to `pairs`.
+  int repeat = 1;                   // The rows of an entry.
+};
+
+// As in lowrank::Problem, the vectors are the columns of a Matrix. What no wanted gradient is
+// computed from may be absent.
+struct Problem {
+  int64_t n = 0;
+  int64_t k = 0;
+  int64_t m = 0;
+  int64_t rows = 0;
+  int64_t pairs = 1;
+  std::array<Matrix, 2> factor{};  // By phase. Stacks step by batch_stride[1].
+  Matrix dy;
+  Matrix x;
+  Matrix t;  // B dropout(x), of any type but float64.
+  double scale = 1;
+  Matrix scales;
+  Dropout dropout;
+  SortedRows sorted;
+  // The results are contiguous, and null where they are not wanted.
+  std::array<void*, 2> gradient{};  // Of the factors' type.
+  void* dx = nullptr;
+};
+
+struct Plan {
+  std::array<int, 2> row_splits{};  // By phase: of the pass over x, and of that over dy.
+  // In the workspace, which begins with u.
+  int64_t u_parts_offset = 0;
+  int64_t gradient_parts_offset = 0;
+  int64_t workspace_bytes = 0;
+};
+
+// Empty unless the kernels can compute it.
+std::optional<Plan> plan(const Problem& problem, const Device& device);
+void launch(const Problem& problem, const Plan& plan, const Context& context);
+
+std::span<const Kernel> kernels();
+
+}  // namespace lowrank::backward

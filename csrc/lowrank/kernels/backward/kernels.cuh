@@ -1,0 +1,161 @@
+#pragma once
+
+#include "lowrank/device/dropout.cuh"
+#include "lowrank/kernels/backward/slab.cuh"
+
+namespace lowrank::backward {
+
+// Of this lane's chunks.
+LOWRANK_DEVICE int first_col(int strip) {
+  return strip * kStripCols + warp_id() * kWarpSize + lane_in_quad() * 8;
+}
+
+// blockIdx.x counts the steps of ranks, which share dy through L2, and then the strips.
+template <class T>
+__global__ __launch_bounds__(kGemmThreads, 2) void dy_pass_kernel(const __grid_constant__ PassParams params) {
+  ptx::griddepcontrol_wait();
+  ptx::griddepcontrol_launch_dependents();
+  const int pair = Slabs::pair(params);
+  if (pair < 0) return;
+  const int steps = ceil_div(params.rank, kRankStep);
+  const int strip = static_cast<int>(blockIdx.x) / steps;
+  const int first_rank = static_cast<int>(blockIdx.x) % steps * kRankStep;
+  const int col = first_col(strip);
+  Slabs slabs(params);
+
+  Split a[2][4];  // By the octet of mma's ranks, and the pair of columns.
+#pragma unroll
+  for (int octet = 0; octet < 2; ++octet) {
+    const int rank = first_rank + lane_rank() + 2 * octet;
+    const bool inside = params.product != nullptr && rank < params.rank;
+    float values[8];
+    read_elements<8>(params.factor, BatchCoord{0, pair}.offset(params.factor, col, rank),
+                     params.factor.row_stride, inside ? params.cols - col : 0, values);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) a[octet][i] = Split::of({values[2 * i], values[2 * i + 1]});
+  }
+
+  GradientSums<T, 1> gradient;
+  uint4* const parts = shared_at<uint4>(kStepBytes);  // Of u, as [warp][row][quad of ranks].
+  while (slabs.advance()) {
+    uint4 chunks[2 * kSlabBands];
+    slabs.load(col, chunks);
+    const int row = slabs.row(warp_id());
+    if (params.gradient.data != nullptr) ThinSlab(0).fill(params, row, first_rank);
+    __syncthreads();
+#pragma unroll
+    for (int band = 0; band < kSlabBands; ++band) {
+      if (params.gradient.data != nullptr) gradient.add(band, chunks + 2 * band, 1);
+      float u[2][4] = {};
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        Terms<T, true> dy[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) dy[i] = Terms<T, true>::at(&chunks[2 * band + i % 2], 2 * half + i / 2);
+#pragma unroll
+        for (int octet = 0; octet < 2; ++octet) mma_terms<BFloat16>(u[octet], dy, a[octet] + 2 * half);
+      }
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const float four[] = {u[0][2 * i], u[0][2 * i + 1], u[1][2 * i], u[1][2 * i + 1]};
+        parts[warp_id() * kGemmThreads + (2 * band + i) * kWarpSize + lane_id()] = pack(four);
+      }
+    }
+    __syncthreads();
+    if (params.product == nullptr || row == kNoRow) continue;
+    float total[4] = {};
+#pragma unroll
+    for (int warp = 0; warp < kGemmWarps; ++warp) add_chunk(total, parts[warp * kGemmThreads + thread_id()]);
+    float* to = static_cast<float*>(params.product) + (times(strip, params.rows) + row) * steps * kRankStep;
+    *reinterpret_cast<uint4*>(to + first_rank + 4 * lane_in_quad()) = pack(total);
+  }
+  gradient.store(params, pair, col, first_rank, scale_of<float>(params.epilogue, pair));
+}
+
+// blockIdx.x is the strip. Rows without a pair only get their dx.
+template <class T, int kSteps>
+__global__ __launch_bounds__(kGemmThreads, kSteps == 1 ? 2 : 1) void x_pass_kernel(const __grid_constant__ PassParams params) {
+  ptx::griddepcontrol_wait();
+  ptx::griddepcontrol_launch_dependents();
+  const int pair = Slabs::pair(params);
+  const int steps = pair < 0 ? 0 : ceil_div(params.rank, kRankStep);
+  const int col = first_col(static_cast<int>(blockIdx.x));
+  const auto scale = scale_for<float>(params.epilogue, pair, steps, params.dropout.scale());
+  const DropoutMask dropout(params.dropout);
+  Slabs slabs(params);
+
+  Split b[kSteps][4][2];  // By step, and the pair of columns that mma gives a lane.
+#pragma unroll
+  for (int i = 0; i < 4 * kSteps; ++i) {
+    const int own_col = col - 8 * lane_in_quad() + quad_id() / 2 * 8 + i % 4 * 2 + quad_id() % 2;
+    const int rank = i / 4 * kRankStep + 4 * lane_in_quad();
+    const bool inside = params.product != nullptr && pair >= 0 && own_col < params.cols;
+    float values[4];
+    read_elements<4>(params.factor, BatchCoord{0, pair}.offset(params.factor, own_col, rank),
+                     params.factor.col_stride, inside ? params.rank - rank : 0, values);
+    b[i / 4][i % 4][0] = Split::of({values[0], values[1]});
+    b[i / 4][i % 4][1] = Split::of({values[2], values[3]});
+  }
+
+  GradientSums<T, kSteps> gradient;
+  while (slabs.advance()) {
+    uint4 chunks[2 * kSlabBands];
+    slabs.load(col, chunks);
+    const int own_row = slabs.row(warp_id());
+#pragma unroll
+    for (int step = 0; step < kSteps && step < steps; ++step) ThinSlab(step).fill(params, own_row, step * kRankStep);
+    __syncthreads();
+#pragma unroll
+    for (int band = 0; band < kSlabBands; ++band) {
+      float dx[4][4] = {};
+#pragma unroll
+      for (int step = 0; step < kSteps && step < steps; ++step) {
+        Split u[4];
+        ThinSlab(step).read(ThinSlab::kRowsByRanks, band, u);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) mma_terms<BFloat16>(dx[i], u, b[step][i]);
+      }
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int row = slabs.row(2 * band + half);
+        const int64_t chunk = (times(row, params.cols) + col) / kPerChunk<T>;
+        uint32_t pairs[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          pairs[i] = narrow_pair<T>(scale.apply(dx[i][2 * half], 0), scale.apply(dx[i][2 * half + 1], 0));
+        }
+        uint4 result{pairs[0], pairs[1], pairs[2], pairs[3]};
+        if (params.dropout.seed != nullptr && pair >= 0) {
+          const uint4 mask = dropout[chunk];
+          result = masked(result, mask);
+          chunks[2 * band + half] = masked(chunks[2 * band + half], mask);
+        }
+        if (params.product != nullptr && row != kNoRow && col < params.cols) {
+          static_cast<uint4*>(params.product)[chunk] = result;
+        }
+      }
+      if (params.gradient.data != nullptr) gradient.add(band, chunks + 2 * band, steps);
+    }
+    __syncthreads();
+  }
+  gradient.store(params, pair, col, 0, scale.factor);
+}
+
+// blockIdx.y is one of the sums.
+__global__ __launch_bounds__(kGemmThreads) void sum_kernel(const __grid_constant__ Sums sums) {
+  const Sum& sum = sums[blockIdx.y];
+  const int64_t first = (int64_t{blockIdx.x} * kGemmThreads + thread_id()) * 4;
+  ptx::griddepcontrol_wait();
+  ptx::griddepcontrol_launch_dependents();
+  if (first >= sum.size) return;
+  float total[4] = {};
+#pragma unroll 8
+  for (int part = 0; part < sum.count; ++part) {
+    add_chunk(total, *reinterpret_cast<const uint4*>(sum.parts + times(part, sum.size) + first));
+  }
+  with_operand_type<float>(sum.total.type, [&]<class Element>(Element) {
+    store_fragment<4>(static_cast<Element*>(sum.total.data) + first, 1, 4, total);
+  });
+}
+
+}  // namespace lowrank::backward

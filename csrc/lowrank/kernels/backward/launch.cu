@@ -1,0 +1,105 @@
+#include "lowrank/kernels/backward/kernels.cuh"
+
+namespace lowrank::backward {
+namespace {
+
+// The rows of kernels(). Each pass has one for bfloat16, and then one for float16.
+enum Instance : uint8_t { kSum = 0, kDyPass = 1, kXPassOfOneStep = 3, kXPass = 5 };
+
+class Passes {
+ public:
+  Passes(const Problem& problem, const Plan& plan, const Context& context)
+      : problem_(problem), plan_(plan), context_(context), steps_(static_cast<int>(ceil_div<int64_t>(problem.k, kRankStep))),
+        u_{context.workspace, 1, int64_t{steps_} * kRankStep} {}
+
+  void over_dy(bool wants_u) const {
+    PassParams params = params_of(kUp, problem_.dy, problem_.t);
+    const int strips = ceil_div(params.cols, kStripCols);
+    float* u_parts = in_workspace(plan_.u_parts_offset);
+    if (wants_u) params.product = u_parts;
+    run(kDyPass, kUp, params, strips * steps_, kStepBytes + kWarpPartsBytes,
+        {u_parts, wants_u ? problem_.rows * u_.col_stride : 0, strips, u_});
+  }
+
+  void over_x() const {
+    PassParams params = params_of(kDown, problem_.gradient[kDown] ? problem_.x : Matrix{}, u_);
+    params.product = problem_.dx;
+    params.dropout = problem_.dropout;
+    run(steps_ == 1 ? kXPassOfOneStep : kXPass, kDown, params, ceil_div(params.cols, kStripCols), steps_ * kStepBytes, {});
+  }
+
+ private:
+  float* in_workspace(int64_t offset) const {
+    return reinterpret_cast<float*>(static_cast<char*>(context_.workspace) + offset);
+  }
+
+  PassParams params_of(Phase phase, const Matrix& streamed, const Matrix& thin) const {
+    const int64_t cols = phase == kUp ? problem_.n : problem_.m;
+    const int64_t size = cols * problem_.k;
+    PassParams params{.rows = static_cast<int>(problem_.rows),
+                      .cols = static_cast<int>(cols),
+                      .rank = static_cast<int>(problem_.k),
+                      .pairs = static_cast<int>(problem_.pairs),
+                      .sorted = problem_.sorted,
+                      .streamed = static_cast<const char*>(streamed.data),
+                      .row_bytes = streamed.col_stride * 2,
+                      .thin = thin,
+                      .factor = problem_.factor[phase],
+                      .gradient = {problem_.gradient[phase], problem_.k, 1, {problem_.pairs * size, size}, problem_.factor[phase].type},
+                      .epilogue = {.scale = problem_.scale, .scales = problem_.scales}};
+    if (phase == kDown) {
+      std::swap(params.factor.row_stride, params.factor.col_stride);
+      params.gradient.row_stride = 1;
+      params.gradient.col_stride = cols;
+    }
+    return params;
+  }
+
+  // A pass, and the sums of its gradient's parts and of `other`.
+  void run(Instance instance, Phase phase, PassParams params, int blocks, int shared_bytes, const Sum& other) const {
+    Sums sums{other};
+    if (plan_.row_splits[phase] > 1 && params.gradient.data != nullptr) {
+      float* parts = in_workspace(plan_.gradient_parts_offset);
+      sums[1] = {parts, params.gradient.batch_stride[0], plan_.row_splits[phase], params.gradient};
+      params.gradient.data = parts;
+      params.gradient.type = DType::kFloat32;
+    }
+    const int groups = params.sorted.order == nullptr ? 1 : params.pairs + kFirstPair + 1;
+    launch_kernel(kernels()[instance + (problem_.dy.type == DType::kFloat16 ? 1 : 0)],
+                  {.grid = dim3(blocks, plan_.row_splits[phase], groups), .block = dim3(kGemmThreads), .shared_bytes = shared_bytes, .dependent = true},
+                  context_, {&params});
+    if (const int64_t size = std::max(sums[0].size, sums[1].size); size > 0) {
+      const dim3 grid(ceil_div<int64_t>(size, 4 * kGemmThreads), sums.size());
+      launch_kernel(kernels()[kSum], {.grid = grid, .block = dim3(kGemmThreads), .dependent = true}, context_, {&sums});
+    }
+  }
+
+  const Problem& problem_;
+  const Plan& plan_;
+  const Context& context_;
+  int steps_;
+  Matrix u_;
+};
+
+}  // namespace
+
+std::span<const Kernel> kernels() {
+  constexpr int kMostSteps = kMostRank / kRankStep;
+  static const Kernel table[] = {{ptx::handle_of<sum_kernel>()},
+                                 {ptx::handle_of<dy_pass_kernel<BFloat16>>()},
+                                 {ptx::handle_of<dy_pass_kernel<Float16>>()},
+                                 {ptx::handle_of<x_pass_kernel<BFloat16, 1>>()},
+                                 {ptx::handle_of<x_pass_kernel<Float16, 1>>()},
+                                 {ptx::handle_of<x_pass_kernel<BFloat16, kMostSteps>>()},
+                                 {ptx::handle_of<x_pass_kernel<Float16, kMostSteps>>()}};
+  return table;
+}
+
+void launch(const Problem& problem, const Plan& plan, const Context& context) {
+  const bool passes_x = problem.gradient[kDown] != nullptr || problem.dx != nullptr;
+  const Passes passes(problem, plan, context);
+  passes.over_dy(passes_x);
+  if (passes_x) passes.over_x();
+}
+
+}  // namespace lowrank::backward

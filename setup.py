@@ -141,7 +141,10 @@ def cmake_architectures(listed: str) -> list[str]:
         if not match:
             raise SystemExit(f"TORCH_CUDA_ARCH_LIST: expected entries like 9.0+PTX, got {entry!r}")
         major, minor, variant, ptx = match.groups()
-        if (int(major), int(minor)) >= (7, 5):
+        if (major, minor, variant) == ("9", "0", ""):
+            # It runs on the same GPUs and has wgmma, but newer ones cannot compile its PTX.
+            targets += ["90a-real", "90-virtual"] if ptx else ["90a-real"]
+        elif (int(major), int(minor)) >= (7, 5):
             targets.append(f"{major}{minor}{variant}{'' if ptx else '-real'}")
     if not targets:
         raise SystemExit(f"lowrank's kernels need compute capability 7.5 or later, got {listed!r}")

@@ -25,12 +25,13 @@ target_compile_definitions(lowrank_torch INTERFACE _GLIBCXX_USE_CXX11_ABI=${LOWR
 link_torch(lowrank_torch INTERFACE c10 torch_cpu)
 
 add_library(lowrank_ops SHARED
-  ops/aten.cpp ops/autograd.cpp ops/call.cpp ops/checks.cpp ops/entry.cpp ops/gradients.cpp
-  ops/ops.cpp ops/schedule.cpp)
+  ops/aten.cpp ops/autograd.cpp ops/backward.cpp ops/call.cpp ops/checks.cpp ops/dropout.cpp
+  ops/entry.cpp ops/gradients.cpp ops/ops.cpp ops/schedule.cpp)
+# Only these see the families, so an edit to one compiles nothing else of torch's again.
+set(gpu_sources ops/cublas.cpp ops/gpu.cpp ops/gpu_backward.cpp)
 if(LOWRANK_CUDA)
-  target_sources(lowrank_ops PRIVATE ops/bind.cpp ops/cublas.cpp ops/gpu.cpp)
-  # Only these see the families, so an edit to one compiles nothing else of torch's again.
-  set_source_files_properties(ops/cublas.cpp ops/gpu.cpp PROPERTIES UNITY_GROUP gpu)
+  target_sources(lowrank_ops PRIVATE ops/bind.cpp ops/context.cpp ${gpu_sources})
+  set_source_files_properties(${gpu_sources} PROPERTIES UNITY_GROUP gpu)
   target_compile_definitions(lowrank_ops PUBLIC LOWRANK_CUDA)
   target_link_libraries(lowrank_ops PRIVATE lowrank_host lowrank_kernels)
   link_torch(lowrank_ops PRIVATE c10_cuda torch_cuda)
@@ -51,7 +52,7 @@ foreach(target lowrank_ops _C)
   target_compile_options(${target} PRIVATE ${LOWRANK_WARNINGS})
   # Most of a file's time goes to torch's headers, so the files of a group are compiled as one.
   get_target_property(sources ${target} SOURCES)
-  list(REMOVE_ITEM sources ops/cublas.cpp ops/gpu.cpp)
+  list(REMOVE_ITEM sources ${gpu_sources})
   set_source_files_properties(${sources} PROPERTIES UNITY_GROUP common)
   # Torch's libraries are loaded before these, wherever they are installed.
   set_target_properties(${target} PROPERTIES

@@ -33,7 +33,7 @@ void print_terms() {
     if (word != "config") {
       std::cout << line << '\n';
     } else if (const auto plan = plan_of(shape, device, read<gemv::Config>(in))) {
-      std::cout << line << " | " << cost_model(shape, *plan);
+      std::cout << line << " | " << gemv::factor_microseconds(shape, device);
       for (const double term : cost_terms(shape, device, *plan)) std::cout << ' ' << term;
       std::cout << '\n';
     }

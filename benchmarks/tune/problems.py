@@ -23,6 +23,7 @@ class Spec(NamedTuple):
     repeat: int = 1
     weight: int = 0
     add: int = 0
+    slices: int = 0
 
 
 class Draw(random.Random):
@@ -42,10 +43,6 @@ class Draw(random.Random):
             )
             vectors, layout = self.choice([1, self.size(2, 16)]), self.choice([4, 4, 4, 7, 0])
             return Spec(self.width(), k, self.width(), vectors, *types, layout)
-        if self.random() < 0.1:
-            vectors, factors = self.size(1, 32), self.choice([FLOAT32, BFLOAT16])
-            k, pairs = self.size(8, 64, 8), self.size(1, vectors)
-            return Spec(self.width(), k, self.width(), vectors, factors, pairs=pairs)
         multiple = self.choice([8, 8, 8, 1, 1])
         least, most = self.choice([8, 8, 1000, 2000]), self.choice([30000, 30000, 12000, 200000])
         n, m = self.size(least, most, multiple), self.size(least, most, multiple)
@@ -56,6 +53,16 @@ class Draw(random.Random):
         )
         layout = self.choice([0, 0, 1, 2, 3]) | self.choice([0, X_IN_ROWS])
         return Spec(n, k, m, vectors, dtype, dtype, layout)
+
+    def adapters(self) -> Spec:
+        """For the gemv family, with an index or slices."""
+        vectors, slices = self.size(1, 256), self.choice([0, 0, 2, 3])
+        pairs = self.size(-(-vectors // 24), min(vectors, 48))
+        factors = FLOAT32 if not slices and vectors <= 32 and self.random() < 0.3 else BFLOAT16
+        n, k = self.width() // 64 * 48, self.choice([8, 16, 16, 32, 64])
+        return Spec(
+            n, k, self.width(), vectors, factors, pairs=pairs, add=self.randint(0, 1), slices=slices
+        )
 
     def layer(self) -> Spec:
         vectors = self.choice([1, self.size(2, 16), self.size(2, 16), self.size(17, 64)])
@@ -77,13 +84,13 @@ class Draw(random.Random):
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("family", choices=["gemv", "layer", "many_rows"])
+    parser.add_argument("family", choices=["gemv", "adapters", "layer", "many_rows"])
     parser.add_argument("--count", type=int, default=400)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     draw = getattr(Draw(options.seed), options.family)
     for _ in range(options.count):
-        print(options.family, *draw())
+        print(options.family.replace("adapters", "gemv"), *draw())
 
 
 if __name__ == "__main__":

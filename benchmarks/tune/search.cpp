@@ -78,8 +78,7 @@ std::vector<GemmConfig> neighbours(const GemmConfig& own, int64_t rows, const De
   };
   const auto [height, vectors, split, cluster, warp_rows, prefetch, stages] = own;
   for (const int times : {1, 2}) {
-    all.push_back(
-        {times * height, vectors, times * split, times * cluster, 2 * kBand, prefetch, 3});
+    all.push_back({times * height, vectors, times * split, times * cluster, kBand, prefetch, 3});
     all.push_back({times * height, vectors, split, cluster, 2 * kBand});
     all.push_back({round_up(height / times, 8), vectors, split, cluster, kBand});
   }
@@ -87,7 +86,7 @@ std::vector<GemmConfig> neighbours(const GemmConfig& own, int64_t rows, const De
     all.push_back({height, vectors, split, cluster, warp_rows, ahead, stages});
   }
   for (const int count : {2, 3, 4}) {
-    all.push_back({height, vectors, split, cluster, 2 * kBand, prefetch, count});
+    all.push_back({height, vectors, split, cluster, kBand, prefetch, count});
   }
   for (const int halves : {2, 1, 4}) {
     const auto times = [&](int value) { return value * halves / 2; };

@@ -17,9 +17,11 @@ struct Spec {
   int repeat = 1;                        // The vectors that share an entry of the index.
   bool weight = false;
   bool add = false;
+  int slices = 0;  // Of equal widths, and each of rank k.
 
   // Lays the operands out from `base`, and moves it past them.
   Problem place(char*& base, const void* index) const {
+    thread_local std::array<Slice, kMaxSlices> all;
     const auto matrix = [&](int64_t rows, int64_t cols, int type, bool column_major, int count) {
       const Matrix result{base,
                           column_major ? 1 : cols,
@@ -30,8 +32,16 @@ struct Spec {
       return result;
     };
     Problem problem{n, k, m, vectors};
-    problem.factor = {matrix(k, m, factor_type, (layout & 1) != 0, pairs),
-                      matrix(n, k, factor_type, (layout & 2) != 0, pairs)};
+    const int64_t width = n / std::max(1, slices);
+    for (Slice& slice : std::span(all).first(std::max(1, slices))) {
+      problem.factor = {matrix(k, m, factor_type, (layout & 1) != 0, pairs),
+                        matrix(width, k, factor_type, (layout & 2) != 0, pairs)};
+      const auto& [b, a] = problem.factor;
+      slice = {{{{{b.data, m, 1}, {a.data, k, 1}}}, 1, k},
+               {b.batch_stride[1], a.batch_stride[1]},
+               width};
+    }
+    problem.slices = std::span(all).first(slices);
     problem.x = matrix(m, vectors, vector_type, (layout & 4) != 0, 0);
     problem.y = matrix(n, vectors, vector_type, (layout & 4) != 0, 0);
     if (add) problem.add = matrix(n, vectors, vector_type, (layout & 4) != 0, 0);
@@ -50,7 +60,7 @@ struct Spec {
 // Calls visit() with all fields, in their order on a line.
 void fields(Spec& s, auto visit) {
   visit(s.n, s.k, s.m, s.vectors, s.factor_type, s.vector_type, s.layout, s.pairs, s.repeat,
-        s.weight, s.add);
+        s.weight, s.add, s.slices);
 }
 
 void fields(Device& d, auto visit) {

@@ -178,8 +178,8 @@ Tensor aten_down(const Call& call) {
 
 Result aten_product(const Call& call, const Tensor& out) {
   if (call.is_layer()) {
-    const Tensor y = layer_by_parts(call, [](const Call& part) { return aten_product(part); });
-    return {out.defined() ? out.copy_(y) : y};
+    const auto [y, t] = layer_by_parts(call, [](const Call& part) { return aten_product(part); });
+    return {out.defined() ? out.copy_(y) : y, t};
   }
   if (call.index.defined()) {
     const auto [y, t] = indexed_product(call);

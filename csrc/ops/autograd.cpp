@@ -20,7 +20,8 @@ struct DifferentiableOperand {
   bool Needs::* needs;
 };
 
-constexpr std::array<DifferentiableOperand, 6> kDifferentiable{{{&Call::x, &Needs::x},
+constexpr std::array<DifferentiableOperand, 7> kDifferentiable{{{&Call::x, &Needs::x},
+                                                                {&Call::weight, &Needs::weight},
                                                                 {&Call::middle, &Needs::middle},
                                                                 {&Call::diagonal, &Needs::diagonal},
                                                                 {&Call::bias, &Needs::bias},
@@ -74,7 +75,9 @@ struct Product : torch::autograd::Function<Product> {
                         only_if(needs.reads_middle(), call.middle),
                         only_if(needs.reads_diagonal(), call.diagonal),
                         only_if(needs.reads_scales() || needs.scales, call.scales),
-                        only_if(needs.reads_index(), call.index)};
+                        only_if(needs.reads_index(), call.index),
+                        only_if(needs.x, call.weight),
+                        call.seed};
     for (const Tensor& up : call.a) saved.push_back(needs.reads_a() ? up : outline_of(up, -2));
     for (const Tensor& down : call.b)
       saved.push_back(needs.reads_b() ? down : outline_of(down, -1));
@@ -84,6 +87,7 @@ struct Product : torch::autograd::Function<Product> {
       if ((call.*kDifferentiable[i].tensor).defined()) facts |= 1 << i;
     }
     context->saved_data["facts"] = facts;
+    if (call.dropout > 0) context->saved_data["dropout"] = call.dropout;
     if (call.shift) context->saved_data["shift"] = *call.shift;
     if (call.scale.size() > 1 || call.scale[0] != 1) {
       context->saved_data["scale"] = std::vector<double>(call.scale.begin(), call.scale.end());
@@ -100,18 +104,21 @@ struct Product : torch::autograd::Function<Product> {
     const Tensor for_t = output_gradients.size() > 1 ? output_gradients[1] : Tensor();
     const variable_list saved = context->get_saved_variables();
     const int64_t facts = context->saved_data["facts"].toInt();
-    const auto a = saved.begin() + 6;
+    const auto a = saved.begin() + 8;
     const auto b = a + (saved.end() - a) / 2;
     Call call{.a = Tensors(a, b),
               .b = Tensors(b, saved.end()),
               .x = saved[1].defined() ? saved[1]
                    : for_y.defined()  ? for_y
                                       : for_t,
+              .weight = saved[6],
               .middle = saved[2],
               .diagonal = saved[3],
               .scales = saved[4],
               .index = saved[5],
+              .seed = saved[7],
               .rows = (facts & kRowsBit) != 0};
+    if (call.seed.defined()) call.dropout = context->saved_data["dropout"].toDouble();
     if (context->saved_data.count("shift") > 0)
       call.shift = context->saved_data["shift"].toDouble();
     if (context->saved_data.count("scale") > 0) {
@@ -151,9 +158,9 @@ Result with_autograd(const Call& call) {
   if (is_traced_for_onnx(call)) return aten_product(call);
   if (!at::GradMode::is_enabled() || !call.any_tensor(std::mem_fn(&Tensor::requires_grad)))
     return below_autograd(call);
-  if (call.is_layer()) {
-    check(call);
-    return {layer_by_parts(call, call_op)};
+  if (call.packed) {
+    check_op(call);
+    return layer_by_parts(call, call_op);
   }
   variable_list inputs(call.a.begin(), call.a.end());
   inputs.insert(inputs.end(), call.b.begin(), call.b.end());

@@ -9,14 +9,6 @@ namespace {
 constexpr std::array kScalarTypes{at::kFloat, at::kBFloat16, at::kHalf, at::kDouble};
 static_assert(kScalarTypes.size() == kDTypes.size(), "a dtype needs its name in ATen");
 
-DType type_of(const Tensor& tensor) {
-  const auto* found = std::ranges::find(kScalarTypes, tensor.scalar_type());
-  TORCH_CHECK(found != kScalarTypes.end(),
-              "lowrank::product takes only real floating-point tensors, but got ",
-              tensor.scalar_type());
-  return static_cast<DType>(found - kScalarTypes.begin());
-}
-
 // A null address means that an operand is absent, so a meta tensor gets one that is merely aligned.
 void* address_of(const Tensor& tensor) {
   constexpr int64_t kAnywhere = 4096;
@@ -118,6 +110,24 @@ void bind_index(const Call& call, BoundProblem& bound) {
 
 }  // namespace
 
+DType type_of(const Tensor& tensor) {
+  const auto* found = std::ranges::find(kScalarTypes, tensor.scalar_type());
+  TORCH_CHECK(found != kScalarTypes.end(),
+              "lowrank::product takes only real floating-point tensors, but got ",
+              tensor.scalar_type());
+  return static_cast<DType>(found - kScalarTypes.begin());
+}
+
+Matrix column_of(const Tensor& tensor) {
+  if (!tensor.defined()) return {};
+  return {address_of(tensor), stride_from_end(tensor, 1), 0, {}, type_of(tensor)};
+}
+
+Dropout dropout_of(const Call& call) {
+  if (!call.seed.defined()) return {};
+  return {static_cast<const int64_t*>(address_of(call.seed)), static_cast<float>(call.dropout)};
+}
+
 bool bind(const Call& call, const Result& result, BoundProblem& bound) {
   const Tensor& a = call.a[0];
   const Tensor& b = call.b[0];
@@ -150,11 +160,6 @@ bool bind(const Call& call, const Result& result, BoundProblem& bound) {
                ? matrix(operand, stride_from_end(tensor, back), vectors.stride[operand])
                : Matrix{};
   };
-  const auto column = [](const Tensor& tensor) {
-    return tensor.defined()
-               ? Matrix{address_of(tensor), stride_from_end(tensor, 1), 0, {}, type_of(tensor)}
-               : Matrix{};
-  };
   Problem& problem = bound.problem;
   problem.n = a.size(-2);
   problem.k = a.size(-1);
@@ -168,8 +173,9 @@ bool bind(const Call& call, const Result& result, BoundProblem& bound) {
   problem.saved = columns(kSaved, rows_back);
   problem.middle = columns(kMiddle, 1);
   problem.diagonal = columns(kDiagonal, 1);
-  problem.bias = column(call.bias);
-  problem.scales = column(call.scales);
+  problem.bias = column_of(call.bias);
+  problem.scales = column_of(call.scales);
+  problem.dropout = dropout_of(call);
   problem.scale = call.scale[0];
   problem.shift = call.shift.value_or(0);
   if (call.index.defined()) bind_index(call, bound);

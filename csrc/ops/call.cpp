@@ -5,6 +5,8 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/linear.h>
 
+#include "ops/dropout.h"
+
 namespace lowrank::op {
 
 bool needs_column(const Call& call) {
@@ -45,6 +47,11 @@ at::ScalarType saved_type(const Call& call) {
   return type == at::kHalf ? at::kFloat : type;
 }
 
+bool is_thin(const Tensor& up) {
+  constexpr int64_t kMostRank = 64;
+  return up.dim() > 1 && TORCH_GUARD_OR_FALSE(up.sym_size(-1).sym_le(kMostRank));
+}
+
 Call transposed(const Call& call, const Tensor& gradient) {
   Call back = call;
   for (size_t i = 0; i < call.a.size(); ++i) {
@@ -52,7 +59,9 @@ Call transposed(const Call& call, const Tensor& gradient) {
     back.b[i] = call.a[i].transpose(-1, -2);
   }
   back.x = gradient;
-  back.bias = back.add = Tensor();
+  back.weight = call.weight.defined() && call.dropout == 0 ? call.weight.t() : Tensor();
+  back.bias = back.add = back.seed = Tensor();
+  back.dropout = 0;
   return back;
 }
 
@@ -67,40 +76,37 @@ Call slice_of(const Call& call, size_t slice, const c10::SymInt& first) {
   return part;
 }
 
-Tensor layer_by_parts(const Call& call, Result (*product)(const Call&)) {
-  Call adapter = call;
+Result layer_by_parts(const Call& call, Result (*product)(const Call&)) {
+  Call adapter = with_x_dropped(call);
   if (call.weight.defined()) {
     const Tensor base = at::linear(call.x, std::exchange(adapter.weight, {}));
     adapter.add = call.add.defined() ? base.add(call.add) : base;
   }
-  if (!call.packed) return product(adapter).y;
+  if (!call.packed) return product(adapter);
   std::vector<Tensor> parts;
   c10::SymInt first = 0;
   for (size_t slice = 0; slice < call.a.size(); ++slice) {
     parts.push_back(product(slice_of(adapter, slice, first)).y);
     first += call.a[slice].sym_size(-2);
   }
-  return at::cat(parts, -1);
+  return {at::cat(parts, -1)};
 }
 
 Result call_op(const Call& call) {
-  static const auto layer =
-      c10::Dispatcher::singleton().findSchemaOrThrow("lowrank::layer", "").typed<LayerSignature>();
+  static const auto layer = c10::Dispatcher::singleton()
+                                .findSchemaOrThrow("lowrank::layer", "")
+                                .typed<decltype(layer_kernel<call_op>)>();
   static const auto product = c10::Dispatcher::singleton()
                                   .findSchemaOrThrow("lowrank::product", "")
-                                  .typed<ProductSignature>();
-  const auto given = [](const Tensor& tensor) {
-    return tensor.defined() ? OptionalTensor(tensor) : std::nullopt;
-  };
-  if (call.is_layer()) {
-    return {layer.call(call.a, call.b, call.x, given(call.weight), given(call.bias),
-                       given(call.add), given(call.scales), given(call.index), call.scale,
-                       call.packed)};
-  }
+                                  .typed<decltype(product_kernel<call_op>)>();
   std::vector<Tensor> results =
-      product.call(call.a, call.b, call.x, given(call.middle), given(call.diagonal),
-                   given(call.bias), given(call.add), given(call.scales), given(call.index),
-                   call.scale, call.shift, call.rows, call.keep);
+      call.is_layer()
+          ? layer.call(call.a, call.b, call.x, if_defined(call.weight), if_defined(call.bias),
+                       if_defined(call.add), if_defined(call.scales), if_defined(call.index),
+                       if_defined(call.seed), call.scale, call.dropout, call.packed, call.keep)
+          : product.call(call.a, call.b, call.x, if_defined(call.middle), if_defined(call.diagonal),
+                         if_defined(call.bias), if_defined(call.add), if_defined(call.scales),
+                         if_defined(call.index), call.scale, call.shift, call.rows, call.keep);
   return {std::move(results[0]), call.keep ? std::move(results[1]) : Tensor()};
 }
 

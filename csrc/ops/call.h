@@ -27,15 +27,17 @@ struct Call {
   Tensor add;
   Tensor scales;
   Tensor index;
+  Tensor seed;                             // Of the dropout. Without one, ATen draws the mask.
   c10::SmallVector<double, 1> scale{1.0};  // One number, or one for each pair of a list.
   std::optional<double> shift;             // A diagonal given as a number.
-  bool rows = false;                       // x is (..., m), as in linear, not (m,) or (..., m, b).
+  double dropout = 0;
+  bool rows = false;    // x is (..., m), as in linear, not (m,) or (..., m, b).
   bool packed = false;  // The results of all entries of `a` and `b` lie side by side.
   bool keep = false;    // Also return diag(middle) B x, for the backward pass.
 
   bool is_list() const { return index.defined() && !packed && a[0].dim() == 2; }
   // Such a call is the op lowrank::layer, and any other lowrank::product.
-  bool is_layer() const { return packed || weight.defined(); }
+  bool is_layer() const { return packed || weight.defined() || dropout > 0; }
   int64_t pairs() const { return is_list() ? static_cast<int64_t>(a.size()) : a[0].size(0); }
   double scale_of(int64_t pair) const { return scale[scale.size() > 1 ? pair : 0]; }
 
@@ -54,6 +56,7 @@ struct Call {
     optional("add", call.add);
     optional("scale", call.scales);
     optional("index", call.index);
+    optional("seed", call.seed);
   }
 
   template <class Predicate>
@@ -79,30 +82,32 @@ c10::SymDimVector result_sizes(const Call& call, bool saved = false);
 // B x is saved in the factors' type, but in float32 where float16 could overflow.
 at::ScalarType saved_type(const Call& call);
 
-// The product with A and B transposed and exchanged: the gradient for x, given y's.
+// Whether an A has a rank up to 64, where the bytes of x and y are what counts.
+bool is_thin(const Tensor& up);
+
+// The product with A and B transposed and exchanged: the gradient for x, given y's. With dropout
+// it is the gradient for the dropped x, and leaves the weight out.
 Call transposed(const Call& call, const Tensor& gradient);
 
 // The low-rank product of one slice of a packed call, whose results begin at `first`.
 Call slice_of(const Call& call, size_t slice, const c10::SymInt& first);
 
-// A layer as F.linear and one product for each slice, computed by `product`.
-Tensor layer_by_parts(const Call& call, Result (*product)(const Call&));
+// A layer as F.linear, a dropout and one product for each slice, computed by `product`.
+Result layer_by_parts(const Call& call, Result (*product)(const Call&));
 
 // The dispatcher's op for the call, on any device and under any mode.
 Result call_op(const Call& call);
 
-using LayerSignature = Tensor(at::TensorList, at::TensorList, const Tensor&, const OptionalTensor&,
-                              const OptionalTensor&, const OptionalTensor&, const OptionalTensor&,
-                              const OptionalTensor&, at::ArrayRef<double>, bool);
-
-using ProductSignature = std::vector<Tensor>(at::TensorList, at::TensorList, const Tensor&,
-                                             const OptionalTensor&, const OptionalTensor&,
-                                             const OptionalTensor&, const OptionalTensor&,
-                                             const OptionalTensor&, const OptionalTensor&,
-                                             at::ArrayRef<double>, std::optional<double>, bool,
-                                             bool);
-
 inline Tensor or_undefined(const OptionalTensor& tensor) { return tensor.value_or(Tensor()); }
+
+inline OptionalTensor if_defined(const Tensor& tensor) {
+  return tensor.defined() ? OptionalTensor(tensor) : std::nullopt;
+}
+
+inline std::vector<Tensor> listed(Result result, bool keep) {
+  if (keep) return {std::move(result.y), std::move(result.saved)};
+  return {std::move(result.y)};
+}
 
 // These make a kernel of an op out of a function of a Call.
 template <Result (*kFunction)(const Call&)>
@@ -112,40 +117,44 @@ std::vector<Tensor> product_kernel(at::TensorList a, at::TensorList b, const Ten
                                    const OptionalTensor& scales, const OptionalTensor& index,
                                    at::ArrayRef<double> scale, std::optional<double> shift,
                                    bool rows, bool keep) {
-  Result result = kFunction({.a = Tensors(a.begin(), a.end()),
-                             .b = Tensors(b.begin(), b.end()),
-                             .x = x,
-                             .middle = or_undefined(middle),
-                             .diagonal = or_undefined(diagonal),
-                             .bias = or_undefined(bias),
-                             .add = or_undefined(add),
-                             .scales = or_undefined(scales),
-                             .index = or_undefined(index),
-                             .scale = c10::SmallVector<double, 1>(scale.begin(), scale.end()),
-                             .shift = shift,
-                             .rows = rows,
-                             .keep = keep});
-  if (keep) return {std::move(result.y), std::move(result.saved)};
-  return {std::move(result.y)};
+  return listed(kFunction({.a = Tensors(a.begin(), a.end()),
+                           .b = Tensors(b.begin(), b.end()),
+                           .x = x,
+                           .middle = or_undefined(middle),
+                           .diagonal = or_undefined(diagonal),
+                           .bias = or_undefined(bias),
+                           .add = or_undefined(add),
+                           .scales = or_undefined(scales),
+                           .index = or_undefined(index),
+                           .scale = c10::SmallVector<double, 1>(scale.begin(), scale.end()),
+                           .shift = shift,
+                           .rows = rows,
+                           .keep = keep}),
+                keep);
 }
 
 template <Result (*kFunction)(const Call&)>
-Tensor layer_kernel(at::TensorList a, at::TensorList b, const Tensor& x,
-                    const OptionalTensor& weight, const OptionalTensor& bias,
-                    const OptionalTensor& add, const OptionalTensor& scales,
-                    const OptionalTensor& index, at::ArrayRef<double> scale, bool packed) {
-  return kFunction({.a = Tensors(a.begin(), a.end()),
-                    .b = Tensors(b.begin(), b.end()),
-                    .x = x,
-                    .weight = or_undefined(weight),
-                    .bias = or_undefined(bias),
-                    .add = or_undefined(add),
-                    .scales = or_undefined(scales),
-                    .index = or_undefined(index),
-                    .scale = c10::SmallVector<double, 1>(scale.begin(), scale.end()),
-                    .rows = true,
-                    .packed = packed})
-      .y;
+std::vector<Tensor> layer_kernel(at::TensorList a, at::TensorList b, const Tensor& x,
+                                 const OptionalTensor& weight, const OptionalTensor& bias,
+                                 const OptionalTensor& add, const OptionalTensor& scales,
+                                 const OptionalTensor& index, const OptionalTensor& seed,
+                                 at::ArrayRef<double> scale, double dropout, bool packed,
+                                 bool keep) {
+  return listed(kFunction({.a = Tensors(a.begin(), a.end()),
+                           .b = Tensors(b.begin(), b.end()),
+                           .x = x,
+                           .weight = or_undefined(weight),
+                           .bias = or_undefined(bias),
+                           .add = or_undefined(add),
+                           .scales = or_undefined(scales),
+                           .index = or_undefined(index),
+                           .seed = or_undefined(seed),
+                           .scale = c10::SmallVector<double, 1>(scale.begin(), scale.end()),
+                           .dropout = dropout,
+                           .rows = true,
+                           .packed = packed,
+                           .keep = keep}),
+                keep);
 }
 
 }  // namespace lowrank::op

@@ -153,6 +153,9 @@ void check_like_result(const Call& call, const char* name, const Tensor& tensor)
 void check_linear_terms(const Call& call) {
   TORCH_CHECK(!call.middle.defined() && !call.diagonal.defined() && !call.shift,
               "lowrank: middle and diagonal need v in columns, as matmul has it");
+  TORCH_CHECK_VALUE(call.dropout >= 0 && call.dropout <= 1,
+                    "lowrank: expected dropout in [0, 1], but got ", call.dropout);
+  if (call.seed.defined()) check_seed(call.seed);
   if (call.weight.defined()) {
     const c10::SymDimVector sizes{result_sizes(call).back(), x_length(call)};
     TORCH_CHECK(expect_equal(call.weight.sym_sizes(), sizes), "lowrank: expected weight of shape ",
@@ -270,6 +273,37 @@ void check_op(const Call& call) {
   check(call);
   TORCH_CHECK(!needs_column(call),
               "lowrank::product takes one vector only without batch dimensions");
+  TORCH_CHECK(
+      call.seed.defined() == (call.dropout > 0) &&
+          !(call.packed && (call.keep || call.dropout > 0)),
+      "lowrank::layer takes a seed only with dropout, and neither that nor keep with slices");
+}
+
+void check_seed(const Tensor& seed) {
+  TORCH_CHECK(seed.dim() == 0 && seed.scalar_type() == at::kLong,
+              "lowrank: expected seed to be a 0-d int64 tensor, but it is ", dtype(seed),
+              " of shape ", shape(seed));
+}
+
+void check_backward(const Call& call, const Tensor& t, const Tensor& gradient, const Needs& needs) {
+  // The forward call, with a stand-in for each tensor that the backward pass did not save.
+  const auto stand_in = [](const Tensor& like, int64_t dim, int64_t size) {
+    at::DimVector sizes(like.sizes());
+    sizes[at::maybe_wrap_dim(dim, like.dim(), false)] = size;
+    return like.new_empty_strided(sizes, at::DimVector(sizes.size(), 0));
+  };
+  Call forward = call;
+  const int64_t length = (needs.b ? call.x : call.b[0]).size(-1);
+  if (!needs.reads_x()) forward.x = stand_in(gradient, -1, length);
+  if (!needs.reads_a()) forward.a[0] = stand_in(call.a[0], -2, gradient.size(-1));
+  if (!needs.reads_b()) forward.b[0] = stand_in(call.b[0], -1, length);
+  check_op(forward);
+  check_device(forward, "gradient", gradient);
+  check_like_result(forward, "gradient", gradient);
+  TORCH_CHECK(!needs.a || (t.defined() && t.device() == gradient.device() &&
+                           t.scalar_type() == saved_type(call) &&
+                           expect_equal(t.sym_sizes(), result_sizes(forward, true))),
+              "lowrank::linear_backward needs the t that the forward call kept");
 }
 
 void check_one_dtype(const Call& call) {

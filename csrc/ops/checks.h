@@ -1,7 +1,7 @@
 // Every error about a caller's tensors. They work on symbolic sizes too.
 #pragma once
 
-#include "ops/call.h"
+#include "ops/gradients.h"
 
 namespace lowrank::op {
 
@@ -13,6 +13,11 @@ void check(const Call& call);
 
 // The same for a kernel of an op, which takes no vector that needs_column().
 void check_op(const Call& call);
+
+void check_seed(const Tensor& seed);
+
+// The arguments of lowrank::linear_backward.
+void check_backward(const Call& call, const Tensor& t, const Tensor& gradient, const Needs& needs);
 
 // matmul, like torch.matmul, takes no mix of dtypes.
 void check_one_dtype(const Call& call);

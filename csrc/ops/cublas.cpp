@@ -1,11 +1,11 @@
 #include "ops/cublas.h"
 
 #include <ATen/ops/addmm.h>
-#include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/mm.h>
 
 #include "lowrank/core/math.h"
 #include "lowrank/kernels/fp16_fixup/fixup.h"
+#include "lowrank/kernels/pad/pad.h"
 #include "ops/aten.h"
 #include "ops/bind.h"
 
@@ -14,13 +14,33 @@ namespace {
 
 // cuBLAS is 3 to 5 times slower for half-precision rows that are not whole chunks. So a rank that
 // gives such rows is padded with zeros, in copies of the factors.
-Call with_aligned_rank(const Call& call) {
+Call with_aligned_rank(const Call& call, const Context& context) {
+  const auto whole_chunks = [](int64_t count) { return round_up<int64_t>(count, kChunkBytes / 2); };
   const int64_t rank = call.a[0].size(-1);
-  const int64_t padding = round_up<int64_t>(rank, kChunkBytes / 2) - rank;
   Call padded = call;
-  if (padding == 0 || call.middle.defined()) return padded;
-  padded.a[0] = at::constant_pad_nd(call.a[0], {0, padding});
-  padded.b[0] = at::constant_pad_nd(call.b[0], {0, 0, 0, padding});
+  if (rank == whole_chunks(rank) || call.middle.defined() || call.a[0].dim() > 2 ||
+      call.b[0].dim() > 2)
+    return padded;
+  // A factor is copied along its contiguous dimension.
+  const auto pad = [&](Tensor& factor) {
+    const bool turned = factor.stride(1) != 1;
+    const Tensor from = turned ? factor.t() : factor;
+    const bool rank_is_inner = (&factor == padded.a.data()) != turned;
+    const Tensor to = from.new_empty(
+        {rank_is_inner ? from.size(0) : whole_chunks(rank), whole_chunks(from.size(1))});
+    factor = rank_is_inner ? to : to.narrow(1, 0, from.size(1));
+    if (turned) factor = factor.t();
+    const auto size = [](const Tensor& tensor, int64_t dim) {
+      return static_cast<int>(tensor.size(dim));
+    };
+    return pad::Copy{{const_cast<void*>(from.const_data_ptr()), from.stride(0), from.stride(1)},
+                     size(from, 0),
+                     size(from, 1),
+                     to.data_ptr(),
+                     size(to, 0),
+                     size(to, 1)};
+  };
+  pad::launch({pad(padded.a[0]), pad(padded.b[0])}, context);
   return padded;
 }
 
@@ -84,7 +104,7 @@ std::optional<Result> quick_product(const Call& given, const Context& context, c
                                [](int64_t size) { return size == 0 || size > kMaxExtent; });
   });
   if (unusual) return std::nullopt;
-  const Call call = given.x.element_size() == 2 ? with_aligned_rank(given) : given;
+  const Call call = given.x.element_size() == 2 ? with_aligned_rank(given, context) : given;
   std::optional<Result> result;
   if (type == at::kHalf) {
     result = float16_product(call, context, out);

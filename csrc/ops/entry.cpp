@@ -8,6 +8,7 @@
 
 #include "ops/aten.h"
 #include "ops/checks.h"
+#include "ops/dropout.h"
 #include "ops/gpu.h"
 
 namespace lowrank::op {
@@ -39,10 +40,6 @@ bool keeps_float32_factors(const Call& call) {
     return false;
   }
   constexpr int64_t kFewVectors = 16;
-  constexpr int64_t kThinRank = 64;
-  const auto is_thin = [](const Tensor& up) {
-    return up.dim() > 1 && TORCH_GUARD_OR_FALSE(up.sym_size(-1).sym_le(kThinRank));
-  };
   if (call.index.defined() || (call.rows && std::ranges::all_of(call.a, is_thin))) return true;
   const std::optional<int64_t> elements = call.x.sym_numel().maybe_as_int();
   const std::optional<int64_t> length =
@@ -101,6 +98,7 @@ void adopt_scalars(Call& call) {
 void normalize(Call& call, bool cast) {
   if (!cast && !call.rows) check_one_dtype(call);
   adopt_scalars(call);
+  if (call.dropout > 0 && !needs_composite(call)) call.seed = draw_seed(call);
 }
 
 // Says whether it made one vector a column. Errors are about the vector as the caller gave it.
@@ -131,7 +129,9 @@ bool is_traced_for_onnx(const Call& call) {
 }
 
 bool needs_composite(const Call& call) {
-  return !has_kernel_type(call.x) || is_traced_for_onnx(call) ||
+  const bool lacks_mask =
+      call.dropout > 0 && !call.x.is_cpu() && !(kHasKernels && call.x.is_cuda());
+  return !has_kernel_type(call.x) || lacks_mask || is_traced_for_onnx(call) ||
          c10::impl::tls_is_dispatch_key_included(DispatchKey::FuncTorchDynamicLayerFrontMode) ||
          call.any_tensor(is_transformed);
 }
@@ -185,6 +185,7 @@ std::string explain(Call call, c10::Device device) {
   adopt_scalars(call);
   make_column(call);
   check(call);
+  if (call.dropout > 0) call.seed = call.x.new_empty({}, call.x.options().dtype(at::kLong));
   const std::string aten = "kernel: aten\nreason: ";
   if (!device.is_cuda()) return aten + "there are no kernels for " + device.str();
   if (needs_composite(call))

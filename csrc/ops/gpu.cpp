@@ -6,47 +6,16 @@
 #include <c10/cuda/CUDAGuard.h>
 #include <torch/library.h>
 
-#include <mutex>
-
 #include "lowrank/dispatch/plan_cache.h"
-#include "lowrank/runtime/query.h"
 #include "ops/aten.h"
 #include "ops/bind.h"
 #include "ops/checks.h"
+#include "ops/context.h"
 #include "ops/cublas.h"
-#include "ops/schedule.h"
+#include "ops/dropout.h"
 
 namespace lowrank::op {
 namespace {
-
-Device query(c10::DeviceIndex index) try {
-  return query_device(index);
-} catch (const CudaError& error) {
-  if (error.code() != cudaErrorNoKernelImageForDevice &&
-      error.code() != cudaErrorInvalidDeviceFunction)
-    throw;
-  cudaDeviceProp gpu{};
-  check_cuda(cudaGetDeviceProperties(&gpu, index));
-  TORCH_CHECK(false, "lowrank: this build has no code for the ", gpu.name, " (sm_", gpu.major,
-              gpu.minor, "). Install it again with TORCH_CUDA_ARCH_LIST=", gpu.major, '.',
-              gpu.minor, "; the kernels need 7.5 or later.");
-}
-
-// The device is the current one.
-Context context_on(c10::DeviceIndex index) {
-  static std::array<Device, C10_COMPILE_TIME_MAX_GPUS> devices;
-  static std::mutex mutex;
-  static std::array<std::atomic<bool>, C10_COMPILE_TIME_MAX_GPUS> known{};
-  if (!known.at(index).load(std::memory_order_acquire)) {
-    const std::scoped_lock lock(mutex);
-    if (!known[index]) devices[index] = query(index);
-    known[index].store(true, std::memory_order_release);
-  }
-  cudaStream_t stream = c10::cuda::getCurrentCUDAStream(index).stream();
-  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-  check_cuda(cudaStreamIsCapturing(stream, &status));
-  return {devices[index], choose_schedule(status != cudaStreamCaptureStatusNone), stream};
-}
 
 Tensor allocate(const Call& call, bool saved) {
   const c10::SymDimVector sizes = result_sizes(call, saved);
@@ -102,16 +71,17 @@ Result flattened_product(const Call& call, const Tensor& out) {
 }
 
 // The base GEMM is cuBLAS's. Whichever of the two products runs second adds to the first's result.
-Tensor base_and_adapter(const Call& call, const Tensor& out) {
+Result base_and_adapter(const Call& call, const Tensor& out) {
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   Call adapter = call;
   adapter.weight = Tensor();
   if (!call.add.defined()) {
     adapter.add = at::linear(call.x, call.weight).contiguous();
-    return gpu_product(adapter, out.defined() ? out : adapter.add).y;
+    return gpu_product(adapter, out.defined() ? out : adapter.add);
   }
-  Tensor y = gpu_product(adapter, out).y;
-  as_matrix(y).addmm_(as_matrix(call.x), call.weight.t());
-  return y;
+  Result result = gpu_product(adapter, out);
+  as_matrix(result.y).addmm_(as_matrix(call.x), call.weight.t());
+  return result;
 }
 
 Tensor slice_by_slice(const Call& call, const Tensor& out) {
@@ -136,6 +106,8 @@ Result gpu_product(const Call& call, const Tensor& out) {
   const c10::cuda::CUDAGuard device(call.x.device());
   if (out.defined()) out.mutable_data_ptr();  // Ends any copy-on-write sharing of its memory.
   if (needs_flattening(call, out)) return flattened_product(call, out);
+  // The layer family does not save B x.
+  if (call.keep && call.weight.defined()) return base_and_adapter(call, out);
   const Context context = context_on(call.x.device().index());
   Result result{out.defined() ? out : allocate(call, false),
                 call.keep ? allocate(call, true) : Tensor()};
@@ -143,8 +115,9 @@ Result gpu_product(const Call& call, const Tensor& out) {
   if (bind(call, result, bound) && launch_planned(bound.problem, shape_of(bound.problem), context))
     return result;
   result = {};
+  if (call.weight.defined()) return base_and_adapter(call, out);
+  if (call.dropout > 0) return gpu_product(with_x_dropped(call), out);
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  if (call.weight.defined()) return {base_and_adapter(call, out)};
   return call.packed ? Result{slice_by_slice(call, out)} : cublas_product(call, context, out);
 }
 
@@ -162,9 +135,14 @@ std::string gpu_explain(const Call& call, c10::Device device) {
   const Shape shape = shape_of(bound.problem);
   const AnyPlan& plan = cached_plan(shape, context.device);
   std::string text = lowrank::explain(shape, plan, context);
-  if (!call.weight.defined() || !std::holds_alternative<HandOver>(plan)) return text;
+  if (!std::holds_alternative<HandOver>(plan) || (!call.weight.defined() && call.dropout == 0))
+    return text;
   Call adapter = call;
   adapter.weight = Tensor();
+  if (!call.weight.defined()) {
+    adapter.dropout = 0;
+    adapter.seed = Tensor();
+  }
   return text + "\nadapter " + gpu_explain(adapter, device);
 }
 

@@ -10,6 +10,8 @@
 #include <limits>
 
 #include "ops/aten.h"
+#include "ops/backward.h"
+#include "ops/dropout.h"
 #include "ops/entry.h"
 
 namespace lowrank::op {
@@ -147,6 +149,17 @@ Tensor down_without_middle(Call call) {
 }  // namespace
 
 Call gradients_of(const Call& call, const Tensor& t, const Tensor& gradient, const Needs& needs) {
+  Call result = suits_backward_op(call, gradient, needs)
+                    ? call_backward_op(call, t, gradient, needs)
+                    : composite_gradients(call, t, gradient, needs);
+  if (needs.weight) result.weight = as_matrix(gradient).t().mm(as_matrix(call.x));
+  if (needs.bias) result.bias = as_rows(call, gradient, true).sum(0, false, saved_type(call));
+  if (needs.add) result.add = gradient;
+  return result;
+}
+
+Call composite_gradients(const Call& call, const Tensor& t, const Tensor& gradient,
+                         const Needs& needs) {
   // u is diag(middle) A^T times the gradient. Where ATen would have to convert A or to mask, our op
   // is cheaper. A second derivative needs the history that only ATen gives it.
   const bool needs_u = needs.b || needs.scales;
@@ -160,14 +173,16 @@ Call gradients_of(const Call& call, const Tensor& t, const Tensor& gradient, con
 
   Call result;
   if (needs.a) result.a = factor_gradients(call, gradient, t, false, gradient.sym_sizes());
-  if (needs.b) result.b = factor_gradients(call, call.x, u, true, gradient.sym_sizes());
-  if (needs.x) result.x = x_gradient;
+  if (needs.b)
+    result.b = factor_gradients(call, dropped(call, call.x), u, true, gradient.sym_sizes());
+  if (needs.x) result.x = dropped(call, x_gradient);
+  if (needs.x && call.weight.defined() && !back.weight.defined()) {
+    result.x = result.x.add(gradient.matmul(call.weight));
+  }
   if (needs.middle)
     result.middle =
         scaled(call, row_dots(down_without_middle(call), down_without_middle(back), type));
   if (needs.diagonal) result.diagonal = row_dots(gradient, call.x, type);
-  if (needs.bias) result.bias = as_rows(call, gradient, true).sum(0, false, type);
-  if (needs.add) result.add = gradient;
   if (needs.scales) result.scales = scale_gradient(call, t, u);
   return result;
 }
@@ -176,7 +191,11 @@ Call gradients_of(const Call& call, const Tensor& t, const Tensor& gradient, con
 Call gradients_through_t(const Call& call, const Tensor& gradient, const Needs& needs) {
   const at::ScalarType type = gradient.scalar_type();
   const c10::SymInt rank = gradient.sym_size(call.rows || gradient.dim() == 1 ? -1 : -2);
-  Call half{.x = call.x.to(type), .index = call.index, .rows = call.rows};
+  Call half{.x = call.x.to(type),
+            .index = call.index,
+            .seed = call.seed,
+            .dropout = call.dropout,
+            .rows = call.rows};
   if (call.middle.defined()) half.middle = call.middle.to(type);
   for (const Tensor& down : call.b) {
     const Tensor identity = at::eye_symint(rank, down.sym_size(-2), gradient.options());

@@ -1,5 +1,5 @@
-// The gradients of lowrank::product. They are made of that op and of ATen's, so they can be traced
-// and differentiated again.
+// The gradients of lowrank::product and lowrank::layer. They are made of our ops and of ATen's, so
+// they can be traced, and differentiated again.
 #pragma once
 
 #include "ops/call.h"
@@ -11,6 +11,7 @@ struct Needs {
   bool a = false;
   bool b = false;
   bool x = false;
+  bool weight = false;
   bool middle = false;
   bool diagonal = false;
   bool bias = false;
@@ -20,7 +21,7 @@ struct Needs {
   bool reads_t() const { return a || scales; }
   bool reads_a() const { return x || b || middle || scales; }
   bool reads_b() const { return x || middle; }
-  bool reads_x() const { return b || middle || diagonal; }
+  bool reads_x() const { return b || weight || middle || diagonal; }
   bool reads_middle() const { return x || b || scales; }
   bool reads_diagonal() const { return x; }
   bool reads_scales() const { return x || a || b || middle; }
@@ -31,6 +32,10 @@ struct Needs {
 // diag(middle) B x. Of a tensor that `needs` does not read, only these count: a factor's dtype,
 // rank and batch sizes, and x's sizes but for the vectors' length.
 Call gradients_of(const Call& call, const Tensor& t, const Tensor& gradient, const Needs& needs);
+
+// The same without lowrank::linear_backward, and without the gradients for weight, bias and add.
+Call composite_gradients(const Call& call, const Tensor& t, const Tensor& gradient,
+                         const Needs& needs);
 
 // The same, given the gradient for t. Only a second derivative has one.
 Call gradients_through_t(const Call& call, const Tensor& gradient, const Needs& needs);

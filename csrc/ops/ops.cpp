@@ -39,11 +39,13 @@ Call linear_call(const Tensor& x, const Tensor& a, const Tensor& b, const Option
           .rows = true};
 }
 
-Call layer_call(const Tensor& weight, const Tensor& x, const Tensor& a, const Tensor& b,
-                const OptionalTensor& bias, double scale, const OptionalTensor& scales,
-                const OptionalTensor& add, const OptionalTensor& index) {
+Call layer_call(const OptionalTensor& weight, double dropout, const Tensor& x, const Tensor& a,
+                const Tensor& b, const OptionalTensor& bias, double scale,
+                const OptionalTensor& scales, const OptionalTensor& add,
+                const OptionalTensor& index) {
   Call call = linear_call(x, a, b, bias, scale, scales, add, index);
-  call.weight = weight;
+  call.weight = or_undefined(weight);
+  call.dropout = dropout;
   return call;
 }
 
@@ -53,7 +55,7 @@ Call packed_call(const OptionalTensor& weight, const Tensor& x, at::TensorList a
   TORCH_CHECK(!a.empty() && a.size() == b.size(),
               "lowrank: expected an A and a B for each of at least one slice, but got ", a.size(),
               " and ", b.size());
-  Call call = layer_call(or_undefined(weight), x, {}, {}, bias, scale, scales, add, std::nullopt);
+  Call call = layer_call(weight, 0, x, {}, {}, bias, scale, scales, add, std::nullopt);
   call.a.assign(a.begin(), a.end());
   call.b.assign(b.begin(), b.end());
   call.index = or_undefined(index);
@@ -64,11 +66,11 @@ Call packed_call(const OptionalTensor& weight, const Tensor& x, at::TensorList a
 Call list_call(const Tensor& x, at::TensorList a, at::TensorList b, at::IntArrayRef slots,
                int64_t pairs, const OptionalTensor& bias, at::ArrayRef<double> scale,
                const OptionalTensor& scales, const OptionalTensor& add, const Tensor& index) {
-  return layer_list_call({}, x, a, b, slots, pairs, bias, scale, scales, add, index);
+  return layer_list_call({}, 0, x, a, b, slots, pairs, bias, scale, scales, add, index);
 }
 
-Call layer_list_call(const OptionalTensor& weight, const Tensor& x, at::TensorList a,
-                     at::TensorList b, at::IntArrayRef slots, int64_t pairs,
+Call layer_list_call(const OptionalTensor& weight, double dropout, const Tensor& x,
+                     at::TensorList a, at::TensorList b, at::IntArrayRef slots, int64_t pairs,
                      const OptionalTensor& bias, at::ArrayRef<double> scale,
                      const OptionalTensor& scales, const OptionalTensor& add, const Tensor& index) {
   TORCH_CHECK(a.size() == slots.size() && b.size() == slots.size() && pairs > 0,
@@ -81,7 +83,7 @@ Call layer_list_call(const OptionalTensor& weight, const Tensor& x, at::TensorLi
     TORCH_CHECK(a[i].dim() == 2, "lowrank: expected A[", slots[i], "] (n, k), but it has shape ",
                 a[i].sym_sizes());
   }
-  Call call = layer_call(or_undefined(weight), x, {}, {}, bias, 1, scales, add, std::nullopt);
+  Call call = layer_call(weight, dropout, x, {}, {}, bias, 1, scales, add, std::nullopt);
   call.index = index;
   call.scale.assign(scale.begin(), scale.end());
   if (static_cast<int64_t>(slots.size()) < pairs) {
@@ -156,9 +158,11 @@ Result shapes_only(const Call& call) {
 // Tensors are positional: DTensor's sharding rules go wrong with keyword-only ones.
 TORCH_LIBRARY(lowrank, library) {
   const auto define = [&](const std::string& name, const std::string& arguments) {
-    library.def((name + "(" + arguments + ") -> Tensor").c_str(), {at::Tag::pt2_compliant_tag});
-    library.def((name + "_out(" + arguments + ", Tensor(a!) out) -> ()").c_str(),
-                {at::Tag::pt2_compliant_tag});
+    std::vector tags{at::Tag::pt2_compliant_tag};
+    if (arguments.find("dropout") != std::string::npos)
+      tags.push_back(at::Tag::nondeterministic_seeded);
+    library.def((name + "(" + arguments + ") -> Tensor").c_str(), std::as_const(tags));
+    library.def((name + "_out(" + arguments + ", Tensor(a!) out) -> ()").c_str(), std::as_const(tags));
   };
   define("matmul", "Tensor A, Tensor B, Tensor v, Tensor? middle, Tensor? diagonal, float? shift");
   const std::string terms = "Tensor? bias, float scale, Tensor? scales, Tensor? add, Tensor? index";
@@ -167,13 +171,21 @@ TORCH_LIBRARY(lowrank, library) {
       "Tensor? scales, Tensor? add, Tensor index";
   define("linear", "Tensor x, Tensor A, Tensor B, " + terms);
   define("linear_list", list);
-  define("layer_linear", "Tensor weight, Tensor x, Tensor A, Tensor B, " + terms);
-  define("layer_linear_list", "Tensor? weight, " + list);
+  define("layer_linear", "Tensor? weight, float dropout, Tensor x, Tensor A, Tensor B, " + terms);
+  define("layer_linear_list", "Tensor? weight, float dropout, " + list);
   define("packed_linear", "Tensor? weight, Tensor x, Tensor[] A, Tensor[] B, " + terms);
   library.def(
       "layer(Tensor[] A, Tensor[] B, Tensor x, Tensor? weight, Tensor? bias, Tensor? add, "
-      "Tensor? scales, Tensor? index, float[] scale, bool packed) -> Tensor",
+      "Tensor? scales, Tensor? index, Tensor? seed, float[] scale, float dropout, bool packed, "
+      "bool keep) -> Tensor[]",
       {at::Tag::pt2_compliant_tag});
+  library.def(
+      "linear_backward(Tensor gradient, Tensor A, Tensor B, Tensor x, Tensor? t, Tensor? weight, "
+      "Tensor? scales, Tensor? index, Tensor? seed, float scale, float dropout, bool[3] needed) "
+      "-> Tensor[]",
+      {at::Tag::pt2_compliant_tag});
+  library.def("dropout_mask(Tensor seed, SymInt[] size, float probability) -> Tensor",
+              {at::Tag::pt2_compliant_tag});
   library.def(
       "product(Tensor[] A, Tensor[] B, Tensor x, Tensor? middle, Tensor? diagonal, Tensor? bias, "
       "Tensor? add, "

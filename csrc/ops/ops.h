@@ -17,13 +17,14 @@ Call list_call(const Tensor& x, at::TensorList a, at::TensorList b, at::IntArray
                int64_t pairs, const OptionalTensor& bias, at::ArrayRef<double> scale,
                const OptionalTensor& scales, const OptionalTensor& add, const Tensor& index);
 
-// Those two with a base weight.
-Call layer_call(const Tensor& weight, const Tensor& x, const Tensor& a, const Tensor& b,
-                const OptionalTensor& bias, double scale, const OptionalTensor& scales,
-                const OptionalTensor& add, const OptionalTensor& index);
+// Those two with a base weight and dropout.
+Call layer_call(const OptionalTensor& weight, double dropout, const Tensor& x, const Tensor& a,
+                const Tensor& b, const OptionalTensor& bias, double scale,
+                const OptionalTensor& scales, const OptionalTensor& add,
+                const OptionalTensor& index);
 
-Call layer_list_call(const OptionalTensor& weight, const Tensor& x, at::TensorList a,
-                     at::TensorList b, at::IntArrayRef slots, int64_t pairs,
+Call layer_list_call(const OptionalTensor& weight, double dropout, const Tensor& x,
+                     at::TensorList a, at::TensorList b, at::IntArrayRef slots, int64_t pairs,
                      const OptionalTensor& bias, at::ArrayRef<double> scale,
                      const OptionalTensor& scales, const OptionalTensor& add, const Tensor& index);
 

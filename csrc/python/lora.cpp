@@ -63,6 +63,11 @@ Tensor plain_tensor(py::handle object) {
   return plain && tensor.layout() == at::kStrided ? tensor : Tensor();
 }
 
+std::optional<double> number_of(py::handle object) {
+  const bool is_number = object && (PyFloat_Check(object.ptr()) || PyLong_Check(object.ptr()));
+  return is_number ? std::optional(object.cast<double>()) : std::nullopt;
+}
+
 struct Linear {
   Tensor weight;  // (out, in)
   Tensor bias;
@@ -74,7 +79,8 @@ struct Adapters {
   c10::SmallVector<Tensor, 8> downs;
   c10::SmallVector<int64_t, 8> slots;
   c10::SmallVector<double, 8> scales;  // One for each name.
-  bool usual = true;                   // None has dropout, a bias or a tensor for a scale.
+  c10::SmallVector<double, 8> dropouts;
+  bool usual = true;  // None has a bias or a tensor for a scale.
 };
 
 class LayerReader {
@@ -105,21 +111,22 @@ class LayerReader {
       if (!entry(downs, name)) continue;
       Linear up = plain_linear(entry(ups, name), linear_);
       Linear down = plain_linear(entry(downs, name), linear_);
-      const std::optional<bool> drops = is_dropping(entry(dropouts, name));
+      const std::optional<double> drops = probability_of(entry(dropouts, name));
       if (!up.weight.defined() || !down.weight.defined() || down.bias.defined() || !drops ||
-          (mixed && (*drops || up.bias.defined()))) {
+          (mixed && (*drops > 0 || up.bias.defined()))) {
         return std::nullopt;
       }
       const py::handle number = entry(scaling, name);
-      if (number && (PyFloat_Check(number.ptr()) || PyLong_Check(number.ptr()))) {
-        scale = number.cast<double>();
+      if (const std::optional<double> plain = number_of(number)) {
+        scale = *plain;
       } else if (const Tensor tensor = plain_tensor(number);
                  tensor.defined() && tensor.dim() == 0) {
         found.usual = false;
       } else {
         return std::nullopt;
       }
-      found.usual &= !*drops && !up.bias.defined();
+      found.usual &= !up.bias.defined();
+      found.dropouts.push_back(*drops);
       found.slots.push_back(std::ssize(found.scales) - 1);
       found.ups.push_back(std::move(up.weight));
       found.downs.push_back(std::move(down.weight));
@@ -199,12 +206,12 @@ class LayerReader {
   }
 
   // Empty unless the module is plain. PEFT would drop in place in a copy of x, where we have none.
-  std::optional<bool> is_dropping(py::handle dropout) const {
-    if (plain_attributes(dropout, identity_)) return false;
+  std::optional<double> probability_of(py::handle dropout) const {
+    if (plain_attributes(dropout, identity_)) return 0;
     const py::handle attributes = plain_attributes(dropout, dropout_);
-    if (entry(attributes, training_).is(py::handle(Py_False))) return false;
-    return entry(attributes, inplace_).is(py::handle(Py_False)) ? std::optional(true)
-                                                                : std::nullopt;
+    if (entry(attributes, training_).is(py::handle(Py_False))) return 0;
+    const std::optional<double> probability = number_of(entry(attributes, probability_));
+    return entry(attributes, inplace_).is(py::handle(Py_False)) ? probability : std::nullopt;
   }
 
   py::handle linear_ = import_class("torch.nn", "Linear");
@@ -217,6 +224,7 @@ class LayerReader {
   py::handle parameters_ = interned("_parameters");
   py::handle forward_ = interned("forward");
   py::handle training_ = interned("training");
+  py::handle probability_ = interned("p");
   py::handle inplace_ = interned("inplace");
   py::handle casts_input_ = interned("cast_input_dtype_enabled");
   py::handle weight_ = interned("weight");
@@ -238,13 +246,13 @@ Tensor add_products(Linear base, Tensor add, const Tensor& x, const Adapters& fo
                     const OptionalTensor& index) {
   const py::gil_scoped_release no_gil;
   if (index) {
-    return op::apply(op::layer_list_call(base.weight, x, found.ups, found.downs, found.slots,
+    return op::apply(op::layer_list_call(base.weight, 0, x, found.ups, found.downs, found.slots,
                                          std::ssize(found.scales), base.bias, found.scales, {}, add,
                                          *index));
   }
   for (size_t i = 0; i < found.slots.size(); ++i, base = {}) {
-    add = op::apply(op::layer_call(base.weight, x, found.ups[i], found.downs[i], base.bias,
-                                   found.scales[found.slots[i]], {}, add, {}));
+    add = op::apply(op::layer_call(base.weight, found.dropouts[i], x, found.ups[i], found.downs[i],
+                                   base.bias, found.scales[found.slots[i]], {}, add, {}));
   }
   return add;
 }

@@ -18,7 +18,7 @@ bool has_plain_base(py::handle layer);
 
 // The base layer's output plus the products of the adapters of those names: all of them, or for
 // each row the one that `index` picks. None, with nothing called, unless the adapters are plain and
-// the call is the usual one, without autocast, dropout, bias or a tensor for a scale.
+// the call is the usual one, without autocast, a bias or a tensor for a scale.
 py::object lora_forward(py::handle layer, const op::Tensor& x, const py::list& names,
                         const op::OptionalTensor& index);
 

@@ -19,7 +19,7 @@ Scale: TypeAlias = float | Tensor | Sequence[float | Tensor]
 _NUMBERS = (float, int, Real)
 _LISTS = (list, tuple, torch.nn.ParameterList)
 # The ops that take lists of factors, and the place of A among their arguments. B comes next.
-_FACTOR_LISTS = {"linear_list": 1, "layer_linear_list": 2, "packed_linear": 2}
+_FACTOR_LISTS = {"linear_list": 1, "layer_linear_list": 3, "packed_linear": 2}
 
 
 def _ops() -> Any:
@@ -102,12 +102,13 @@ def linear(
     bias: Tensor | None = None,
     *,
     weight: Tensor | None = None,
+    dropout: float = 0.0,
     scale: Scale = 1.0,
     add: Tensor | None = None,
     index: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """Returns ``add + F.linear(x, weight) + scale * F.linear(x, A @ B) + bias``.
+    """Returns ``add + F.linear(x, weight) + scale * F.linear(F.dropout(x, dropout), A @ B) + bias``.
 
     ``A @ B`` is never built.
 
@@ -118,6 +119,8 @@ def linear(
         B: (k, m), the down projection: PEFT's ``lora_A.weight``. With ``index``, like ``A``.
         bias: (n,).
         weight: (n, m), the base layer's, of ``x``'s dtype. Every row gets it.
+        dropout: the probability with which the low-rank product sees an element of x as zero. The
+            mask comes from the device's default generator, but is not the one of ``F.dropout``.
         scale: a number or a 0-d tensor. With ``index`` it may have one entry for each pair.
         add: has the result's shape and dtype.
         index: int32 or int64, of shape ``x.shape[:-1]`` or a leading part of it. Row i uses the
@@ -125,7 +128,7 @@ def linear(
             on the CPU, and makes the row NaN on CUDA.
         out: receives the result. It may be ``add``, but must share no memory with another input.
     """
-    name, arguments = _linear_op(x, A, B, bias, weight, scale, add, index)
+    name, arguments = _linear_op(x, A, B, bias, weight, scale, add, index, dropout)
     return _run(name, arguments, out)
 
 
@@ -186,7 +189,15 @@ def _require_schema(name: str, arguments: tuple[Any, ...], out: Tensor | None) -
 
 
 def _linear_op(
-    x: Tensor, A: Any, B: Any, bias: Any, weight: Any, scale: Scale, add: Any, index: Any
+    x: Tensor,
+    A: Any,
+    B: Any,
+    bias: Any,
+    weight: Any,
+    scale: Scale,
+    add: Any,
+    index: Any,
+    dropout: Any,
 ) -> tuple[str, tuple[Any, ...]]:
     """The name of the op that does a call of linear(), and its arguments."""
     if isinstance(A, _LISTS) or isinstance(B, _LISTS) or isinstance(scale, _LISTS):
@@ -194,7 +205,15 @@ def _linear_op(
     else:
         number, scales = (scale, None) if type(scale) is float else _number_or_tensor(scale, 1.0)
         name, arguments = "linear", (x, A, B, bias, number, scales, add, index)
-    return (name, arguments) if weight is None else ("layer_" + name, (weight, *arguments))
+    if not isinstance(dropout, _NUMBERS):
+        raise TypeError(
+            f"lowrank: expected dropout to be a number, but got {type(dropout).__name__}"
+        )
+    if weight is None and dropout == 0:
+        return name, arguments
+    if not 0 <= dropout <= 1:
+        raise ValueError(f"lowrank: expected dropout in [0, 1], but got {dropout}")
+    return "layer_" + name, (weight, float(dropout), *arguments)
 
 
 def _packed_op(
@@ -290,15 +309,17 @@ def explain_linear(
     bias: Tensor | None = None,
     *,
     weight: Tensor | None = None,
+    dropout: float = 0.0,
     scale: Scale = 1.0,
     add: Tensor | None = None,
     index: Tensor | None = None,
     packed: bool = False,
 ) -> str:
-    """As :func:`explain`, for that call of :func:`linear` or, if ``packed``, :func:`packed_linear`."""
-    name, arguments = (_packed_op if packed else _linear_op)(
-        x, A, B, bias, weight, scale, add, index
-    )
+    """As :func:`explain`, for that call of :func:`linear`, or of :func:`packed_linear`."""
+    if packed and dropout:
+        raise ValueError(f"lowrank: packed_linear has no dropout, but got dropout={dropout}")
+    given = (x, A, B, bias, weight, scale, add, index)
+    name, arguments = _packed_op(*given) if packed else _linear_op(*given, dropout)
     _require_schema(name, arguments, None)
     return getattr(extension, name + "_explain")(*arguments, x.device)
 

@@ -15,7 +15,8 @@ function(lowrank_test name)
   set_tests_properties(${name} PROPERTIES TIMEOUT 900 SKIP_REGULAR_EXPRESSION "\\[  SKIPPED \\]")
 endfunction()
 
-add_library(lowrank_kernel_cases OBJECT case.cpp kernel_test.cpp fp16_fixup_test.cpp)
+add_library(lowrank_kernel_cases OBJECT 
+  backward_test.cpp case.cpp fp16_fixup_test.cpp kernel_test.cpp pad_test.cpp)
 target_link_libraries(lowrank_kernel_cases PUBLIC lowrank_host GTest::gtest)
 add_subdirectory(emulator)
 

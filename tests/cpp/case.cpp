@@ -2,9 +2,20 @@
 
 #include <gtest/gtest.h>
 
+#include "lowrank/core/dropout_mask.h"
 #include "stale_memory.h"
 
 namespace lowrank::testing {
+
+constexpr int64_t kSeed = -12345;
+
+double dropout_factor(const Dropout& dropout, int64_t seed, int64_t element) {
+  if (dropout.seed == nullptr) return 1;
+  const auto bits = dropout_bits(seed, element / kDrawElements);
+  return is_kept(bits, element % kDrawElements, dropout_threshold(dropout.probability))
+             ? dropout.scale()
+             : 0;
+}
 
 Case::Case(Draw& draw, const Sizes& sizes) : draw_(draw), sizes_(sizes), tidy_(draw.one_in(2)) {
   type_ = sizes.half ? draw.half_type() : draw.type();
@@ -17,8 +28,14 @@ Case::Case(Draw& draw, const Sizes& sizes) : draw_(draw), sizes_(sizes), tidy_(d
     const int padding = round_up(sizes.m, 8) - sizes.m + 8 * draw.between(0, 1);
     weight_ = filled(type_, 1, problem_.n, sizes.m, Arrangement{.padding = padding});
     x_ = filled(type_, 1, sizes.m, sizes.vectors, Arrangement{true, 1, padding});
+  } else if (sizes.drops || sizes.aligned) {
+    x_ = filled(type_, 1, sizes.m, sizes.vectors, Arrangement{true});
   } else {
     x_ = filled(type_, sizes.batch, sizes.m, sizes.vectors);
+  }
+  if (sizes.drops) {
+    seed_memory_ = upload(&kSeed, sizeof kSeed);
+    problem_.dropout = {static_cast<const int64_t*>(seed_memory_.get()), 0.25F};
   }
   problem_.x = x_.view();
   problem_.weight = weight_.view();
@@ -62,15 +79,19 @@ DeviceMatrix Case::filled(DType type, int64_t batch, int64_t rows, int64_t cols,
 void Case::draw_factors(int count) {
   const bool list = sizes_.pairs == Pairs::kList;
   const bool alike = !draw_.one_in(5);
-  const auto b_layout = alike ? std::optional(arrangement()) : std::nullopt;
-  const auto a_layout = alike ? std::optional(arrangement()) : std::nullopt;
+  const auto layout = [&] {
+    return sizes_.aligned ? Arrangement{} : alike ? std::optional(arrangement()) : std::nullopt;
+  };
+  const auto b_layout = layout();
+  const auto a_layout = layout();
   const int entries = list ? count : std::max(1, sizes_.slices);
   const int largest = draw_.between(0, entries - 1);
   for (int i = 0; i < entries; ++i) {
     const bool is_hole = i != largest && draw_.one_in(4);
-    const int rank = is_hole                           ? 0
-                     : i == largest || draw_.one_in(2) ? sizes_.k
-                                                       : draw_.between(1, sizes_.k);
+    const int rank = is_hole ? 0
+                     : i == largest || draw_.one_in(2)
+                         ? sizes_.k
+                         : round_up(draw_.between(1, sizes_.k), sizes_.aligned ? 8 : 1);
     const int rows = list || i == 0 ? sizes_.n : draw_.size(sizes_.n);
     // A hole's strides have nothing to do with the others'.
     const Factors& own = factors_.emplace_back(Factors{
@@ -156,12 +177,16 @@ void Case::verify_slice(int problem, int vector, int64_t pair, const Factors& ow
   const double unit =
       factor_type_ != type_ ? 0x1p-18 : traits_of(traits_of(type_).accumulator).epsilon;
 
+  std::vector<double> x(sizes_.m);
+  for (int j = 0; j < sizes_.m; ++j) {
+    x[j] = x_.at(problem, j, vector) *
+           dropout_factor(problem_.dropout, kSeed, int64_t{vector} * sizes_.m + j);
+  }
   std::vector<double> t(sizes_.k);
   std::vector<double> t_size(sizes_.k);
   for (int i = 0; i < rank; ++i) {
     for (int j = 0; j < sizes_.m; ++j) {
-      const double term = own.b.at(matrix, i, j) * x_.at(problem, j, vector) *
-                          (middle_ ? middle_.at(problem, i) : 1);
+      const double term = own.b.at(matrix, i, j) * x[j] * (middle_ ? middle_.at(problem, i) : 1);
       t[i] += term;
       t_size[i] += std::abs(term);
     }

@@ -21,7 +21,12 @@ struct Sizes {
   int slices = 0;
   bool weight = false;  // Its rows and those of x are then aligned.
   bool half = false;    // The vectors are in half precision.
+  bool drops = false;
+  bool aligned = false;  // The factors and x are contiguous rows, and all ranks multiples of 8.
 };
+
+// What a dropout multiplies that element of x by.
+double dropout_factor(const Dropout& dropout, int64_t seed, int64_t element);
 
 class Case {
  public:
@@ -67,6 +72,7 @@ class Case {
   std::vector<Slice> slices_;
   std::vector<int64_t> index_;
   std::shared_ptr<void> index_memory_;
+  std::shared_ptr<void> seed_memory_;
 };
 
 }  // namespace lowrank::testing

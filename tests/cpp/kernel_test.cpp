@@ -1,7 +1,6 @@
 // The kernels against a float64 reference, under the planner's plans and random ones: on a GPU, and
 // in the emulator.
 #include <algorithm>
-#include <cstdlib>
 #include <typeinfo>
 
 #include "case.h"
@@ -34,13 +33,29 @@ Sizes indexed(Draw& d) {
           .pairs = d.one_in(2) ? Pairs::kStack : Pairs::kList};
 }
 
+Sizes aligned_adapters(Draw& d) {
+  const Pairs pairs = draw_pairs(d);
+  return {.n = d.size(600),
+          .k = 8 * d.size(20),
+          .m = 8 * d.size(200),
+          .vectors = d.size(200),
+          .pairs = pairs,
+          .slices = pairs == Pairs::kNone || (pairs == Pairs::kStack && d.one_in(2))
+                        ? d.between(1, 3)
+                        : 0,
+          .half = true,
+          .aligned = true};
+}
+
 Sizes many_rows(Draw& d) {
+  const bool drops = d.one_in(4);
   return {.n = d.size(700),
           .k = d.size(150),
-          .m = d.size(700),
+          .m = drops ? 8 * d.size(90) : d.size(700),
           .vectors = 16 + d.size(300),
           .pairs = draw_pairs(d),
-          .half = true};
+          .half = true,
+          .drops = drops};
 }
 
 Sizes thousands_of_rows(Draw& d) {
@@ -75,7 +90,7 @@ class Kernels : public OnDevice {
     SCOPED_TRACE("case " + std::to_string(number));
     Draw draw{std::mt19937(number)};
     Sizes sizes = draw_sizes(draw);
-    if (draw.one_in(5)) sizes.n = sizes.m = std::min(sizes.n, sizes.m);
+    if (draw.one_in(5) && !sizes.half) sizes.n = sizes.m = std::min(sizes.n, sizes.m);
     Case problem(draw, sizes);
     const AnyPlan own = make_plan(problem.shape(), device_);
     const bool keeps = number % 2 == 0 && !std::holds_alternative<HandOver>(own);
@@ -83,8 +98,7 @@ class Kernels : public OnDevice {
   }
 
   void check_cases(unsigned seed, Sizes (*draw_sizes)(Draw&), int share = 1) {
-    const char* wanted = std::getenv("LOWRANK_TEST_CASES");
-    const int cases = (wanted != nullptr ? std::stoi(wanted) : 60) / share;
+    const int cases = case_count() / share;
     for (int i = 0; i < cases && !HasFailure(); ++i) check_case(seed * 100000 + i, draw_sizes);
   }
 
@@ -103,8 +117,10 @@ class Kernels : public OnDevice {
       const int k = d.size(d.one_in(4) ? 3000 : 200);
       const bool has_index = d.one_in(4) && k < 200;
       const int most = has_index ? 300 : std::min(3000, 100000 / k);
-      Case problem(d, {d.size(most), k, d.size(most), d.one_in(3) ? 1 : d.between(2, 16), 1,
-                       has_index ? Pairs::kStack : Pairs::kNone});
+      Case problem(d, d.one_in(8)
+                          ? aligned_adapters(d)
+                          : Sizes{d.size(most), k, d.size(most), d.one_in(3) ? 1 : d.between(2, 16),
+                                  1, has_index ? Pairs::kStack : Pairs::kNone});
       for (int attempt = 0; attempt < 20; ++attempt) {
         const auto plan = random_gemv_plan(d, problem.shape(), device_);
         if (plan && has_new_instance(problem.shape(), *plan)) {
@@ -147,6 +163,9 @@ TEST_F(Kernels, Batches) { check_cases(5, small_batch); }
 
 TEST_F(Kernels, Indexed) { check_cases(6, indexed); }
 
+// Aligned rows are rare by chance, and only they have kernels that search an index or take slices.
+TEST_F(Kernels, AlignedAdapters) { check_cases(11, aligned_adapters); }
+
 TEST_F(Kernels, ManyRows) { check_cases(7, many_rows); }
 
 TEST_F(Kernels, ThousandsOfIndexedRows) { check_cases(8, thousands_of_rows, 6); }
@@ -171,8 +190,9 @@ TEST_F(Kernels, EveryInstanceRuns) {
   check_until_all_have_run<small_batch::Family>(small_batch);
   check_until_all_have_run<generic::Family>(indexed);
   check_until_all_have_run<layer::Family>(layer);
-  check_until_all_have_run<many_rows::Family>(
-      [](Draw& d) { return d.one_in(6) ? thousands_of_rows(d) : many_rows(d); });
+  check_until_all_have_run<many_rows::Family>([](Draw& d) {
+    return d.one_in(6) ? thousands_of_rows(d) : d.one_in(2) ? aligned_adapters(d) : many_rows(d);
+  });
 
   const auto expect_all_run = []<class Family>(Family) {
     for (size_t row = 0; row < Family::kernels().size(); ++row) {

@@ -2,9 +2,17 @@
 
 #include <gtest/gtest.h>
 
+#include <cstdlib>
+
 #include "lowrank/runtime/query.h"
 
 namespace lowrank::testing {
+
+// How many random cases a test draws.
+inline int case_count() {
+  const char* wanted = std::getenv("LOWRANK_TEST_CASES");
+  return wanted != nullptr ? std::stoi(wanted) : 60;
+}
 
 // The fixture of a test that launches kernels: on a GPU, or in the emulator.
 class OnDevice : public ::testing::Test {

@@ -142,7 +142,7 @@ TEST(Planner, EveryPlanCoversItsProblemAndFitsItsDevice) {
     }
     if (const auto* own = plan_if<many_rows::Family>(plan)) {
       expect_sound(shape.m, own->tiling[kDown], device);
-      if (shape.k > many_rows::kMostThinRank) expect_sound(shape.k, own->tiling[kUp], device);
+      if (shape.k > kMostThinRank) expect_sound(shape.k, own->tiling[kUp], device);
     }
   }
 }

@@ -20,7 +20,7 @@ inline GemmConfig random_gemm(Draw& draw) {
 
 inline std::optional<gemv::Plan> random_gemv_plan(Draw& draw, const Shape& shape,
                                                   const Device& device) {
-  if (!shape.is_one_product()) return std::nullopt;
+  if (shape.has_weight || shape.drops) return std::nullopt;
   const std::vector<gemv::Candidates> all = gemv::candidates_for(shape, device);
   if (all.empty()) return std::nullopt;
   const gemv::Candidates& one = draw.one_of(all);
@@ -42,7 +42,7 @@ inline std::optional<many_rows::Plan> random_many_rows_plan(Draw& draw, const Sh
   const auto grouping = static_cast<Grouping>(shape.indexed ? draw.between(0, 2) : 0);
   many_rows::Config config{
       grouping, draw.one_in(2) ? 1024 : 4096, {random_gemm(draw), random_gemm(draw)}};
-  if (shape.k <= many_rows::kMostThinRank) config.gemm[kUp].tile_rows *= 4;
+  if (shape.k <= kMostThinRank) config.gemm[kUp].tile_rows *= 4;
   return many_rows::plan_of(shape, device, config);
 }
 

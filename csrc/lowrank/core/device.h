@@ -27,6 +27,7 @@ struct Device {
 
   bool has_tensor_cores() const { return arch >= 80; }
   bool has_clusters() const { return arch >= 90; }
+  bool has_wgmma() const { return arch == 90; }
   bool has_dependent_launch() const { return arch >= 90; }
 
   // The SMs that clusters of this size can fill.

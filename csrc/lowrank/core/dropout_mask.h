@@ -1,5 +1,5 @@
-// Which elements a dropout keeps. Every device and every pass draws the same from a seed, so no mask
-// is ever stored.
+// Which elements a dropout keeps. Every device and every pass draws the same from a seed, so no
+// mask is ever stored.
 #pragma once
 
 #include <array>

@@ -108,12 +108,14 @@ inline std::optional<GemmTiling> make_gemm_tiling(const GemmConfig& config, Warp
                     .cluster_log2 = floor_log2(config.cluster),
                     .prefetch = static_cast<uint8_t>(config.prefetch)};
   if (config.stages > 0) {
-    if (config.tile_rows > kMaxStagedRows || config.tile_vectors > warp.vectors) return std::nullopt;
+    if (config.tile_rows > kMaxStagedRows || config.tile_vectors > warp.vectors)
+      return std::nullopt;
     tiling.row_warps_log2 = std::max(tiling.row_warps_log2, floor_log2(kWgmmaRows / kBand));
     tiling.stages = static_cast<uint8_t>(config.stages);
-    tiling.stage_bytes = round_up(warp.vectors * kStageRowBytes * 2 / staged.matrix_size +
-                                      round_up(config.tile_rows, kBand) * stage_pitch(staged.shifted),
-                                  kGemmHeaderBytes);
+    tiling.stage_bytes =
+        round_up(warp.vectors * kStageRowBytes * 2 / staged.matrix_size +
+                     round_up(config.tile_rows, kBand) * stage_pitch(staged.shifted),
+                 kGemmHeaderBytes);
   }
   const int col_warps = kGemmWarps >> (tiling.row_warps_log2 + tiling.vector_warps_log2);
   if (col_warps == 0 || tiling.cluster_log2 > kMaxClusterLog2 ||
@@ -125,6 +127,36 @@ inline std::optional<GemmTiling> make_gemm_tiling(const GemmConfig& config, Warp
   const int inbox_bytes = config.cluster * config.tile_vectors * tiling.share_rows * 4;
   tiling.shared_bytes = tiling.inbox_offset + (config.cluster > 1 ? inbox_bytes : 0);
   return tiling.shared_bytes <= device.shared_per_block ? std::optional(tiling) : std::nullopt;
+}
+
+// The staged config that leaves its busiest SM the fewest bytes to load, for so many matrices that
+// each meet one tile of vectors. Empty if none fits in `shared_bytes`.
+inline std::optional<GemmConfig> even_staged_config(int64_t rows, int64_t cols, int64_t matrices,
+                                                    int tile_vectors, StagedOperands staged,
+                                                    int shared_bytes, const Device& device) {
+  // What an SM could load while it starts a tile, and while a cluster adds up its sums.
+  constexpr int64_t kStartBytes = 48 << 10;
+  constexpr int64_t kExchangeBytes = 32 << 10;
+  const WarpShape warp{kBand, std::max(tile_vectors, kWgmmaVectors)};
+  std::optional<GemmConfig> best;
+  int64_t least = INT64_MAX;
+  for (int split = 1; split <= 8 && device.usable_sms(floor_log2(split)) > 0; split *= 2) {
+    for (int height = kBand; height <= kMaxStagedRows; height += 8) {
+      const int64_t waves = ceil_div<int64_t>(ceil_div<int64_t>(rows, height) * split * matrices,
+                                              device.usable_sms(floor_log2(split)));
+      const int64_t bytes =
+          waves * ((height * staged.matrix_size + tile_vectors) * ceil_div<int64_t>(cols, split) +
+                   kStartBytes + (split > 1 ? kExchangeBytes + 4 * height * tile_vectors : 0));
+      for (int stages = 4; stages >= 2 && bytes < least; --stages) {
+        const GemmConfig config{height, tile_vectors, split, split, kBand, 0, stages};
+        const auto tiling = make_gemm_tiling(config, warp, staged, cols, device);
+        if (!tiling || tiling->shared_bytes > shared_bytes) continue;
+        best = config;
+        least = bytes;
+      }
+    }
+  }
+  return best;
 }
 
 }  // namespace lowrank

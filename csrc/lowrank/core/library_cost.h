@@ -1,4 +1,4 @@
-// What PyTorch would take, for the planners to compare with.
+// What the other ways of computing a product would take, for a planner to compare with.
 #pragma once
 
 #include <algorithm>
@@ -26,6 +26,22 @@ inline double library_microseconds(const Shape& shape, const Device& device) {
   const bool aligned = size == 8 || (shape.factor[kDown].aligned && shape.factor[kUp].aligned);
   const double fixup = shape.factor_type == DType::kFloat16 ? 2.7 : 0;
   return (launches + at_peak / 0.865) * (aligned ? 1 : 1.3) + fixup;
+}
+
+// Whether x and y can stream past the factors, as in the many-rows family, faster than by cuBLAS.
+// That needs B and x in rows, unless cuBLAS would have to loop over pairs or to convert x.
+inline bool suits_streaming(const Shape& shape, const Device& device) {
+  if (!shape.suits_gemm(device)) return false;
+  if (shape.indexed || shape.slices > 0) return true;
+  const bool in_rows = shape.factor[kDown].has_rows() && shape.x.has_rows();
+  return shape.k <= kMostThinRank && (in_rows || shape.factor_type != shape.vector_type);
+}
+
+// Of such a product, on an H100.
+inline double streaming_microseconds(const Shape& shape, const Device& device) {
+  const int64_t bytes = shape.groups() * (shape.factor_bytes(kDown) + shape.factor_bytes(kUp)) +
+                        shape.vectors * (shape.n + shape.m) * size_of(shape.vector_type);
+  return (shape.indexed ? 7 : 6) + 1.5 * device.microseconds_to_move(static_cast<double>(bytes));
 }
 
 }  // namespace lowrank

@@ -24,6 +24,11 @@ constexpr uint8_t ceil_log2(int64_t value) {
   return value <= 1 ? 0 : static_cast<uint8_t>(floor_log2(value - 1) + 1);
 }
 
+// The largest power of 2 up to `value`, within those limits.
+constexpr int power_of_2_within(int64_t value, int least, int most) {
+  return 1 << floor_log2(value < least ? least : value > most ? most : value);
+}
+
 // Division by a multiplication, exact while dividend * value < 2^32.
 struct Divisor {
   int value = 1;

@@ -68,12 +68,17 @@ Layout layout_of_slices(const Problem& problem, Phase phase) {
       layout.span = 0;
       continue;
     }
-    const Matrix matrix{const_cast<void*>(factor.data), factor.row_stride, factor.col_stride,
-                        {0, slice.pair_stride[phase]}, type};
-    const Layout own = layout_of(matrix, phase == kDown ? rank : slice.rows, phase == kDown ? problem.m : rank, false);
+    const Matrix matrix{const_cast<void*>(factor.data),
+                        factor.row_stride,
+                        factor.col_stride,
+                        {0, slice.pair_stride[phase]},
+                        type};
+    const Layout own = layout_of(matrix, phase == kDown ? rank : slice.rows,
+                                 phase == kDown ? problem.m : rank, false);
     layout.contiguous &= own.contiguous;
     layout.aligned &= own.aligned && (phase == kDown || rank * size_of(type) % kChunkBytes == 0);
-    layout.span = std::min(layout.span, own.span + std::max<int64_t>(0, problem.index.pairs - 1) * slice.pair_stride[phase]);
+    layout.span = std::min(layout.span, own.span + std::max<int64_t>(0, problem.index.pairs - 1) *
+                                                       slice.pair_stride[phase]);
   }
   return layout;
 }

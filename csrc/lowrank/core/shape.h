@@ -1,16 +1,21 @@
 // All that the planner may know of a problem: no pointers, so equal shapes share one plan.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 
 #include "lowrank/core/device.h"
+#include "lowrank/core/math.h"
 #include "lowrank/core/problem.h"
 
 namespace lowrank {
 
 // Vectors that are columns are read by chunks while their rows are no longer than this.
 inline constexpr int kMaxInterleave = 64;
+
+// Up to this rank a product is thin: with many vectors, the bytes of x and y are what counts.
+inline constexpr int kMostThinRank = 64;
 
 // An operand is a set of lines, each running along its most nearly contiguous dimension.
 struct Layout {
@@ -36,7 +41,7 @@ struct Shape {
   int64_t pairs = 0;         // How many pairs an index chooses among, in one launch.
   int64_t index_repeat = 1;  // The neighbouring vectors that share an entry of the index.
   int64_t slices = 0;
-  int64_t widest = 0;  // The rows of the largest slice, or n without slices.
+  int64_t widest = 0;      // The rows of the largest slice, or n without slices.
   int64_t total_rank = 0;  // Of all slices, each padded to kRankMultiple.
   std::array<Layout, 2> factor{};
   Layout x;
@@ -59,6 +64,8 @@ struct Shape {
   bool suits_gemm(const Device& device) const {
     return device.has_tensor_cores() && is_half(vector_type) && batch == 1 && !has_matmul_terms;
   }
+  // The pairs in use, if an index spreads the vectors evenly.
+  int64_t groups() const { return indexed ? std::min(pairs, ceil_div(vectors, index_repeat)) : 1; }
   int64_t rows(Phase phase) const { return phase == kDown ? k : widest; }
   int64_t cols(Phase phase) const { return phase == kDown ? m : k; }
   int64_t factor_bytes(Phase phase) const {

@@ -51,7 +51,7 @@ inline DownParams down_params(const Problem& problem, const Shape& shape, const 
           .col_bytes = problem.x.row_stride * size,
           .t = {static_cast<float*>(workspace), shape.vectors * shape.total_rank,
                 static_cast<int>(shape.total_rank), tiling.partials()},
- .dropout = problem.dropout};
+          .dropout = problem.dropout};
 }
 
 }  // namespace lowrank

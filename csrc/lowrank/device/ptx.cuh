@@ -310,11 +310,11 @@ __device__ inline void wgmma([[maybe_unused]] float (*sums)[4], [[maybe_unused]]
   // The swizzle, and the 1024 bytes from one octet of b to the next.
   const uint64_t descriptor = uint64_t{1} << 62 | uint64_t{1024 / 16} << 32 | (b + (1 << 16));
 #define LOWRANK_OCTET(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
-#define LOWRANK_WGMMA(kind)                                                             \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n32k16.f32." kind                       \
+#define LOWRANK_WGMMA(kind)                                                               \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n32k16.f32." kind                         \
                " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15}," \
-               " {%16, %17, %18, %19}, %20, 1, 1, 1, 0;"                                \
-               : LOWRANK_OCTET(0), LOWRANK_OCTET(1), LOWRANK_OCTET(2), LOWRANK_OCTET(3) \
+               " {%16, %17, %18, %19}, %20, 1, 1, 1, 0;"                                  \
+               : LOWRANK_OCTET(0), LOWRANK_OCTET(1), LOWRANK_OCTET(2), LOWRANK_OCTET(3)   \
                : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(descriptor))
   if constexpr (std::is_same_v<T, __half>) {
     LOWRANK_WGMMA("f16.f16");

@@ -98,7 +98,8 @@ class StagedVectors {
     if constexpr (ptx::kHasWgmma) {
 #pragma unroll
       for (int slot = 0; slot < kVectors; slot += kWgmmaVectors) {
-        ptx::wgmma<T>(sums + slot / kOctet, rows, address_ + offset(slot, step * kBand) / kChunkBytes);
+        ptx::wgmma<T>(sums + slot / kOctet, rows,
+                      address_ + offset(slot, step * kBand) / kChunkBytes);
       }
     } else {
       const int col = start_ + step * kBand;

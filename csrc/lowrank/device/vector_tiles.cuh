@@ -28,7 +28,8 @@ struct alignas(kChunkBytes) SearchState {
   int listed[kMaxTileVectors];
   VectorTile tile;
 };
-static_assert(SearchState::kOffset + sizeof(SearchState) <= kSearchBytes && kSearchBytes <= kGemmHeaderBytes);
+static_assert(SearchState::kOffset + sizeof(SearchState) <= kSearchBytes &&
+              kSearchBytes <= kGemmHeaderBytes);
 
 LOWRANK_DEVICE const int* VectorTile::listed() const {
   return is_listed ? shared_at<SearchState>(SearchState::kOffset)->listed : nullptr;
@@ -40,7 +41,8 @@ LOWRANK_DEVICE const int* VectorTile::listed() const {
 LOWRANK_DEVICE VectorTile search_tile(const VectorTiling& tiling, const IndexParams& index,
                                       int turn) {
   SearchState& state = *shared_at<SearchState>(SearchState::kOffset);
-  const int first = tiling.windows == 1 ? 0 : ptx::opaque(static_cast<int>(blockIdx.z)) * kSearchWindow;
+  const int first =
+      tiling.windows == 1 ? 0 : ptx::opaque(static_cast<int>(blockIdx.z)) * kSearchWindow;
   const int last = min(kSearchWindow, tiling.vectors - first) - 1;
   const int thread = fresh_thread_id();
   const int slot = static_cast<int>(blockIdx.y);

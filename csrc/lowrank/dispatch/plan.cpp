@@ -12,11 +12,12 @@ struct Overloads : Function... {
 };
 
 const char* why_no_kernel(const Shape& shape) {
-  if (shape.has_weight)
-    return "the layer kernel is for up to 64 half-precision rows, an aligned row-major weight and "
-           "ranks up to 64";
-  if (shape.slices > 0)
-    return "one launch for all slices needs half-precision rows and tensor cores";
+  if (shape.has_weight) {
+    return "the layer kernel is for up to 64 half-precision rows without dropout, an aligned "
+           "row-major weight and ranks up to 64";
+  }
+  if (shape.drops) return "the kernels draw a dropout only for contiguous half-precision rows";
+  if (shape.slices > 0) return "one launch for all slices needs half-precision rows";
   if (!shape.factor[kDown].contiguous || !shape.factor[kUp].contiguous) {
     return "a factor is neither row- nor column-major";
   }

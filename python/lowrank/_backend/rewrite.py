@@ -211,7 +211,7 @@ def _replace(graph: torch.fx.Graph, match: _Match) -> None:
                 bias = match.base.bias or match.up.bias
                 fused = graph.call_function(
                     torch.ops.lowrank.layer_linear.default,
-                    (weight_of(match.base), match.x, A, B, bias, number, scales, None, None),
+                    (weight_of(match.base), 0.0, match.x, A, B, bias, number, scales, None, None),
                 )
         else:
             fused = graph.call_function(

@@ -96,7 +96,7 @@ class FusedLinear(TakesBatch, Linear):
         if not self._has_plain_adapters(tuple(names), x.dtype, index is not None):
             return None
         base = self.base_layer
-        if self._has_plain_base() and base.weight.dtype == x.dtype:
+        if self._has_plain_base() and _cast_dtype(base.weight) == _cast_dtype(x):
             weight = base.weight if type(base) is nn.Linear else base.weight.T
             terms = {"weight": weight, "bias": base.bias}
         else:
@@ -119,13 +119,12 @@ class FusedLinear(TakesBatch, Linear):
                 continue
             up, scale = self.lora_B[name], self.scaling[name]
             dropout = self.lora_dropout[name]
-            drops = dropout.training and type(dropout) is nn.Dropout
-            if "weight" in terms and (drops or up.bias is not None):
-                terms = {"add": F.linear(x, **terms)}
             if up.bias is not None:
-                terms["bias"] = up.bias * scale
-            inputs = dropout(x) if drops else x
-            terms = {"add": _total(inputs, up.weight, self.lora_A[name].weight, scale, None, terms)}
+                bias = terms.get("bias")
+                terms["bias"] = up.bias * scale if bias is None else up.bias * scale + bias
+            if dropout.training and type(dropout) is nn.Dropout:
+                terms["dropout"] = dropout.p
+            terms = {"add": _total(x, up.weight, self.lora_A[name].weight, scale, None, terms)}
         return terms["add"]
 
     def _mixed(self, x: Tensor, names: list[str], index: Tensor, terms: dict[str, Any]) -> Tensor:
@@ -141,16 +140,23 @@ FusedLinear.__name__ = Linear.__name__
 FusedLinear.__module__ = "lowrank._peft_layers"
 
 
+def _cast_dtype(tensor: Tensor) -> torch.dtype:
+    """What F.linear would make of it."""
+    device = tensor.device.type
+    casts = (
+        tensor.dtype != torch.float64 and not tensor.is_meta and torch.is_autocast_enabled(device)
+    )
+    return torch.get_autocast_dtype(device) if casts else tensor.dtype
+
+
 def _total(x: Tensor, A: Any, B: Any, scale: Any, index: Any, terms: dict[str, Any]) -> Tensor:
     """Never in place, since a hook on the base layer may hold its output, and in that one's dtype."""
-    add, device = terms.get("add"), x.device.type
-    casts = x.dtype != torch.float64 and not x.is_meta and torch.is_autocast_enabled(device)
-    dtype = torch.get_autocast_dtype(device) if casts else x.dtype
+    add, dtype = terms.get("add"), _cast_dtype(x)
     if add is None or (
         type(add) is type(x) and add.dtype == dtype and add.shape[:-1] == x.shape[:-1]
     ):
         return linear(x, A, B, scale=scale, index=index, **terms)
-    return (add + linear(x, A, B, terms.get("bias"), scale=scale, index=index)).to(add.dtype)
+    return (add + linear(x, A, B, scale=scale, index=index, **terms | {"add": None})).to(add.dtype)
 
 
 REPLACEMENTS: dict[type, type] = {Linear: FusedLinear, LoraModel: FusedLoraModel}

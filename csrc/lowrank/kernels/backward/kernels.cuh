@@ -12,7 +12,8 @@ LOWRANK_DEVICE int first_col(int strip) {
 
 // blockIdx.x counts the steps of ranks, which share dy through L2, and then the strips.
 template <class T>
-__global__ __launch_bounds__(kGemmThreads, 2) void dy_pass_kernel(const __grid_constant__ PassParams params) {
+__global__ __launch_bounds__(kGemmThreads,
+                             2) void dy_pass_kernel(const __grid_constant__ PassParams params) {
   ptx::griddepcontrol_wait();
   ptx::griddepcontrol_launch_dependents();
   const int pair = Slabs::pair(params);
@@ -51,9 +52,11 @@ __global__ __launch_bounds__(kGemmThreads, 2) void dy_pass_kernel(const __grid_c
       for (int half = 0; half < 2; ++half) {
         Terms<T, true> dy[4];
 #pragma unroll
-        for (int i = 0; i < 4; ++i) dy[i] = Terms<T, true>::at(&chunks[2 * band + i % 2], 2 * half + i / 2);
+        for (int i = 0; i < 4; ++i)
+          dy[i] = Terms<T, true>::at(&chunks[2 * band + i % 2], 2 * half + i / 2);
 #pragma unroll
-        for (int octet = 0; octet < 2; ++octet) mma_terms<BFloat16>(u[octet], dy, a[octet] + 2 * half);
+        for (int octet = 0; octet < 2; ++octet)
+          mma_terms<BFloat16>(u[octet], dy, a[octet] + 2 * half);
       }
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
@@ -65,8 +68,10 @@ __global__ __launch_bounds__(kGemmThreads, 2) void dy_pass_kernel(const __grid_c
     if (params.product == nullptr || row == kNoRow) continue;
     float total[4] = {};
 #pragma unroll
-    for (int warp = 0; warp < kGemmWarps; ++warp) add_chunk(total, parts[warp * kGemmThreads + thread_id()]);
-    float* to = static_cast<float*>(params.product) + (times(strip, params.rows) + row) * steps * kRankStep;
+    for (int warp = 0; warp < kGemmWarps; ++warp)
+      add_chunk(total, parts[warp * kGemmThreads + thread_id()]);
+    float* to =
+        static_cast<float*>(params.product) + (times(strip, params.rows) + row) * steps * kRankStep;
     *reinterpret_cast<uint4*>(to + first_rank + 4 * lane_in_quad()) = pack(total);
   }
   gradient.store(params, pair, col, first_rank, scale_of<float>(params.epilogue, pair));
@@ -74,7 +79,8 @@ __global__ __launch_bounds__(kGemmThreads, 2) void dy_pass_kernel(const __grid_c
 
 // blockIdx.x is the strip. Rows without a pair only get their dx.
 template <class T, int kSteps>
-__global__ __launch_bounds__(kGemmThreads, kSteps == 1 ? 2 : 1) void x_pass_kernel(const __grid_constant__ PassParams params) {
+__global__ __launch_bounds__(kGemmThreads, kSteps == 1 ? 2 : 1) void x_pass_kernel(
+    const __grid_constant__ PassParams params) {
   ptx::griddepcontrol_wait();
   ptx::griddepcontrol_launch_dependents();
   const int pair = Slabs::pair(params);
@@ -103,7 +109,8 @@ __global__ __launch_bounds__(kGemmThreads, kSteps == 1 ? 2 : 1) void x_pass_kern
     slabs.load(col, chunks);
     const int own_row = slabs.row(warp_id());
 #pragma unroll
-    for (int step = 0; step < kSteps && step < steps; ++step) ThinSlab(step).fill(params, own_row, step * kRankStep);
+    for (int step = 0; step < kSteps && step < steps; ++step)
+      ThinSlab(step).fill(params, own_row, step * kRankStep);
     __syncthreads();
 #pragma unroll
     for (int band = 0; band < kSlabBands; ++band) {
@@ -122,7 +129,8 @@ __global__ __launch_bounds__(kGemmThreads, kSteps == 1 ? 2 : 1) void x_pass_kern
         uint32_t pairs[4];
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          pairs[i] = narrow_pair<T>(scale.apply(dx[i][2 * half], 0), scale.apply(dx[i][2 * half + 1], 0));
+          pairs[i] =
+              narrow_pair<T>(scale.apply(dx[i][2 * half], 0), scale.apply(dx[i][2 * half + 1], 0));
         }
         uint4 result{pairs[0], pairs[1], pairs[2], pairs[3]};
         if (params.dropout.seed != nullptr && pair >= 0) {

@@ -9,7 +9,10 @@ enum Instance : uint8_t { kSum = 0, kDyPass = 1, kXPassOfOneStep = 3, kXPass = 5
 class Passes {
  public:
   Passes(const Problem& problem, const Plan& plan, const Context& context)
-      : problem_(problem), plan_(plan), context_(context), steps_(static_cast<int>(ceil_div<int64_t>(problem.k, kRankStep))),
+      : problem_(problem),
+        plan_(plan),
+        context_(context),
+        steps_(static_cast<int>(ceil_div<int64_t>(problem.k, kRankStep))),
         u_{context.workspace, 1, int64_t{steps_} * kRankStep} {}
 
   void over_dy(bool wants_u) const {
@@ -25,7 +28,8 @@ class Passes {
     PassParams params = params_of(kDown, problem_.gradient[kDown] ? problem_.x : Matrix{}, u_);
     params.product = problem_.dx;
     params.dropout = problem_.dropout;
-    run(steps_ == 1 ? kXPassOfOneStep : kXPass, kDown, params, ceil_div(params.cols, kStripCols), steps_ * kStepBytes, {});
+    run(steps_ == 1 ? kXPassOfOneStep : kXPass, kDown, params, ceil_div(params.cols, kStripCols),
+        steps_ * kStepBytes, {});
   }
 
  private:
@@ -45,7 +49,11 @@ class Passes {
                       .row_bytes = streamed.col_stride * 2,
                       .thin = thin,
                       .factor = problem_.factor[phase],
-                      .gradient = {problem_.gradient[phase], problem_.k, 1, {problem_.pairs * size, size}, problem_.factor[phase].type},
+                      .gradient = {problem_.gradient[phase],
+                                   problem_.k,
+                                   1,
+                                   {problem_.pairs * size, size},
+                                   problem_.factor[phase].type},
                       .epilogue = {.scale = problem_.scale, .scales = problem_.scales}};
     if (phase == kDown) {
       std::swap(params.factor.row_stride, params.factor.col_stride);
@@ -56,7 +64,8 @@ class Passes {
   }
 
   // A pass, and the sums of its gradient's parts and of `other`.
-  void run(Instance instance, Phase phase, PassParams params, int blocks, int shared_bytes, const Sum& other) const {
+  void run(Instance instance, Phase phase, PassParams params, int blocks, int shared_bytes,
+           const Sum& other) const {
     Sums sums{other};
     if (plan_.row_splits[phase] > 1 && params.gradient.data != nullptr) {
       float* parts = in_workspace(plan_.gradient_parts_offset);
@@ -66,11 +75,15 @@ class Passes {
     }
     const int groups = params.sorted.order == nullptr ? 1 : params.pairs + kFirstPair + 1;
     launch_kernel(kernels()[instance + (problem_.dy.type == DType::kFloat16 ? 1 : 0)],
-                  {.grid = dim3(blocks, plan_.row_splits[phase], groups), .block = dim3(kGemmThreads), .shared_bytes = shared_bytes, .dependent = true},
+                  {.grid = dim3(blocks, plan_.row_splits[phase], groups),
+                   .block = dim3(kGemmThreads),
+                   .shared_bytes = shared_bytes,
+                   .dependent = true},
                   context_, {&params});
     if (const int64_t size = std::max(sums[0].size, sums[1].size); size > 0) {
       const dim3 grid(ceil_div<int64_t>(size, 4 * kGemmThreads), sums.size());
-      launch_kernel(kernels()[kSum], {.grid = grid, .block = dim3(kGemmThreads), .dependent = true}, context_, {&sums});
+      launch_kernel(kernels()[kSum], {.grid = grid, .block = dim3(kGemmThreads), .dependent = true},
+                    context_, {&sums});
     }
   }
 

@@ -22,7 +22,8 @@ class Slabs {
     if (const SortedRows& sorted = params.sorted; sorted.order != nullptr) {
       const int group = static_cast<int>(blockIdx.z);
       if (group > 0) next_ = static_cast<int>(sorted.starts[group - 1]) * sorted.repeat;
-      if (group < params.pairs + kFirstPair) end_ = static_cast<int>(sorted.starts[group]) * sorted.repeat;
+      if (group < params.pairs + kFirstPair)
+        end_ = static_cast<int>(sorted.starts[group]) * sorted.repeat;
     }
     const int share = round_up(ceil_div(end_ - next_, static_cast<int>(gridDim.y)), kSlabRows);
     next_ += static_cast<int>(blockIdx.y) * share;
@@ -54,7 +55,9 @@ class Slabs {
   // Also asks L2 for the next slab, so that DRAM is never idle. Two warps share a cache line.
   LOWRANK_DEVICE void load(int col, uint4 (&chunks)[2 * kSlabBands]) const {
     const bool inside = col < params_.cols && params_.streamed != nullptr;
-    const auto address = [&](int row) { return params_.streamed + times(row, params_.row_bytes) + 2 * int64_t{col}; };
+    const auto address = [&](int row) {
+      return params_.streamed + times(row, params_.row_bytes) + 2 * int64_t{col};
+    };
 #pragma unroll
     for (int octet = 0; octet < 2 * kSlabBands; ++octet) {
       const int own = row(octet);
@@ -72,7 +75,8 @@ class Slabs {
       const int place = next_ + i * kWarpSize + lane_id();
       rows[i] = place < end_ ? place : kNoRow;
       if (sorted.order != nullptr && place < end_) {
-        rows[i] = static_cast<int>(sorted.order[place / sorted.repeat]) * sorted.repeat + place % sorted.repeat;
+        rows[i] = static_cast<int>(sorted.order[place / sorted.repeat]) * sorted.repeat +
+                  place % sorted.repeat;
       }
     }
   }
@@ -84,7 +88,8 @@ class Slabs {
   int upcoming_[2];
 };
 
-// kCount elements of any type, from that offset on and `step` apart. Those from `count` on are zero.
+// kCount elements of any type, from that offset on and `step` apart. Those from `count` on are
+// zero.
 template <int kCount>
 LOWRANK_DEVICE void read_elements(const Matrix& matrix, int64_t offset, int64_t step, int count,
                                   float* values) {
@@ -92,7 +97,8 @@ LOWRANK_DEVICE void read_elements(const Matrix& matrix, int64_t offset, int64_t 
     Element elements[kCount];
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      elements[i] = i < count ? static_cast<const Element*>(matrix.data)[offset + i * step] : Element{};
+      elements[i] =
+          i < count ? static_cast<const Element*>(matrix.data)[offset + i * step] : Element{};
     }
 #pragma unroll
     for (int i = 0; i < kCount; ++i) values[i] = static_cast<float>(elements[i]);
@@ -104,7 +110,8 @@ class ThinSlab {
  public:
   enum Layout : uint8_t { kRowsByRanks, kRanksByRows };
 
-  LOWRANK_DEVICE explicit ThinSlab(int step) : data_(shared_at<uint4>(step * kStepBytes) + lane_id()) {}
+  LOWRANK_DEVICE explicit ThinSlab(int step)
+      : data_(shared_at<uint4>(step * kStepBytes) + lane_id()) {}
 
   // A warp brings one octet of the rows, of which `row` is this quad's.
   LOWRANK_DEVICE void fill(const PassParams& params, int row, int first_rank) const {
@@ -120,7 +127,9 @@ class ThinSlab {
 #pragma unroll
       for (int term = 0; term < 2; ++term) {
         const uint32_t bits = term == 0 ? terms.high : terms.low;
-        const auto words = [&](Layout layout) { return reinterpret_cast<uint32_t*>(at(layout, warp_id() / 2, term)); };
+        const auto words = [&](Layout layout) {
+          return reinterpret_cast<uint32_t*>(at(layout, warp_id() / 2, term));
+        };
         words(kRowsByRanks)[2 * pair + half] = bits;
         words(kRanksByRows)[2 * half + pair] = ptx::movmatrix(bits);
       }
@@ -149,7 +158,8 @@ class GradientSums {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const uint4& own = chunks[half];
-      const uint4 turned{ptx::movmatrix(own.x), ptx::movmatrix(own.y), ptx::movmatrix(own.z), ptx::movmatrix(own.w)};
+      const uint4 turned{ptx::movmatrix(own.x), ptx::movmatrix(own.y), ptx::movmatrix(own.z),
+                         ptx::movmatrix(own.w)};
 #pragma unroll
       for (int pair = 0; pair < 4; ++pair) columns[pair][half] = Terms<T, true>::at(&turned, pair);
     }
@@ -158,12 +168,14 @@ class GradientSums {
       Split thin[4];
       ThinSlab(step).read(ThinSlab::kRanksByRows, band, thin);
 #pragma unroll
-      for (int pair = 0; pair < 4; ++pair) mma_terms<BFloat16>(sums_[step][pair], thin, columns[pair]);
+      for (int pair = 0; pair < 4; ++pair)
+        mma_terms<BFloat16>(sums_[step][pair], thin, columns[pair]);
     }
   }
 
   // A pair without rows gets zeros, whatever its scale.
-  LOWRANK_DEVICE void store(const PassParams& params, int pair, int col, int first_rank, float scale) const {
+  LOWRANK_DEVICE void store(const PassParams& params, int pair, int col, int first_rank,
+                            float scale) const {
     const Matrix& gradient = params.gradient;
     if (gradient.data == nullptr || pair < 0 || col >= params.cols) return;
 #pragma unroll
@@ -178,7 +190,8 @@ class GradientSums {
       }
       const int64_t offset = BatchCoord{blockIdx.y, pair}.offset(gradient, col, rank);
       const auto store_as = [&]<class Element>(Element) {
-        store_fragment<8>(static_cast<Element*>(gradient.data) + offset, gradient.row_stride, 8, values);
+        store_fragment<8>(static_cast<Element*>(gradient.data) + offset, gradient.row_stride, 8,
+                          values);
       };
       gradient.type == DType::kFloat32 ? store_as(float{}) : store_as(T{});
     }

@@ -148,7 +148,8 @@ Plan plan_for_vectors(const Shape& shape, Method method, int tile_vectors, int p
       plan.grid_z * shape.vectors * partials * plan.rank_pitch * acc_size_of(shape.factor_type);
   plan.grouped = tile_vectors > 1 && (shape.indexed || shape.slices > 0);
   if (plan.grouped) {
-    plan.groups = make_vector_tiling(shape, grouping_without_sort(shape), tile_vectors, kSearchWindow);
+    plan.groups =
+        make_vector_tiling(shape, grouping_without_sort(shape), tile_vectors, kSearchWindow);
     plan.grid_y = plan.groups.grid_y;
   }
   return plan;
@@ -192,8 +193,8 @@ bool make_cluster_fused(const Shape& shape, const Device& device, Plan& plan) {
 }  // namespace
 
 int64_t vector_tiles(const Shape& shape, int tile_vectors) {
-  const int64_t groups = std::min(shape.pairs, ceil_div(shape.vectors, shape.index_repeat));
-  return std::max(groups, ceil_div<int64_t>(shape.vectors, tile_vectors)) * std::max(shape.batch, shape.slices);
+  return std::max(shape.groups(), ceil_div<int64_t>(shape.vectors, tile_vectors)) *
+         std::max(shape.batch, shape.slices);
 }
 
 std::vector<Candidates> candidates_for(const Shape& shape, const Device& device) {
@@ -223,7 +224,8 @@ std::optional<Plan> plan_of(const Shape& shape, const Device& device, const Conf
   Plan plan = plan_for_vectors(shape, method_for(shape, device, config.tile_vectors),
                                config.tile_vectors, partials);
   for (const Phase phase : {kDown, kUp}) {
-    const int offset = config.cluster_fused && phase == kUp ? plan.shared_bytes : plan.header_bytes();
+    const int offset =
+        config.cluster_fused && phase == kUp ? plan.shared_bytes : plan.header_bytes();
     const std::optional<Tiling> tiling =
         make_tiling(shape, device, plan, phase, config.tile[phase], offset);
     if (!tiling) return std::nullopt;

@@ -1,5 +1,5 @@
-// What a plan is expected to cost: a weighted sum of counts, fitted to timings on Hopper by
-// benchmarks/fit_costs.py. Fragment that again after changing a kernel or a count.
+// What a plan is expected to cost: the time of its factors' bytes at the device's peak bandwidth,
+// plus a weighted sum of the terms below. benchmarks/tune/fit_costs.py fits the weights.
 #pragma once
 
 #include <array>
@@ -8,12 +8,37 @@
 
 namespace lowrank::gemv {
 
-inline constexpr size_t kPhaseTerms = 30;
-using CostTerms = std::array<double, 2 * kPhaseTerms + 14>;
+enum Term : uint8_t {
+  // In microseconds at the peak bandwidth, so a weight has no unit.
+  kXBytes,
+  kYBytes,
+  kBusiestSmBytes,   // Of the factors, as if every SM read as many as the busiest.
+  kShortLineBytes,   // The part of each 32-byte sector or DRAM burst that a narrow tile wastes.
+  kLateABytes,       // Of A, that are not yet on their way while B X is awaited.
+  kClusterBBytes,    // That every cluster of a cluster-fused plan reads for itself.
+  // Counts, so a weight is in microseconds. Those of a phase are added up over both.
+  kLaunch,
+  kIndexLookup,
+  kLargestCluster,   // 1 if the clusters have 16 blocks.
+  kGatherSteps,      // Shuffles that add up the parts of B X.
+  kBlocksOnAnSm,     // With those that have no tile.
+  kBlockSpread,      // The root of the busy blocks for each SM: the last of many ends later.
+  kLaterWaves,
+  kLaterRounds,      // Of a thread's loads, in all waves.
+  kChunksOnAnSm,     // That a thread multiplies, times the blocks on the busiest SM.
+  kSumSteps,         // Shuffles and stores of a thread's sums, in all waves.
+  kFewRowsWaves,     // With one vector, where that mainloop is longer than the one for one row.
+  kUnalignedWaves,
+  kScatteredChunks,  // Of X or B X, that a thread moves element by element or must add up.
+  kStoreRounds,      // With several vectors.
+  kClusterSumRounds,
+  kSharedMemory,     // The share of L1 that it takes from several vectors' loads in flight.
+  kTermCount,
+};
 
-// For the tiled kernel. Each of its families has three sets of weights: for cluster-fused plans,
-// and for the others with small and with large factors.
-int cost_model(const Shape& shape, const Plan& plan);
+using CostTerms = std::array<double, kTermCount>;
+
+double factor_microseconds(const Shape& shape, const Device& device);
 CostTerms cost_terms(const Shape& shape, const Device& device, const Plan& plan);
 double kernel_microseconds(const Shape& shape, const Device& device, const Plan& plan);
 

@@ -13,10 +13,9 @@ namespace lowrank::gemv {
 // TF32 matrix instructions.
 template <class T, int kCount, bool kLean>
 struct MainloopsFor
-    : std::conditional_t<
-          sizeof(T) == 2 && (kCount > 1) && ptx::kHasTensorCores,
-          MmaMainloops<T, kCount / 8, kLean>,
-          SimtMainloops<T, vectors_of({dtype_of<T>(), kCount}, false), kLean>> {};
+    : std::conditional_t<sizeof(T) == 2 && (kCount > 1) && ptx::kHasTensorCores,
+                         MmaMainloops<T, kCount / 8, kLean>,
+                         SimtMainloops<T, vectors_of({dtype_of<T>(), kCount}, false), kLean>> {};
 
 template <DType kType, size_t kNumber>
 void enter_kernel(Kernel& kernel) {

@@ -53,9 +53,10 @@ inline constexpr std::array kVariants{
 
 constexpr bool serves(const Variant& variant, const Shape& shape) {
   const bool plain = !shape.indexed && shape.slices == 0;
-  const bool finds = variant.lookup == Lookup::kPlain     ? plain
-                     : variant.lookup == Lookup::kIndexed ? !plain && shape.slices == 0
-                                                          : !plain && shape.vectors <= kSearchWindow;
+  const bool finds = variant.lookup == Lookup::kPlain ? plain
+                     : variant.lookup == Lookup::kIndexed
+                         ? !plain && shape.slices == 0
+                         : !plain && shape.vectors <= kSearchWindow;
   return variant.type == shape.factor_type && finds &&
          (shape.batch == 1 || (variant.entries & kAnyLaunch) != 0);
 }
@@ -104,7 +105,9 @@ constexpr void for_each_instance(Visit visit) {
                          static_cast<Mainloop>(bits / 2 % 4), bits % 2 == 1};
       const bool aligned_rows = !one.unaligned && one.mainloop != Mainloop::kColumns;
       // An adapter's B does not have many short rows.
-      if (variant.lookup == Lookup::kIndexed && one.phase == kDown && one.mainloop == Mainloop::kManyRows) continue;
+      if (variant.lookup == Lookup::kIndexed && one.phase == kDown &&
+          one.mainloop == Mainloop::kManyRows)
+        continue;
       if (has_mainloop(variant.vectors, one.phase, one.mainloop, one.unaligned) &&
           (variant.entries & (aligned_rows ? kAlignedRowPhases : kOtherPhases)) != 0) {
         visit(one);

@@ -107,15 +107,16 @@ void Family::launch(const Problem& problem, const Shape& shape, const Plan& plan
   }
   const void* list = plan.grouped ? static_cast<void*>(&groups) : &groups.table.pairs;
   const Launches launches = launches_of(shape, plan, context.device, context.schedule);
-  for_each_list_part(problem, plan.grouped ? groups.table.index : params.index, groups.table.pairs, [&] {
-    try {
-      launch_phases(shape, plan, params, list, context, launches);
-    } catch (const CudaError& error) {
-      if (!error.is_refusal() || !launches.launch[0].cooperative) throw;
-      launch_phases(shape, plan, params, list, context,
-                    launches_of(shape, plan, context.device, Schedule::kPdl));
-    }
-  });
+  for_each_list_part(problem, plan.grouped ? groups.table.index : params.index, groups.table.pairs,
+                     [&] {
+                       try {
+                         launch_phases(shape, plan, params, list, context, launches);
+                       } catch (const CudaError& error) {
+                         if (!error.is_refusal() || !launches.launch[0].cooperative) throw;
+                         launch_phases(shape, plan, params, list, context,
+                                       launches_of(shape, plan, context.device, Schedule::kPdl));
+                       }
+                     });
 }
 
 std::string Family::describe(const Shape& shape, const Plan& plan, const Context& context) {

@@ -25,7 +25,9 @@ concept OperandFinder = requires(const Operands operands, const Params params) {
 struct UniformTile {
   static constexpr int first_row = 0;
 
-  LOWRANK_DEVICE auto scale_for_vector(const auto& of_tile, int /*vector*/) const { return of_tile; }
+  LOWRANK_DEVICE auto scale_for_vector(const auto& of_tile, int /*vector*/) const {
+    return of_tile;
+  }
 };
 
 // blockIdx.z is the problem, and blockIdx.y a tile of its vectors.

@@ -167,7 +167,8 @@ LOWRANK_DEVICE void up_tile(const Params& params, const Operands& operands, cons
   loop.run(x, sums);
   totals.collect(sync, kUp, map);
   auto outputs = destination.get();
-  outputs.for_each(params.has_extra[kUp], [&, own = operands.scale_for_vector(*scale, map.vector)](auto total, const auto& extra) {
+  outputs.for_each(params.has_extra[kUp], [&, own = operands.scale_for_vector(*scale, map.vector)](
+                                              auto total, const auto& extra) {
 #pragma unroll
     for (int i = 0; i < kRows; ++i) total.values[i] = own.apply(total.values[i], extra.values[i]);
     with_operand_type<T>(params.y.type, [&]<class Element>(Element) {

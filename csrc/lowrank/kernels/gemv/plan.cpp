@@ -6,14 +6,13 @@
 namespace lowrank::gemv {
 namespace {
 
-bool beats_cublas(const Shape& shape, const Device& device, const Plan& plan) {
-  if (shape.indexed || (shape.vectors == 1 && shape.batch == 1)) return true;
+bool beats_cublas(const Shape& shape, const Device& device, double ours) {
+  if (shape.indexed || shape.slices > 0 || (shape.vectors == 1 && shape.batch == 1)) return true;
   // Without tensor cores, cuBLAS is far from the floor on thin products.
   const bool thin =
       shape.vectors <= kFewVectors || (shape.vectors <= kTensorVectors && shape.k <= 64);
   if (shape.factor_type == DType::kFloat32 && shape.batch == 1 && thin) return true;
   // A few vectors of a short product are limited by the host, where one launch saves 20 us.
-  const double ours = kernel_microseconds(shape, device, plan);
   const bool host_bound =
       shape.vectors <= kTensorVectors && shape.factor_type != DType::kFloat64 && ours < 20;
   // For many vectors the model's cheapest plan takes about a tenth longer than it expects.
@@ -24,15 +23,18 @@ bool beats_cublas(const Shape& shape, const Device& device, const Plan& plan) {
 }  // namespace
 
 std::optional<Plan> Family::plan(const Shape& shape, const Device& device) {
-  if (!shape.is_one_product() || shape.vectors > kMostVectors) return std::nullopt;
-  // The many-rows family is quicker.
-  if (shape.suits_gemm(device) &&
-      shape.vectors > (shape.indexed ? 2 * kTensorVectors : kTensorVectors)) {
-    return std::nullopt;
-  }
+  // Past this, a search for the best tiles would only find that streaming is quicker.
+  const bool streams = suits_streaming(shape, device);
+  const int most = streams ? kSearchWindow : kMostVectors;
+  if (shape.has_weight || shape.drops || shape.vectors > most) return std::nullopt;
   const std::optional<Config> config = best_config(shape, device);
   const std::optional<Plan> plan = config ? plan_of(shape, device, *config) : std::nullopt;
-  return plan && beats_cublas(shape, device, *plan) ? plan : std::nullopt;
+  if (!plan) return std::nullopt;
+  const double ours = kernel_microseconds(shape, device, *plan);
+  const bool few = shape.vectors <= kTensorVectors * shape.groups() && is_half(shape.factor_type);
+  const bool is_best = streams ? few || ours <= streaming_microseconds(shape, device)
+                               : beats_cublas(shape, device, ours);
+  return is_best ? plan : std::nullopt;
 }
 
 }  // namespace lowrank::gemv

@@ -116,8 +116,8 @@ struct Plan {
   // ask for the larger amount.
   int shared_bytes = 0;
   std::array<Tiling, 2> tiling{};
-  int grid_y = 1;      // Tiles of vectors.
-  int64_t grid_z = 1;  // Problems, or slices.
+  int grid_y = 1;        // Tiles of vectors.
+  int64_t grid_z = 1;    // Problems, or slices.
   bool grouped = false;  // Blocks find their vectors by `groups`.
   VectorTiling groups;
   int64_t workspace_bytes = 0;

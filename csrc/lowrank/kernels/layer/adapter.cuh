@@ -138,8 +138,10 @@ class UpItem {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int row = row_ + i / 2 * 8;
-        if (!mine[i % 2] || row >= rows_ || row_of_a(i / 2) != top_ + row - span_.first_row) continue;
-        float& term = shared_at<float>(params_.terms_offset)[(vector + i % 2) * params_.tiling.share_rows + row];
+        if (!mine[i % 2] || row >= rows_ || row_of_a(i / 2) != top_ + row - span_.first_row)
+          continue;
+        float& term = shared_at<float>(
+            params_.terms_offset)[(vector + i % 2) * params_.tiling.share_rows + row];
         term = scale.apply(sums[i], term);
       }
     }

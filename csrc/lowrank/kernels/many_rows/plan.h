@@ -10,8 +10,6 @@
 
 namespace lowrank::many_rows {
 
-// Up to this rank a product is thin, and bound by the bytes of x and y.
-inline constexpr int kMostThinRank = 64;
 // Beyond this many vectors a wide product is bound by arithmetic, where cuBLAS is quicker.
 inline constexpr int kMostWideVectors = 128;
 
@@ -95,6 +93,9 @@ struct Plan {
   int64_t sort_offset = 0;
   int64_t workspace_bytes = 0;
 };
+
+// Whether a step has a kernel for the shape's types, and can read its operands.
+bool has_step(Step step, const Shape& shape);
 
 // What the planner would use, and the plan that follows from it, if that fits the device.
 Config default_config(const Shape& shape, const Device& device);

@@ -185,9 +185,12 @@ template <class F, int kRanks>
 inline constexpr int kRegistersOfA = Terms<F, true>::kHasLow ? kRanks : kRanks / 2;
 
 template <class F, class Y, int kRanks>
-__global__ __launch_bounds__(kGemmThreads, (kRegistersOfA<F, kRanks> < 64 ? 2 : 1)) void thin_up_kernel(const __grid_constant__ UpParams params,
-                                                    const __grid_constant__ TileParams tiles,
-                                                    const __grid_constant__ FactorTable table) {
+__global__ __launch_bounds__(
+    kGemmThreads, (kRegistersOfA<F, kRanks> < 64
+                       ? 2
+                       : 1)) void thin_up_kernel(const __grid_constant__ UpParams params,
+                                                 const __grid_constant__ TileParams tiles,
+                                                 const __grid_constant__ FactorTable table) {
   constexpr int kSteps = kRanks / kStepRanks;
   for_each_up_tile<F>(params, tiles, table, [&](const VectorTile& tile, const UpTile& up) {
     const auto scale = scale_for<float>(params.epilogue, tile.pair, up.a.rank, up.a.scale);
@@ -215,7 +218,8 @@ __global__ __launch_bounds__(kGemmThreads, (kRegistersOfA<F, kRanks> < 64 ? 2 : 
       const int count = up.rows - own;
       const int row = up.first_row + (count > 0 ? own : top);
       if (!LOWRANK_RARELY(!params.whole_chunks || has_bad_index)) {
-        store_chunks<Y, kRegistersOfA<F, kRanks> == 32 ? 2 : 4>(params, tile, rows, row, count > 0, scale);
+        store_chunks<Y, kRegistersOfA<F, kRanks> == 32 ? 2 : 4>(params, tile, rows, row, count > 0,
+                                                                scale);
       } else {
         store_elements<Y>(params, table.index, tile, rows, row, count, scale);
       }

@@ -9,7 +9,8 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kRows = 4;  // Of which a thread takes one chunk each.
 
-__global__ __launch_bounds__(kThreads) void pad_kernel(const __grid_constant__ std::array<Copy, 2> copies) {
+__global__ __launch_bounds__(kThreads) void pad_kernel(
+    const __grid_constant__ std::array<Copy, 2> copies) {
   const Copy& copy = copies[blockIdx.y];
   const int chunks = copy.to_cols / kLaneCols;
   const int64_t item = int64_t{blockIdx.x} * kThreads + thread_id();
@@ -17,15 +18,19 @@ __global__ __launch_bounds__(kThreads) void pad_kernel(const __grid_constant__ s
   const int chunk = static_cast<int>(item % chunks);
   ptx::griddepcontrol_wait();
   if (top >= copy.to_rows) return;
-  const AnyLoader<BFloat16> loader{{static_cast<const char*>(copy.from.data), copy.from.row_stride * 2}, copy.from.col_stride * 2};
+  const AnyLoader<BFloat16> loader{
+      {static_cast<const char*>(copy.from.data), copy.from.row_stride * 2},
+      copy.from.col_stride * 2};
   const char* rows[kRows];
   Piece<BFloat16> pieces[kRows];
 #pragma unroll
-  for (int i = 0; i < kRows; ++i) rows[i] = loader.row_at(min(static_cast<int>(top) + i, copy.rows - 1));
+  for (int i = 0; i < kRows; ++i)
+    rows[i] = loader.row_at(min(static_cast<int>(top) + i, copy.rows - 1));
   loader.load_any<kRows>(rows, chunk * kLaneCols, copy.cols, pieces);
 #pragma unroll
   for (int i = 0; i < kRows && top + i < copy.to_rows; ++i) {
-    static_cast<uint4*>(copy.to)[(top + i) * chunks + chunk] = top + i < copy.rows ? pieces[i].chunks[0] : uint4{};
+    static_cast<uint4*>(copy.to)[(top + i) * chunks + chunk] =
+        top + i < copy.rows ? pieces[i].chunks[0] : uint4{};
   }
 }
 
@@ -38,7 +43,8 @@ void launch(const std::array<Copy, 2>& copies, const Context& context) {
     items = std::max(items, int64_t{ceil_div(copy.to_rows, kRows)} * (copy.to_cols / kLaneCols));
   }
   const dim3 grid(ceil_div<int64_t>(items, kThreads), copies.size());
-  launch_kernel(kernel, {.grid = grid, .block = dim3(kThreads), .dependent = true}, context, {&copies});
+  launch_kernel(kernel, {.grid = grid, .block = dim3(kThreads), .dependent = true}, context,
+                {&copies});
 }
 
 }  // namespace lowrank::pad

@@ -1,0 +1,121 @@
+// The planner's rules. They aim at one wave of blocks, two to an SM.
+#include "lowrank/kernels/many_rows/plan.h"
+
+namespace lowrank::many_rows {
+namespace {
+
+constexpr int kShortWindow = 1024;
+constexpr int kLongWindow = 4096;
+
+// A sort takes 2 us for a short window and 8 for a long one, and gives fuller tiles in return.
+void choose_grouping(const Shape& shape, Config& config) {
+  config.grouping = grouping_without_sort(shape);
+  const bool has_full_tiles = shape.vectors <= kShortWindow && shape.pairs <= 8;
+  if (config.grouping == Grouping::kSearch && shape.vectors > kSearchWindow && !has_full_tiles) {
+    config.grouping = Grouping::kSorted;
+  }
+  config.sort_window =
+      shape.vectors > kShortWindow && shape.pairs > 32 ? kLongWindow : kShortWindow;
+}
+
+// The vectors that can share a tile, if an index spreads them evenly.
+int64_t group_size(const Shape& shape, const Config& config) {
+  if (config.grouping == Grouping::kRuns) return shape.indexed ? shape.index_repeat : shape.vectors;
+  const int window = config.grouping == Grouping::kSearch ? kSearchWindow : config.sort_window;
+  return ceil_div(std::min<int64_t>(window, shape.vectors), std::max<int64_t>(1, shape.groups()));
+}
+
+int64_t vector_tiles(const Shape& shape, int64_t group, int tile_vectors) {
+  return ceil_div(shape.vectors, group) * ceil_div<int64_t>(group, tile_vectors);
+}
+
+bool allows_cluster(const Shape& shape, const Device& device, const Config& config,
+                    const GemmConfig& gemm) {
+  return device.usable_sms(floor_log2(gemm.cluster)) > 0 &&
+         make_vector_tiling(shape, config.grouping, gemm.tile_vectors, config.sort_window)
+             .allows_clusters();
+}
+
+GemmConfig down_config(const Shape& shape, const Device& device, const Config& config) {
+  const int64_t group = group_size(shape, config);
+  const bool many = shape.vectors >= 768;
+  // The direct mainloop reads x again for every 16 ranks.
+  const bool staged = shape.k > kBand && shape.vectors > kSearchWindow && device.has_wgmma() &&
+                      has_step(Step::kStagedDown, shape);
+  const int most_rows = staged ? kWgmmaRows : many || shape.k > kMostThinRank ? 2 * kBand : kBand;
+  GemmConfig gemm{.tile_rows = static_cast<int>(
+                      std::clamp<int64_t>(round_up<int64_t>(shape.k, 8), 8, most_rows)),
+                  .tile_vectors = many && group > 48 ? 64 : 32,
+                  .stages = staged ? 3 : 0};
+  const int64_t tiles = vector_tiles(shape, group, gemm.tile_vectors) *
+                        std::max<int64_t>(1, ceil_div<int64_t>(shape.total_rank, gemm.tile_rows));
+  gemm.split_k = power_of_2_within(std::min(2 * device.sms / tiles, shape.m / 256), 1, 16);
+  // Every block of the up kernel adds up the parts of T, unless a cluster has.
+  gemm.cluster = gemm.split_k * shape.k > 128 ? std::min(gemm.split_k, 8) : 1;
+  if (!allows_cluster(shape, device, config, gemm)) gemm.cluster = 1;
+  return gemm;
+}
+
+// The tile whose waves take the least time.
+GemmConfig thin_up_config(const Shape& shape, const Device& device, const Config& config) {
+  // What a block could store, in vectors of a strip, while it gathers T and while it loads a strip.
+  constexpr int kGatherCost = 96;
+  const int64_t strip_cost = 8 + shape.k;
+  const int64_t group = group_size(shape, config);
+  GemmConfig best;
+  int64_t least = INT64_MAX;
+  for (int vectors = kOctet; vectors <= kMaxTileVectors; vectors *= 2) {
+    if (config.grouping == Grouping::kSorted && vectors != config.gemm[kDown].tile_vectors)
+      continue;
+    // A block that has searched takes all tiles of its pair in turn.
+    if (config.grouping == Grouping::kSearch && vectors < std::min<int64_t>(2 * group, 64))
+      continue;
+    for (int strips = 1; strips <= 4; strips *= 2) {
+      const int64_t blocks = ceil_div<int64_t>(shape.n, int64_t{strips} * kStripRows) *
+                             vector_tiles(shape, group, vectors);
+      const int64_t cost =
+          ceil_div<int64_t>(blocks, 2 * int64_t{device.sms}) *
+          (kGatherCost + strips * (strip_cost + std::min<int64_t>(vectors, group)));
+      if (cost >= least) continue;
+      least = cost;
+      best = {strips * kStripRows, vectors};
+    }
+  }
+  return best;
+}
+
+// Both launches are resident together, so that A is on its way while B is read.
+bool choose_staged(const Shape& shape, const Device& device, Config& config) {
+  if (!device.has_wgmma() || !has_step(Step::kStagedDown, shape) ||
+      !has_step(Step::kStagedUp, shape))
+    return false;
+  const int64_t group = group_size(shape, config);
+  const int vectors = power_of_2_within(2 * group - 1, kWgmmaVectors, kMaxTileVectors);
+  std::array<GemmConfig, 2> both;
+  for (const Phase phase : {kDown, kUp}) {
+    const auto gemm =
+        even_staged_config(phase == kDown ? shape.total_rank : shape.n, shape.cols(phase),
+                           vector_tiles(shape, group, vectors), vectors, {.shifted = phase == kUp},
+                           device.shared_per_block / 2 - 1024, device);
+    if (!gemm || (gemm->cluster > 1 && !allows_cluster(shape, device, config, *gemm))) return false;
+    both[phase] = *gemm;
+  }
+  both[kUp].prefetch = 1;
+  config.gemm = both;
+  return true;
+}
+
+}  // namespace
+
+Config default_config(const Shape& shape, const Device& device) {
+  Config config;
+  choose_grouping(shape, config);
+  if (shape.k > kMostThinRank && choose_staged(shape, device, config)) return config;
+  config.gemm[kDown] = down_config(shape, device, config);
+  config.gemm[kUp] = shape.k <= kMostThinRank
+                         ? thin_up_config(shape, device, config)
+                         : GemmConfig{4 * kBand, config.gemm[kDown].tile_vectors};
+  return config;
+}
+
+}  // namespace lowrank::many_rows

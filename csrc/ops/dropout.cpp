@@ -1,0 +1,64 @@
+#include "ops/dropout.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/dropout.h>
+#include <ATen/ops/native_dropout_backward.h>
+#include <ATen/ops/randint.h>
+#include <torch/library.h>
+
+#include "lowrank/core/dropout_mask.h"
+#include "ops/checks.h"
+
+namespace lowrank::op {
+namespace {
+
+Tensor mask_shape(const Tensor& seed, c10::SymIntArrayRef sizes, double /*probability*/) {
+  return empty_mask(seed, sizes);
+}
+
+Tensor mask_on_cpu(const Tensor& seed, c10::SymIntArrayRef sizes, double probability) {
+  Tensor mask = empty_mask(seed, sizes);
+  bool* kept = mask.mutable_data_ptr<bool>();
+  const auto number = seed.item<int64_t>();
+  const uint32_t threshold = dropout_threshold(static_cast<float>(probability));
+  std::array<uint32_t, 4> bits{};
+  for (int64_t i = 0, count = mask.numel(); i < count; ++i) {
+    if (i % kDrawElements == 0) bits = dropout_bits(number, i / kDrawElements);
+    kept[i] = is_kept(bits, static_cast<int>(i % kDrawElements), threshold);
+  }
+  return mask;
+}
+
+}  // namespace
+
+Tensor draw_seed(const Call& call) {
+  return at::randint(INT64_MAX, {}, call.x.options().dtype(at::kLong));
+}
+
+Tensor dropped(const Call& call, const Tensor& rows) {
+  static const auto mask_op = c10::Dispatcher::singleton()
+                                  .findSchemaOrThrow("lowrank::dropout_mask", "")
+                                  .typed<decltype(mask_shape)>();
+  if (call.dropout == 0) return rows;
+  if (!call.seed.defined()) return at::dropout(rows, call.dropout, true);
+  const double scale = call.dropout < 1 ? 1 / (1 - call.dropout) : 0;
+  return at::native_dropout_backward(rows, mask_op.call(call.seed, rows.sym_sizes(), call.dropout),
+                                     scale);
+}
+
+Call with_x_dropped(Call call) {
+  call.x = dropped(call, call.x);
+  call.dropout = 0;
+  call.seed = Tensor();
+  return call;
+}
+
+Tensor empty_mask(const Tensor& seed, c10::SymIntArrayRef sizes) {
+  check_seed(seed);
+  return seed.new_empty_symint(sizes, seed.options().dtype(at::kBool));
+}
+
+TORCH_LIBRARY_IMPL(lowrank, CPU, library) { library.impl("dropout_mask", TORCH_FN(mask_on_cpu)); }
+TORCH_LIBRARY_IMPL(lowrank, Meta, library) { library.impl("dropout_mask", TORCH_FN(mask_shape)); }
+
+}  // namespace lowrank::op

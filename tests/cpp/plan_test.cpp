@@ -161,7 +161,8 @@ TEST(Planner, PicksTheKernelByVectorsAndType) {
   EXPECT_EQ(kernel(1, DType::kFloat64), "warp-shuffle");
   EXPECT_EQ(kernel(2, DType::kBFloat16), "tensor-core");
   EXPECT_EQ(kernel(16, DType::kFloat16), "tensor-core");
-  EXPECT_EQ(kernel(17, DType::kFloat16), "many-rows");
+  EXPECT_EQ(kernel(128, DType::kBFloat16), "many-rows");
+  EXPECT_EQ(kernel(129, DType::kBFloat16), "aten");
   EXPECT_EQ(kernel(4, DType::kFloat16, kT4), "register-tile");
   EXPECT_EQ(kernel(4, DType::kFloat32), "register-tile");
   EXPECT_EQ(kernel(4096, DType::kBFloat16), "aten");

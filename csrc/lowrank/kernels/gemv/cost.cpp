@@ -86,6 +86,7 @@ double factor_microseconds(const Shape& shape, const Device& device) {
 CostTerms cost_terms(const Shape& shape, const Device& device, const Plan& plan) {
   // Once DRAM has this much to do, it does not matter how much more there is.
   constexpr double kMostLateMicroseconds = 1.2;
+  constexpr double kHidingMicroseconds = 4;
   const Load up = load_of(shape, device, plan, kUp);
   const double early_bytes = std::min<double>(up.blocks, device.sms * resident_blocks(device, plan)) *
                              std::min<double>(up.tile_bytes, chunks_in_flight(plan.method) * kThreads * kChunkBytes);
@@ -96,6 +97,7 @@ CostTerms cost_terms(const Shape& shape, const Device& device, const Plan& plan)
   terms[kLateABytes] = std::min(kMostLateMicroseconds, device.microseconds_to_move(up.blocks * up.tile_bytes - early_bytes));
   if (plan.cluster_fused) terms[kClusterBBytes] = device.microseconds_to_move(real(shape.factor_bytes(kDown)));
   terms[kLaunch] = 1;
+  terms[kExposedLatency] = 1 / (1 + factor_microseconds(shape, device) / kHidingMicroseconds);
   terms[kIndexLookup] = plan.grouped ? 2 : shape.indexed ? 1 : 0;
   terms[kLargestCluster] = plan.cluster_log2 == kMaxClusterLog2 ? 1 : 0;
   terms[kGatherSteps] = plan.gather_log2;

@@ -18,6 +18,7 @@ enum Term : uint8_t {
   kClusterBBytes,    // That every cluster of a cluster-fused plan reads for itself.
   // Counts, so a weight is in microseconds. Those of a phase are added up over both.
   kLaunch,
+  kExposedLatency,   // From 1 down to 0, as the factors' bytes grow and hide it.
   kIndexLookup,
   kLargestCluster,   // 1 if the clusters have 16 blocks.
   kGatherSteps,      // Shuffles that add up the parts of B X.

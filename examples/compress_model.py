@@ -1,68 +1,60 @@
-"""Replaces a model's linear layers by truncated SVDs, saves it, and loads it again."""
+"""Compresses a language model, with and without calibration, saves it and opens it again."""
 
 import argparse
 import copy
 import tempfile
 from pathlib import Path
+from typing import Any
 
+import lowrank
 import torch
-from lowrank.nn import LowRankLinear
-from torch import nn
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+
+LENGTH = 256
 
 
-def compress(model: nn.Module, rank: int, keep_values: bool = True) -> nn.Module:
-    """Changes each layer that gets smaller. Without `keep_values` it only makes room to load."""
-    for name, layer in list(model.named_modules()):
-        if type(layer) is not nn.Linear or rank * sum(layer.weight.shape) >= layer.weight.numel():
-            continue
-        if keep_values:
-            smaller = LowRankLinear.from_linear(layer, rank)
-        else:
-            smaller = LowRankLinear(
-                layer.in_features,
-                layer.out_features,
-                rank,
-                layer.bias is not None,
-                layer.weight.device,
-                layer.weight.dtype,
-            )
-        model.set_submodule(name, smaller)
-    return model
+@torch.no_grad()
+def perplexity(model: Any, batches: list[torch.Tensor]) -> float:
+    return torch.stack([model(ids, labels=ids).loss for ids in batches]).mean().exp().item()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--width", type=int, default=1024)
-    parser.add_argument("--rank", type=int, default=102)
+    parser.add_argument("--model", help="a Hugging Face name or a folder; default: a random Llama")
+    parser.add_argument("--text", type=Path, help="in UTF-8. Its last quarter is kept for testing")
+    parser.add_argument("--width", type=int, default=256, help="of the random Llama")
+    parser.add_argument("--keep", type=float, default=0.8)
     options = parser.parse_args()
-    width, device = options.width, "cuda" if torch.cuda.is_available() else "cpu"
-    torch.manual_seed(0)
-    torch.set_grad_enabled(False)
+    if bool(options.model) != bool(options.text):
+        parser.error("--model and --text go together")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    if options.model:
+        dense = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
+        text = options.text.read_text(encoding="utf-8-sig")
+        ids = torch.tensor(AutoTokenizer.from_pretrained(options.model)(text).input_ids)
+    else:
+        sizes = {"hidden_size": options.width, "intermediate_size": 2 * options.width}
+        shape = LlamaConfig(**sizes, num_hidden_layers=2, num_attention_heads=4, vocab_size=1000)
+        dense, ids = AutoModelForCausalLM.from_config(shape), torch.randint(1000, (8 * LENGTH,))
+    if len(ids) < 4 * LENGTH:
+        parser.error(f"expected --text to have at least {4 * LENGTH} tokens, but it has {len(ids)}")
+    batches = list(ids.to(device).unfold(0, LENGTH, LENGTH).unsqueeze(1))
+    calibration, test = batches[: -len(batches) // 4], batches[-len(batches) // 4 :]
 
-    def build() -> nn.Module:
-        return nn.Sequential(
-            nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width)
-        ).to(device)
-
-    # Random weights do not compress, so these get singular values that fall off.
-    dense = build()
-    for weight in (parameter for parameter in dense.parameters() if parameter.dim() == 2):
-        U, s, Vh = torch.linalg.svd(weight, full_matrices=False)
-        weight.copy_(U * (4 * s / torch.arange(1, len(s) + 1, device=device) ** 1.5) @ Vh)
-
-    small = compress(copy.deepcopy(dense), options.rank)
-    x = torch.randn(8, width, device=device)
-    counts = [
-        sum(parameter.numel() for parameter in model.parameters()) for model in (dense, small)
-    ]
-    print(f"parameters: {counts[0]} -> {counts[1]}")
-    print(f"relative error: {(small(x) - dense(x)).norm() / dense(x).norm():.4f}")
+    plain, calibrated = (copy.deepcopy(dense.to(device).eval()) for _ in range(2))
+    lowrank.compress(plain, keep=options.keep)
+    print(lowrank.compress(calibrated, keep=options.keep, calibration=calibration))
+    for name, model in {"dense": dense, "plain SVD": plain, "calibrated": calibrated}.items():
+        print(
+            f"{name}: {model.num_parameters()} parameters, perplexity {perplexity(model, test):.1f}"
+        )
 
     with tempfile.TemporaryDirectory() as folder:
-        torch.save(small.state_dict(), Path(folder) / "model.pt")
-        loaded = compress(build(), options.rank, keep_values=False)
-        loaded.load_state_dict(torch.load(Path(folder) / "model.pt"))
-    print("same after loading:", torch.equal(loaded(x), small(x)))
+        calibrated.save_pretrained(folder)
+        loaded = lowrank.from_pretrained(folder).to(device)
+        print(
+            "same after loading:", torch.equal(loaded(test[0]).logits, calibrated(test[0]).logits)
+        )
 
 
 if __name__ == "__main__":

@@ -79,7 +79,10 @@ def main() -> None:
     lines = [
         "// Written by benchmarks/tune/fit_costs.py.",
         "constexpr CostTerms kCostWeights{",
-        *(f"    {f'{weight:.3g},':10} // {name}" for name, weight in zip(names, weights, strict=True)),
+        *(
+            f"    {f'{weight:.3g},':10} // {name}"
+            for name, weight in zip(names, weights, strict=True)
+        ),
         "};",
     ]
     (GEMV / "cost_weights.inc").write_text("\n".join(lines) + "\n")

@@ -14,6 +14,7 @@
 #include <numeric>
 
 #include "ops/checks.h"
+#include "ops/entry.h"
 
 namespace lowrank::op {
 namespace {
@@ -87,13 +88,23 @@ Tensor project(const Call& call) {
   return call.middle.defined() ? weigh(call.middle, t) : t;
 }
 
-// All but `add`.
+// Adds all but `add`.
+Tensor with_terms(const Call& call, Tensor y) {
+  if (call.bias.defined()) y = y.add(call.bias);
+  if (call.diagonal.defined()) y = y.add(weigh(call.diagonal, as(call.x, y.scalar_type())));
+  return call.shift ? y.add(call.x, number_for(y, *call.shift)) : y;
+}
+
 Tensor expand(const Call& call, const Tensor& t) {
   const at::ScalarType type = t.scalar_type();
   if (call.bias.defined()) return at::linear(t, as(call.a[0], type), as(call.bias, type));
-  Tensor y = times(call, as(call.a[0], type), t);
-  if (call.diagonal.defined()) y = y.add(weigh(call.diagonal, as(call.x, type)));
-  return call.shift ? y.add(call.x, number_for(y, *call.shift)) : y;
+  return with_terms(call, times(call, as(call.a[0], type), t));
+}
+
+// The scaled product of DTensors, by our op on each rank's shards. Undefined for other tensors.
+Tensor on_local_shards(const Call& call) {
+  if (call.keep || !call.x.key_set().has(c10::DispatchKey::Python)) return {};
+  return python_hooks().sharded_product(call);
 }
 
 Result finish(const Call& call, const Tensor& y, const Tensor& t, const Tensor& out) {
@@ -184,6 +195,9 @@ Result aten_product(const Call& call, const Tensor& out) {
   if (call.index.defined()) {
     const auto [y, t] = indexed_product(call);
     return finish(call, call.bias.defined() ? y.add(call.bias) : y, t, out);
+  }
+  if (const Tensor product = on_local_shards(call); product.defined()) {
+    return finish(call, with_terms(call, product), {}, out);
   }
   const Tensor t = project(call);
   return finish(call, expand(call, scaled(call, t)), t, out);

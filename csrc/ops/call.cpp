@@ -5,6 +5,7 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/linear.h>
 
+#include "lowrank/core/shape.h"
 #include "ops/dropout.h"
 
 namespace lowrank::op {
@@ -48,8 +49,7 @@ at::ScalarType saved_type(const Call& call) {
 }
 
 bool is_thin(const Tensor& up) {
-  constexpr int64_t kMostRank = 64;
-  return up.dim() > 1 && TORCH_GUARD_OR_FALSE(up.sym_size(-1).sym_le(kMostRank));
+  return up.dim() > 1 && TORCH_GUARD_OR_FALSE(up.sym_size(-1).sym_le(kMostThinRank));
 }
 
 Call transposed(const Call& call, const Tensor& gradient) {

@@ -24,6 +24,8 @@ struct PythonHooks {
   // stand-ins that trace an op.
   bool (*is_user_subclass)(const Tensor&) = [](const Tensor&) { return true; };
   bool (*is_exporting_to_onnx)() = [] { return false; };
+  // scale * A diag(middle) B x, if those are DTensors whose shards our op can take.
+  Tensor (*sharded_product)(const Call&) = [](const Call&) { return Tensor(); };
 };
 
 PythonHooks& python_hooks();

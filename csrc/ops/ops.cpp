@@ -162,7 +162,8 @@ TORCH_LIBRARY(lowrank, library) {
     if (arguments.find("dropout") != std::string::npos)
       tags.push_back(at::Tag::nondeterministic_seeded);
     library.def((name + "(" + arguments + ") -> Tensor").c_str(), std::as_const(tags));
-    library.def((name + "_out(" + arguments + ", Tensor(a!) out) -> ()").c_str(), std::as_const(tags));
+    library.def((name + "_out(" + arguments + ", Tensor(a!) out) -> ()").c_str(),
+                std::as_const(tags));
   };
   define("matmul", "Tensor A, Tensor B, Tensor v, Tensor? middle, Tensor? diagonal, float? shift");
   const std::string terms = "Tensor? bias, float scale, Tensor? scales, Tensor? add, Tensor? index";
@@ -184,6 +185,8 @@ TORCH_LIBRARY(lowrank, library) {
       "Tensor? scales, Tensor? index, Tensor? seed, float scale, float dropout, bool[3] needed) "
       "-> Tensor[]",
       {at::Tag::pt2_compliant_tag});
+  library.def("squared_row_norms(Tensor weight, Tensor A, Tensor B, float scale) -> Tensor",
+              {at::Tag::pt2_compliant_tag});
   library.def("dropout_mask(Tensor seed, SymInt[] size, float probability) -> Tensor",
               {at::Tag::pt2_compliant_tag});
   library.def(

@@ -267,6 +267,10 @@ bool has_plain_base(py::handle layer) {
   return reader().plain_base(reader().base_layer(layer)).weight.defined();
 }
 
+bool draws_dropout(c10::Device device, at::ScalarType dtype) {
+  return device.is_cuda() && at::isReducedFloatingType(dtype);
+}
+
 py::object lora_forward(py::handle layer, const Tensor& x, const py::list& names,
                         const OptionalTensor& index) {
   const c10::DeviceType device = x.device().type();
@@ -276,6 +280,8 @@ py::object lora_forward(py::handle layer, const Tensor& x, const py::list& names
       reader().adapters(layer, names, x.scalar_type(), index.has_value());
   const auto module = py::reinterpret_borrow<py::object>(reader().base_layer(layer));
   if (!module || !found || !found->usual) return py::none();
+  if (std::ranges::max(found->dropouts) > 0 && !draws_dropout(x.device(), x.scalar_type()))
+    return py::none();
   if (Linear base = reader().plain_base(module); base.weight.defined()) {
     return py::cast(add_products(std::move(base), {}, x, *found, index));
   }

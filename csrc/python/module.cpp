@@ -81,10 +81,21 @@ bool is_exporting_to_onnx() {
   return onnx && onnx.attr("is_in_onnx_export")().cast<bool>();
 }
 
+Tensor sharded_product(const Call& call) {
+  const py::gil_scoped_acquire gil;
+  if (PyDict_GetItemString(PyImport_GetModuleDict(), "torch.distributed.tensor") == nullptr ||
+      call.scales.defined())
+    return {};
+  const py::object product = py::module_::import("lowrank._dtensor").attr("sharded_product");
+  return or_undefined(
+      product(call.a[0], call.b[0], call.x, if_defined(call.middle), call.scale[0], call.rows)
+          .cast<OptionalTensor>());
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
-  python_hooks() = {is_user_subclass, is_exporting_to_onnx};
+  python_hooks() = {is_user_subclass, is_exporting_to_onnx, sharded_product};
   define(module, "matmul", matmul_call);
   define(module, "linear", linear_call);
   define(module, "linear_list", list_call);
@@ -99,6 +110,7 @@ PYBIND11_MODULE(_C, module) {
     END_HANDLE_TH_ERRORS_PYBIND
   });
   module.def("lora_has_plain_adapters", has_plain_adapters);
+  module.def("lora_draws_dropout", draws_dropout);
   module.def("lora_has_plain_base", has_plain_base);
   module.def("set_schedule", torch::wrap_pybind_function(set_schedule));
   module.def("get_schedule", torch::wrap_pybind_function(get_schedule));

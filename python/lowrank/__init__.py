@@ -5,6 +5,7 @@ use the letters the other way round: ``A`` here is ``lora_B.weight``.
 """
 
 from . import nn, peft
+from ._compress import compress, from_pretrained
 from ._flops import register_flop_formulas as _register_flop_formulas
 from ._functional import (
     explain,
@@ -24,8 +25,10 @@ _register_flop_formulas()
 __all__ = [
     "LowRankMatrix",
     "__version__",
+    "compress",
     "explain",
     "explain_linear",
+    "from_pretrained",
     "get_schedule",
     "linear",
     "matmul",

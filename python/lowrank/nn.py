@@ -6,6 +6,7 @@ from numbers import Integral
 import torch
 from torch import Tensor
 
+from ._factored_weight import FactoredWeight
 from ._functional import linear, require_tensors
 from ._svd import truncated_factors
 
@@ -17,14 +18,12 @@ def _parameter(values: Tensor) -> torch.nn.Parameter:
     return torch.nn.Parameter(values.detach().clone(memory_format=torch.contiguous_format))
 
 
-class LowRankLinear(torch.nn.Module):
+class LowRankLinear(torch.nn.Linear):
     """A replacement for ``torch.nn.Linear`` with the weight ``A @ B``.
 
     The ``state_dict`` has ``A`` (out_features, rank), ``B`` (rank, in_features) and, if there is
     one, ``bias`` (out_features,).
     """
-
-    bias: torch.nn.Parameter | None
 
     def __init__(
         self,
@@ -35,7 +34,7 @@ class LowRankLinear(torch.nn.Module):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__()
+        torch.nn.Module.__init__(self)  # torch.nn.Linear's own would make a dense weight.
         for name, size in (
             ("in_features", in_features),
             ("out_features", out_features),
@@ -56,6 +55,12 @@ class LowRankLinear(torch.nn.Module):
         self.B = empty(rank, in_features)
         self.register_parameter("bias", empty(out_features) if bias else None)
         self.reset_parameters()
+
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        """``A @ B``, for code that reads a layer's weight. It is built only if its values are used."""
+        # The compiler drops a product whose values nothing uses.
+        return self.A @ self.B if torch.compiler.is_compiling() else FactoredWeight(self.A, self.B)
 
     def reset_parameters(self) -> None:
         """B and the bias start as in ``torch.nn.Linear``, and A keeps the variance."""

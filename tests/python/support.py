@@ -6,6 +6,7 @@ import sys
 import textwrap
 from pathlib import Path
 
+import lowrank
 import pytest
 import torch
 from lowrank._extension import BUILD
@@ -14,6 +15,16 @@ ROOT = Path(__file__).resolve().parents[2]
 HAS_KERNELS = torch.cuda.is_available() and bool(BUILD["architectures"])
 NO_KERNELS = "needs a GPU and a build with kernels"
 needs_gpu = pytest.mark.skipif(not HAS_KERNELS, reason=NO_KERNELS)
+
+needs_hopper = pytest.mark.skipif(
+    not HAS_KERNELS or torch.cuda.get_device_capability() != (9, 0),
+    reason="the planners' choices are asserted for an H100 or H200",
+)
+
+real_weights = pytest.mark.skipif(
+    not os.environ.get("LOWRANK_TEST_MODEL"),
+    reason="set LOWRANK_TEST_MODEL to download and test real weights",
+)
 
 HALVES = [torch.bfloat16, torch.float16]
 DTYPES = [torch.float32, *HALVES, torch.float64]
@@ -47,6 +58,32 @@ def embedded(values, offset=0, padding=0, step=1, column_major=False):
     return flat[offset:-8].view(shape)[..., :length:step].copy_(values)
 
 
+def stale_nan(device):
+    """Leaves NaN where the next call on a GPU finds its shared memory, workspace and result."""
+    if device == "cuda":
+        for rows in (1, 16, 2048):
+            nan = torch.full((rows, 4096), torch.nan, device=device, dtype=torch.bfloat16)
+            lowrank.linear(nan, nan[:1].expand(64, -1).T.contiguous(), nan[:1].repeat(64, 1))
+        del nan
+        [torch.full((size,), torch.nan, device=device) for size in [2**22] + [2**17] * 16]
+
+
+def saved_bytes(function, besides):
+    """Of the tensors that autograd keeps for the backward pass."""
+    saved = {}
+
+    def pack(tensor):
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        result = function()
+    for tensor in besides:
+        saved.pop(tensor.untyped_storage().data_ptr(), None)
+    assert result.requires_grad
+    return sum(saved.values())
+
+
 def wide(value):
     if isinstance(value, list):
         return [wide(entry) for entry in value]
@@ -67,18 +104,27 @@ def plain_matmul(A, B, v, middle=None, diagonal=None):
     return y.squeeze(-1) if v.dim() == 1 else y
 
 
-def plain_linear(x, A, B, bias=None, scale=1.0, add=None, index=None):
+def plain_linear(x, A, B, bias=None, scale=1.0, add=None, index=None, weight=None):
     if index is None:
         y = scale * (x @ B.T @ A.T)
     else:
         width = next(up for up in A if up is not None).shape[0]
         y = x.new_zeros(*x.shape[:-1], width)
-        for pair, (up, down) in enumerate(zip(A, B, strict=True)):
-            mine = index == pair
+        for pair in index[index >= 0].unique().tolist():
+            mine, up, down = index == pair, A[pair], B[pair]
             own = scale[pair] if isinstance(scale, list) or getattr(scale, "ndim", 0) else scale
             if up is not None:
                 y[mine] = own * (x[mine] @ down.T @ up.T)
+    y = y if weight is None else y + x @ weight.T
     return y + (0 if bias is None else bias) + (0 if add is None else add)
+
+
+def plain_packed(x, A, B, bias=None, scale=1.0, add=None, index=None, weight=None):
+    slices = [plain_linear(x, *pair, scale=scale, index=index) for pair in zip(A, B, strict=True)]
+    y = torch.cat(slices, -1)
+    return y + plain_linear(
+        x, y.new_zeros(y.shape[-1], 0), x.new_zeros(0, x.shape[-1]), bias, add=add, weight=weight
+    )
 
 
 def assert_within_bound(result, plain, *args, **kwargs):

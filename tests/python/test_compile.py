@@ -112,6 +112,7 @@ def test_opcheck_of_every_op(device):
     v, middle, bias, scales, add = randn(
         (24,), (8,), (24,), (2,), (5, 24), device=device, grad=True
     )
+    (W,) = randn((24, 24), device=device, grad=True)
     samples = {
         "matmul": [(A, B, v, middle, bias, None), (ups, B, x.detach().T, None, None, 0.5)],
         "linear": [
@@ -119,17 +120,28 @@ def test_opcheck_of_every_op(device):
             (x, ups, downs, None, 1.0, scales, None, index),
         ],
         "linear_list": [(x, [A], [B], [1], 2, bias, [1.0, 2.0], None, add, index)],
+        "layer_linear": [(W, 0.0, x, A, B, bias, 0.5, None, add, None)],
+        "layer_linear_list": [(W, 0.0, x, [A], [B], [1], 2, bias, [1.0, 2.0], None, add, index)],
+        "packed_linear": [(None, x, [ups, ups], [downs, downs], None, 1.0, scales, None, index)],
+        "layer": [([A], [B], x, W, bias, None, None, None, index[0], [0.5], 0.25, False, True)],
+        "dropout_mask": [(index[0], [3, 5], 0.5)],
+        "squared_row_norms": [(x.detach(), add.detach(), W.detach(), 0.5)],
         "product": [
             ([A], [B], v, middle, None, None, None, None, None, [1.0], None, False, keep)
             for keep in (False, True)
         ],
     }
-    checked = set()
+    checked = {"linear_backward"}
+    if device == "cuda":  # The one op without a kernel for other devices.
+        dy, up, down = (own.detach().bfloat16() for own in (x, A, B))
+        samples["linear_backward"] = [
+            (dy, up, down, dy, dy @ down.T, None, None, None, None, 0.5, 0.0, [True] * 3)
+        ]
     for name, calls in samples.items():
         for arguments in calls:
             torch.library.opcheck(getattr(ops, name).default, arguments)
             checked.add(name)
-            if name != "product":
+            if hasattr(ops, f"{name}_out"):
                 detached = torch.utils._pytree.tree_map_only(
                     torch.Tensor, torch.Tensor.detach, arguments
                 )

@@ -5,7 +5,7 @@ import re
 import lowrank
 import pytest
 import torch
-from lowrank import linear, matmul
+from lowrank import linear, matmul, packed_linear
 from support import needs_gpu, ones
 
 BAD_CALLS = [
@@ -39,6 +39,23 @@ BAD_CALLS = [
         "diagonal of shape (..., 8) or a scalar, but it has shape (3,)",
     ),
     (lambda A, B, v: matmul(A.to("meta"), B, v), "A is on meta and v is on"),
+    (lambda A, B, v: linear(v, A, B, weight=B), "weight of shape (4, 8), but it has shape (2, 8)"),
+    (
+        lambda A, B, v: linear(v, A, B, weight=(A @ B).half()),
+        "weight of x's dtype torch.float32, but it is torch.float16",
+    ),
+    (
+        lambda A, B, v: packed_linear(v, [A, A], [B]),
+        "an A and a B for each of at least one slice, but got 2 and 1",
+    ),
+    (
+        lambda A, B, v: packed_linear(v, [A, A], [B, B[:1]]),
+        "A[1] has shape (4, 2) and B[1] has shape (1, 8)",
+    ),
+    (
+        lambda A, B, v: lowrank.LowRankMatrix(B.T, B, diagonal=1.0).solve(v[:7]),
+        "but v is torch.float32 of shape (7,)",
+    ),
     (lambda A, B, v: linear(v, A, B, v), "bias of shape (4,), but it has shape (8,)"),
     (
         lambda A, B, v: linear(v, A, B, add=v),
@@ -88,13 +105,39 @@ BAD_PYTHON = [
     (
         lambda A, B, v: matmul(A, B, v, diagonal="1"),
         TypeError,
-        "diagonal to be a Tensor, but got str",
+        "diagonal to be a Tensor or a number, but got str",
     ),
     (lambda A, B, v: linear(v, A, B, 1.0), TypeError, "bias to be a Tensor, but got float"),
     (
         lambda A, B, v: linear(B, [A], [3], index=v[:2].long()),
         TypeError,
         "B[0] to be a Tensor, but got int",
+    ),
+    (
+        lambda A, B, v: linear(v, A, B, scale="2"),
+        TypeError,
+        "scale to be a number or a Tensor, but got str",
+    ),
+    (
+        lambda A, B, v: linear(B, [A], None, index=v),
+        TypeError,
+        "B to be a list of matrices or a stack of them, but got None",
+    ),
+    (
+        lambda A, B, v: linear(v, A, B, weight=1.0),
+        TypeError,
+        "weight to be a Tensor, but got float",
+    ),
+    (
+        lambda A, B, v: linear(v, A, B, dropout=v),
+        TypeError,
+        "dropout to be a number, but got Tensor",
+    ),
+    (lambda A, B, v: linear(v, A, B, dropout=1.5), ValueError, "dropout in [0, 1], but got 1.5"),
+    (
+        lambda A, B, v: packed_linear(v, A, B),
+        TypeError,
+        "A to be a list with an entry for each slice, but got Tensor",
     ),
     (lambda A, B, v: linear(v, [A], [B]), ValueError, "needs index"),
     (lambda A, B, v: linear(B, [A], [B, B], index=v), ValueError, "got 1 and 2"),

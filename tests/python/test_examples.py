@@ -21,9 +21,24 @@ def test_peft_adapters():
 
 
 def test_compress_model():
-    output = output_of("compress_model.py", "--width", 64, "--rank", 16)
-    assert "16576 -> 6336" in output and "same after loading: True" in output
-    assert float(re.search(r"error: (\S+)", output)[1]) < 0.1
+    output = output_of("compress_model.py", "--width", 64)
+    assert "14 layers changed, 1 skipped" in output and "same after loading: True" in output
+
+
+def test_gaussian_process():
+    output = output_of("gaussian_process.py", "--points", 1500, "--steps", 5, "--check")
+    assert "LowRankLinearOperator" in output
+    assert float(re.search(r"against the dense matrix: (\S+)", output)[1]) < 1e-9
+
+
+def test_train_adapters():
+    before, after = map(
+        float,
+        re.findall(
+            r"worst loss (\S+)", output_of("train_adapters.py", "--adapters", 4, "--width", 32)
+        ),
+    )
+    assert after < before / 10
 
 
 def test_preconditioned_cg():

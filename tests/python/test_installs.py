@@ -16,13 +16,64 @@ spec.loader.exec_module(setup)
 
 
 def test_architecture_lists():
-    assert setup.cmake_architectures(setup.DEFAULT_ARCHITECTURES) == ["75-real", "80-real", "90"]
+    assert setup.cmake_architectures(setup.DEFAULT_ARCHITECTURES) == [
+        "75-real",
+        "80-real",
+        "90a-real",
+        "90-virtual",
+    ]
     assert setup.cmake_architectures("7.0;8.6 9.0a+PTX") == ["86-real", "90a"]
     assert setup.cmake_architectures("Turing") == ["75"]
     with pytest.raises(SystemExit, match=r"7\.5 or later, got '6\.1'"):
         setup.cmake_architectures("6.1")
     with pytest.raises(SystemExit, match="got 'sm_90'"):
         setup.cmake_architectures("sm_90")
+
+
+@pytest.fixture
+def nvcc(monkeypatch):
+    """Release 13.0, which knows architectures up to sm_90."""
+    answers = {
+        "--version": "release 13.0, V13.0.88",
+        "--list-gpu-arch": "compute_75 compute_80 compute_90",
+    }
+    monkeypatch.setattr(setup, "ask", lambda _, question: answers[question])
+    monkeypatch.delenv("TORCH_CUDA_ARCH_LIST", raising=False)
+    return answers
+
+
+def test_a_toolkit_that_cannot_work_stops_the_build(nvcc):
+    setup.check_nvcc("nvcc", "13.0")
+    with pytest.raises(SystemExit, match=r"is CUDA 13\.0, but torch was built for CUDA 12\.8"):
+        setup.check_nvcc("nvcc", "12.8")
+    nvcc["--version"] = "release 12.4"
+    with pytest.raises(SystemExit, match=r"12\.6 or later, but nvcc is 12\.4"):
+        setup.check_nvcc("nvcc", "12.8")
+
+
+def test_architectures_follow_the_gpus(nvcc, monkeypatch, capsys):
+    def chosen(*gpus, error=""):
+        return setup.choose_architectures("nvcc", {"gpus": list(gpus), "gpu_error": error}, "7.5")
+
+    assert chosen("8.0") == ["80-real"]
+    assert (
+        chosen("12.0") == ["90a-real", "90-virtual"]
+        and "does not know sm_120" in capsys.readouterr().err
+    )
+    assert chosen(error="no driver") == ["75-real"] and "no driver" in capsys.readouterr().err
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "native")
+    assert chosen("8.0") == ["80-real"]
+    with pytest.raises(SystemExit, match="native needs a GPU"):
+        chosen()
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "10.0")
+    with pytest.raises(SystemExit, match="sm_100, which nvcc does not know"):
+        chosen()
+
+
+def test_an_old_torch_stops_the_build(monkeypatch):
+    monkeypatch.setattr(setup, "PROBE", """print('{"version": "2.10.0"}')""")
+    with pytest.raises(SystemExit, match=r"needs torch 2\.11 or later, but torch 2\.10\.0"):
+        setup.find_torch()
 
 
 def run(*command, cwd, **changes):

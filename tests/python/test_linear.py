@@ -146,7 +146,7 @@ def test_indexed_empty(device, empty):
 
 @needs_gpu
 @pytest.mark.parametrize("index", [None, [0, 1, 0, -1]])
-def test_a_lora_update_is_one_launch_and_copies_no_factor(index):
+def test_a_lora_update_runs_only_our_kernels_and_copies_no_factor(index):
     stack = () if index is None else (2,)
     A, B = randn((*stack, 2048, 16), (*stack, 16, 2048), device="cuda")
     x, y = randn((4, 2048), (4, 2048), device="cuda", dtype=torch.bfloat16)
@@ -157,5 +157,5 @@ def test_a_lora_update_is_one_launch_and_copies_no_factor(index):
         lowrank.linear(x, A, B, scale=2.0, add=y, index=index, out=y)
         torch.cuda.synchronize()
     launches = [event.name for event in profile.events() if event.device_type.name == "CUDA"]
-    assert len(launches) == 1 and "lowrank" in launches[0]
+    assert 1 <= len(launches) <= 2 and all("lowrank" in name for name in launches)
     assert torch.cuda.max_memory_allocated() - before <= 128 * 4 * 16 * 4

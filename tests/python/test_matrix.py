@@ -66,6 +66,17 @@ def test_float32_solve_at_small_noise(device):
     assert_near(M.inverse() @ v, exact, 1e-4)
 
 
+@pytest.mark.parametrize("share", [1, 1e-100, 1e100])
+@pytest.mark.parametrize("least", [1e-12, 1e-200, 0])
+def test_a_tiny_diagonal_entry_of_a_well_conditioned_matrix(device, share, least):
+    U = torch.tensor([[1, 2], [3, 1], [1, 1]], device=device, dtype=torch.float64)
+    shares = U.new_tensor([share, 1])
+    M = LowRankMatrix(U * shares, (U / shares).T, diagonal=U.new_tensor([least, 1, 1]))
+    for solution in (M.solve(U.new_ones(3)), M.inverse() @ U.new_ones(3)):
+        assert_near(solution, U.new_tensor([1, -2, 12]) / 31, 1e-10)
+    assert_close(M.logdet(), M.to_dense().logdet())
+
+
 def test_errors(device):
     U = torch.ones(4, 1, device=device)
     for M, error, message in [

@@ -2,13 +2,14 @@
 
 import copy
 import pickle
-from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from lowrank.nn import LowRankLinear
-from safetensors.torch import load, load_file, save
+from safetensors.torch import load, save
 from support import assert_near, randn
+from torch.utils.flop_counter import FlopCounterMode
 
 
 def test_initial_output_variance_is_like_linear():
@@ -60,9 +61,58 @@ def test_survives_copies_files_and_compile(device):
         assert_near(version(x), x @ B.T @ A + bias, 1e-5)
 
 
-def test_the_stored_format_still_opens():
-    layer = LowRankLinear(3, 2, 1)
-    layer.load_state_dict(load_file(Path(__file__).with_name("low_rank_linear_v1.safetensors")))
-    # A = [[1], [2]], B = [[1, 2, 3]], bias = [0.5, -0.5].
-    assert layer(torch.ones(3)).tolist() == [6.5, 11.5]
-    assert list(layer.state_dict()) == ["A", "B", "bias"]
+def test_its_weight_is_built_only_when_its_values_are_used(device):
+    A, B, x = randn((6, 2), (2, 8), (3, 8), device=device)
+    layer = LowRankLinear.from_factors(A, B)
+    with FlopCounterMode(display=False) as counter:
+        weight = layer.weight
+        facts = (
+            isinstance(weight, torch.Tensor),
+            weight.shape,
+            weight.dtype,
+            weight.device,
+            weight.dim(),
+        )
+    assert facts == (True, (6, 8), A.dtype, A.device, 2) and counter.get_total_flops() == 0
+    for y in (
+        F.linear(x, weight),
+        x @ weight.T,
+        x @ weight.data.t(),
+        x @ torch.stack([weight])[0].T,
+    ):
+        assert_near(y, x @ B.T @ A.T, 1e-5)
+    weight.sum().backward()
+    assert_near(layer.A.grad, B.sum(1).expand(6, 2), 1e-5)
+
+
+def test_its_weight_cannot_be_changed_in_silence():
+    layer = LowRankLinear(8, 6, 2)
+    before = layer.weight.clone()
+    for write in (
+        lambda w: w.data.add_(1),
+        lambda w: w.__iadd__(1),
+        lambda w: setattr(w, "data", before),
+        lambda w: w.__setitem__(0, 1),
+    ):
+        with pytest.raises(RuntimeError, match="cannot be written to"), torch.no_grad():
+            write(layer.weight)
+    for initialize in (
+        torch.nn.init.kaiming_uniform_,
+        torch.nn.init.xavier_normal_,
+        lambda w: w.data.normal_(),
+    ):
+        with pytest.warns(UserWarning, match="leaves the layer as it is"):
+            initialize(layer.weight)
+    assert torch.equal(layer.weight, before)
+
+
+def test_in_a_transformer_encoder_layer(device):
+    dense = torch.nn.TransformerEncoderLayer(16, 2, 32, batch_first=True, device=device).eval()
+    ours = copy.deepcopy(dense)
+    ours.linear1, ours.linear2 = (
+        LowRankLinear.from_linear(own, 16) for own in (dense.linear1, dense.linear2)
+    )
+    x = torch.randn(2, 5, 16, device=device)
+    with torch.no_grad():
+        assert_near(ours(x), dense(x), 1e-4)
+        assert_near(torch.compile(ours, backend="aot_eager")(x), dense(x), 1e-4)

@@ -1,6 +1,5 @@
 """lowrank.peft against PEFT's own code, on a small random Llama."""
 
-import copy
 import os
 import pickle
 
@@ -8,71 +7,12 @@ import lowrank
 import pytest
 import torch
 from lowrank.peft import _batches, _layers
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import PeftModel, get_peft_model
 from peft.utils.hotswap import hotswap_adapter, prepare_model_for_compiled_hotswap
 from safetensors.torch import load_file
-from support import assert_near, needs_gpu
-from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
-
-NAMES = ["b", "__base__", "default", "c"]
-
-
-def config(**changes):
-    return LoraConfig(
-        **{
-            "r": 8,
-            "lora_alpha": 16,
-            "target_modules": "all-linear",
-            "init_lora_weights": False,
-            "task_type": "CAUSAL_LM",
-        }
-        | changes
-    )
-
-
-def llama(device, dtype=torch.float32):
-    torch.manual_seed(0)
-    shape = LlamaConfig(
-        hidden_size=32,
-        intermediate_size=72,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        vocab_size=99,
-        pad_token_id=0,
-    )
-    return LlamaForCausalLM(shape).to(device, dtype)
-
-
-class Twins:
-    """One model in PEFT's hands, and a copy in ours."""
-
-    def __init__(self, device, base=None, **changes):
-        self.theirs = get_peft_model(
-            llama(device) if base is None else base, config(**changes)
-        ).eval()
-        self.ours = copy.deepcopy(self.theirs)
-        self.report = lowrank.peft.accelerate(self.ours)
-        self.ids = torch.randint(1, 99, (4, 6), device=device)
-
-    def both(self, action):
-        results = []
-        for model in (self.ours, self.theirs):
-            torch.manual_seed(1)
-            results.append(action(model))
-        return results
-
-    def add_adapters(self):
-        self.both(
-            lambda model: model.add_adapter(
-                "b", config(r=3, target_modules=["q_proj", "down_proj"])
-            )
-        )
-        self.both(lambda model: model.add_adapter("c", config(r=16, use_rslora=True)))
-        self.both(lambda model: model.eval())
-
-    def assert_same_logits(self, tolerance=1e-4, **options):
-        assert_near(*self.both(lambda model: model(self.ids, **options).logits), tolerance)
+from support import assert_near, needs_gpu, real_weights
+from transformers import AutoModelForCausalLM
+from twins import NAMES, Twins, config, llama
 
 
 @pytest.fixture(params=["extension", "python"])
@@ -82,7 +22,7 @@ def calls(request, monkeypatch):
     lora_forward = _layers.extension.lora_forward
 
     def record_python(*args, **kwargs):
-        seen.append(kwargs["index"] is not None)
+        seen.append("index" in kwargs)
         return lowrank.linear(*args, **kwargs)
 
     def record_extension(layer, x, names, index):
@@ -212,17 +152,8 @@ def test_save_load_and_hot_swap(device, tmp_path, tensor_scales):
 
 
 def test_what_it_cannot_speed_up_stays_right(device, calls):
-    twins = Twins(device, target_modules=["q_proj", "embed_tokens"], use_dora=True)
-    assert not twins.report.changed and len(twins.report.skipped) == 3
-    assert "DoRA" in str(twins.report) and "Embedding" in str(twins.report)
-
-    twins = Twins(device, target_modules=["q_proj"])
-    twins.both(
-        lambda model: model.add_adapter("dora", config(use_dora=True, target_modules=["q_proj"]))
-    )
-    twins.both(lambda model: model.set_adapter("dora"))
-    twins.assert_same_logits()
-    twins.both(lambda model: model.set_adapter("default"))
+    twins = Twins(device, target_modules=["q_proj", "embed_tokens"])
+    assert len(twins.report.changed) == 2 and "Embedding" in str(twins.report)
     for name in twins.report.changed:
         twins.both(
             lambda model, name=name: (
@@ -268,7 +199,7 @@ def test_compiled_model(device):
 
 def test_the_extension_takes_only_the_usual_call(device):
     twins = Twins(device, lora_dropout=0.5)
-    layer, reference = twins.both(lambda model: model.get_submodule(twins.report.changed[0]))
+    layer, reference = twins.first_layers()
     x = torch.randn(3, 32, device=device)
 
     def call():
@@ -302,7 +233,7 @@ def test_a_failed_mixed_batch_leaves_no_names_behind(device):
 def test_a_mixed_batch_under_a_cuda_graph():
     twins = Twins("cuda")
     twins.add_adapters()
-    layer, reference = twins.both(lambda model: model.get_submodule(twins.report.changed[0]))
+    layer, reference = twins.first_layers()
     x = torch.randn(4, 1, 32, device="cuda")
     graph = torch.cuda.CUDAGraph()
     with torch.no_grad():
@@ -315,10 +246,7 @@ def test_a_mixed_batch_under_a_cuda_graph():
         assert_near(y, reference(x, adapter_names=NAMES), 1e-5)
 
 
-@pytest.mark.skipif(
-    not os.environ.get("LOWRANK_TEST_MODEL"),
-    reason="set LOWRANK_TEST_MODEL to download and test real weights",
-)
+@real_weights
 def test_real_weights(device, calls):
     twins = Twins(
         device,
@@ -334,6 +262,28 @@ def test_real_weights(device, calls):
             lambda model: model.generate(input_ids=twins.ids, max_new_tokens=8, do_sample=False)
         )
     )
+
+
+@real_weights
+def test_training_real_weights_gives_pefts_losses(device):
+    base = AutoModelForCausalLM.from_pretrained(
+        os.environ["LOWRANK_TEST_MODEL"], dtype=torch.float32
+    )
+    twins = Twins(device, base.to(device), init_lora_weights=True)
+
+    def losses(model):
+        optimizer = torch.optim.AdamW(
+            [own for own in model.parameters() if own.requires_grad], 1e-3
+        )
+        for _ in range(8):
+            loss = model(twins.ids, labels=twins.ids).loss
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            yield loss.item()
+
+    ours, theirs = twins.both(lambda model: list(losses(model)))
+    assert ours == pytest.approx(theirs, rel=1e-3) and ours[-1] < ours[0]
 
 
 def test_conv1d_layers(device, calls):

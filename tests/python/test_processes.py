@@ -57,6 +57,13 @@ def test_another_torch_version_is_refused_with_the_cure(tmp_path):
     assert "pip install --force-reinstall" in message
 
 
+def test_an_extension_for_another_python_is_named(tmp_path):
+    (extension,) = Path(shutil.copytree(lowrank.__path__[0], tmp_path / "lowrank")).glob("_C.*.so")
+    extension.rename(extension.with_name("_C.cpython-39-x86_64-linux-gnu.so"))
+    message = run_script("import lowrank", tmp_path, check=False).stderr
+    assert "built for another Python" in message and "there is _C.cpython-39" in message
+
+
 @needs_gpu
 def test_a_build_without_code_for_the_gpu_says_what_to_build():
     facts = json.loads(Path(lowrank.__path__[0], "_build.json").read_text())

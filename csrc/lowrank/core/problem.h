@@ -26,6 +26,10 @@ struct Matrix {
   DType type = DType::kFloat32;
 };
 
+constexpr Matrix transposed(const Matrix& matrix) {
+  return {matrix.data, matrix.col_stride, matrix.row_stride, matrix.batch_stride, matrix.type};
+}
+
 // The two halves of the product, in the order in which they run: T = B X, then Y = A T.
 enum Phase : uint8_t { kDown, kUp };
 

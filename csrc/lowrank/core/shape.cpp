@@ -129,8 +129,7 @@ Shape shape_of(const Problem& problem) {
   if (shape.indexed && problem.list.empty() && shape.slices == 0) {
     shape.factor[kDown].span += (shape.pairs - 1) * problem.factor[kDown].batch_stride[1];
   }
-  Matrix vectors = problem.x;
-  std::swap(vectors.row_stride, vectors.col_stride);
+  Matrix vectors = transposed(problem.x);
   if (problem.vectors == 1) vectors.row_stride = 0;
   shape.x = layout_of(vectors, problem.vectors, problem.m,
                       is_column_major(vectors, problem.vectors, problem.m));

@@ -33,7 +33,7 @@ template <class T>
 struct DroppingLoader : AlignedLoader<T, Source::kL1> {
   using Plain = AlignedLoader<T, Source::kL1>;
 
-  const char* origin;
+  const char* const& origin;
   DropoutMask mask;
 
   LOWRANK_DEVICE Piece<T> load_aligned(const char* row, int col) const {

@@ -67,6 +67,11 @@ LOWRANK_DEVICE int fresh_thread_id() { return ptx::opaque(thread_id()); }
 LOWRANK_DEVICE int quad_id() { return lane_id() / 4; }
 LOWRANK_DEVICE int lane_in_quad() { return lane_id() % 4; }
 
+LOWRANK_DEVICE float quad_sum(float value) {
+  value += __shfl_xor_sync(kWholeWarp, value, 1);
+  return value + __shfl_xor_sync(kWholeWarp, value, 2);
+}
+
 // `count` is not negative, which halves the instructions.
 LOWRANK_DEVICE int64_t times(int count, int64_t stride) {
   return static_cast<uint32_t>(count) * stride;

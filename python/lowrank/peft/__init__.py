@@ -53,7 +53,7 @@ def accelerate(model: torch.nn.Module) -> Report:
     """Changes the class of each plain LoRA layer in place. No parameter is touched.
 
     Call it again after adding an adapter that targets other layers. Whatever lowrank cannot do for
-    a call, such as DoRA or a merged adapter, still runs PEFT's own code.
+    a call, such as a merged adapter, still runs PEFT's own code.
     """
     layers = _import_layers(model)
     _warn_if_untested(sys.modules["peft"].__version__)
@@ -64,19 +64,19 @@ def accelerate(model: torch.nn.Module) -> Report:
                 report.skipped[name] = reason
                 continue
             report.changed.append(name)
-        if type(module) in layers.REPLACEMENTS:
-            module.__class__ = layers.REPLACEMENTS[type(module)]
+        if replacement := layers.replacement_for(type(module)):
+            module.__class__ = replacement
     return report
 
 
 def restore(model: torch.nn.Module) -> None:
     """Undoes :func:`accelerate`, also where offloading or ``fully_shard`` came after it."""
-    originals = {ours: theirs for theirs, ours in _import_layers(model).REPLACEMENTS.items()}
+    layers = _import_layers(model)
 
     @functools.cache
     def original_of(kind: type) -> type:
-        if kind in originals:
-            return originals[kind]
+        if original := layers.original_of(kind):
+            return original
         bases = tuple(map(original_of, kind.__bases__))
         # fully_shard, for one, gives a module a new subclass of its class.
         return kind if bases == kind.__bases__ else type(kind.__name__, bases, dict(vars(kind)))

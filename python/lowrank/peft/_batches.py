@@ -40,22 +40,31 @@ class Batch:
 
     def __init__(self, names: Sequence[str]) -> None:
         self.names = names
-        self.unique = list(dict.fromkeys(names))
-        self._slots = tuple([self.unique.index(name) for name in names])
+        self.rows = len(names)
+        self._unique = list(dict.fromkeys(names))
+        self._slots = tuple([self._unique.index(name) for name in names])
         self._on_gpus: dict[int, Tensor] = {}
+        self._for_compiler: tuple[list[str], Tensor] | None = None
 
-    def index_for(self, x: Tensor) -> Tensor:
-        """Each row's place in `unique`, built once for all layers and steps."""
+    def prepare_for_compiler(self, loaded: list[str], device: torch.device) -> None:
+        """An index into all adapters is an input of a graph, which so serves any names."""
+        slots = tuple([loaded.index(name) if name in loaded else -1 for name in self.names])
+        self._for_compiler = loaded, _cached_index(slots, device)
+
+    def choice_for(self, x: Tensor) -> tuple[list[str], Tensor]:
+        """Some names, and each row's place among them, built once for all layers and steps."""
         if torch.compiler.is_compiling():
-            return _make_index(self._slots, x.device)
+            if self._for_compiler is None:
+                return self._unique, _make_index(self._slots, x.device)
+            return self._for_compiler[0], self._for_compiler[1].to(x.device)
         if not x.is_cuda:
-            return _cached_index(self._slots, x.device)
+            return self._unique, _cached_index(self._slots, x.device)
         index = self._on_gpus.get(x.get_device())
         if index is None:
             index = self._on_gpus[x.get_device()] = _cached_index(self._slots, x.device)
         if torch.cuda.is_current_stream_capturing():
             _captured_indices[id(index)] = index
-        return index
+        return self._unique, index
 
 
 class _ThisThread(threading.local):
@@ -116,6 +125,8 @@ class _StandIn(LoraLayer):
 
     def register_forward_pre_hook(self, hook: Callable[..., Any], with_kwargs: bool) -> "_StandIn":
         batch = Batch(hook(self, (), {})[1]["adapter_names"])
+        if weights := [own.weight for own in self.lora_A.values() if type(own) is nn.Linear]:
+            batch.prepare_for_compiler(list(self.lora_A), weights[0].device)
         modules = self.found["ours"] + self.found["hooked"]
         self._cleanup.callback(setattr, _this_thread, "batches", _this_thread.batches)
         _this_thread.batches = _this_thread.batches | dict.fromkeys(map(id, modules), batch)
@@ -153,6 +164,13 @@ class _ShortModel:
         return self._found
 
 
+@torch.compiler.assume_constant_result
+def _needs_one_graph() -> bool:
+    """Then the names become constants, and each order of them is a graph of its own."""
+    tracer = getattr(torch._dynamo.symbolic_convert.tls, "current_tx", None)
+    return torch.compiler.is_exporting() or tracer is None or bool(tracer.one_graph)
+
+
 class FusedLoraModel(LoraModel):
     """At each step PEFT walks every module twice and hooks every layer, which takes longer than
     the layers' launches. So its code, which also checks the names and repeats them for beams, is
@@ -161,16 +179,22 @@ class FusedLoraModel(LoraModel):
     @contextlib.contextmanager
     def _enable_peft_forward_hooks(self, *args: Any, **kwargs: Any) -> Iterator[None]:
         usual = kwargs.get("adapter_names") is not None and kwargs.get("alora_offsets") is None
-        if not usual or torch.compiler.is_compiling():
+        if not usual or (torch.compiler.is_compiling() and _needs_one_graph()):
             with LoraModel._enable_peft_forward_hooks(self, *args, **kwargs):
                 yield
             return
+        with self._note_names(args, kwargs):
+            yield
+
+    @torch.compiler.disable
+    def _note_names(self, args: Any, kwargs: Any) -> contextlib.ExitStack:
+        """Until the result is closed. A compiled graph begins after this, and never sees a name."""
         with contextlib.ExitStack() as cleanup:
             short = _ShortModel(self, cleanup)
             # DataParallel runs copies of the layers in threads of its own, which only hooks reach.
             model = self if short.modules()[0].found["threaded"] else short
-            with LoraModel._enable_peft_forward_hooks(model, *args, **kwargs):
-                yield
+            cleanup.enter_context(LoraModel._enable_peft_forward_hooks(model, *args, **kwargs))
+            return cleanup.pop_all()
 
 
 FusedLoraModel.__name__ = LoraModel.__name__

@@ -1,143 +1,150 @@
-"""The layer that lowrank.peft swaps in. It keeps no copy of an adapter's parameters.
+"""The layers that lowrank.peft swaps in. They keep no copy of an adapter's parameters."""
 
-A call is fused only if it is known to be the plain one, and PEFT's own code serves all others.
-_is_plain_call() judges the call's surroundings, and csrc/python/lora.cpp the layer's modules.
-"""
-
-from typing import Any
+import functools
+import importlib
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from peft.tuners.lora import LoraLayer, LoraModel
 from peft.tuners.lora.layer import Linear
 from torch import Tensor, nn
-from torch.compiler import is_compiling, is_dynamo_compiling
-from torch.nn.modules import module as torch_module
-from torch.overrides import _get_current_function_mode_stack
-from transformers.pytorch_utils import Conv1D
+from torch.compiler import is_compiling
 
 from .._extension import extension
 from .._functional import linear
+from . import _dora
 from ._batches import Batch, FusedLoraModel, TakesBatch, batch_of
+from ._plain import is_plain_call, unpatched
 
-__all__ = ["REPLACEMENTS", "LoraLayer", "reason_to_skip"]
+__all__ = ["LoraLayer", "original_of", "reason_to_skip", "replacement_for"]
 
-# The modes of `with torch.device(...)` and of torch.export, which change no arithmetic.
-_HARMLESS_MODES = ("torch.utils._device", "torch.fx.", "torch._export.")
-_TRACED_TENSORS = ("FakeTensor", "FunctionalTensor")
-
-
-def _unpatched(kind: type) -> Any:
-    """A class's forward, or None if it is not the one that its own module defined."""
-    forward = kind.__dict__["forward"]
-    return (
-        forward if getattr(forward, "__globals__", {}).get("__name__") == kind.__module__ else None
-    )
+# PEFT's layers that return base_layer(x) plus their adapters' products, by the names of ours, which
+# pickles use. Another kind of quantized layer joins with a line here, once a test covers it.
+SERVED = {
+    "FusedLinear": "peft.tuners.lora.layer.Linear",
+    "FusedLinear4bit": "peft.tuners.lora.bnb.Linear4bit",
+    "FusedLinear8bitLt": "peft.tuners.lora.bnb.Linear8bitLt",
+}
 
 
-_LINEAR, _CONV1D, _DROPOUT, _IDENTITY, _PEFT = map(
-    _unpatched, (nn.Linear, Conv1D, nn.Dropout, nn.Identity, Linear)
-)
+class _Recipe(NamedTuple):
+    """What of a layer decides how it is computed. The compiler takes it as a constant."""
+
+    names: tuple[str, ...]  # Those that the layer has.
+    biased: tuple[str, ...]
+    dropping: tuple[str, ...]
+    draws_dropout: bool
+    base: str  # The class of a plain base layer, or "".
+    is_dora: bool
 
 
-def _is_plain_call(x: Any) -> bool:
-    """Whether nothing outside the layer could notice, or change, what its modules compute."""
-    if (
-        F.linear is not torch._C._nn.linear
-        or nn.Linear.forward is not _LINEAR
-        or Conv1D.forward is not _CONV1D
-        or nn.Dropout.forward is not _DROPOUT
-        or nn.Identity.forward is not _IDENTITY
-        or Linear.forward is not _PEFT
-        or torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
-        or torch_module._global_backward_hooks
-        or torch_module._global_backward_pre_hooks
-    ):
-        return False
-    if torch._C._is_torch_function_mode_enabled():
-        for mode in _get_current_function_mode_stack():
-            if not type(mode).__module__.startswith(_HARMLESS_MODES):
-                return False
-    if is_compiling():
-        plain = type(x) in (Tensor, nn.Parameter) or type(x).__name__ in _TRACED_TENSORS
-    else:
-        plain = type(x) in (Tensor, nn.Parameter) and not torch._C._len_torch_dispatch_stack()
-    return plain and not x.is_nested and x.layout is torch.strided
-
-
-class FusedLinear(TakesBatch, Linear):
+class FusedLayer(TakesBatch):
     """PEFT's LoRA layer, as one call for an adapter or for a whole mixed batch."""
 
-    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    _original: Any
+    _original_forward: Any
+
+    def forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         names = kwargs.pop("adapter_names", None)
         batch = batch_of(self) if names is None else Batch(names)
+        original = self._original.forward
         unusual = args or kwargs or self._disable_adapters or self.merged_adapters
         result = None
-        if not unusual and _is_plain_call(x):
+        if not unusual and original is type(self)._original_forward and is_plain_call(x):
             if batch is None:
-                result = self._fused(x, list(self.active_adapters), None)
-            elif x.dim() > 1 and 0 < len(batch.names) == x.shape[0]:
-                result = self._fused(x, batch.unique, batch.index_for(x))
+                active = self._active_adapter
+                result = self._fused(x, [active] if type(active) is str else list(active), None)
+            elif x.dim() > 1 and 0 < batch.rows == x.shape[0]:
+                result = self._fused(x, *batch.choice_for(x))
         if result is None:
-            return Linear.forward(self, x, *args, adapter_names=batch and batch.names, **kwargs)
+            return original(self, x, *args, adapter_names=batch and batch.names, **kwargs)
         return result
 
-    def _fused(self, x: Tensor, names: list[str], index: Tensor | None) -> Tensor | None:
-        if self.lora_variant and any(name in self.lora_variant for name in names):
-            return None
+    def _fused(self: Any, x: Tensor, names: list[str], index: Tensor | None) -> Tensor | None:
+        has_variant = self.lora_variant and any(name in self.lora_variant for name in names)
         # The extension computes the usual call itself, since it reads the adapters far quicker.
-        result = None if is_compiling() else extension.lora_forward(self, x, names, index)
-        if result is not None:
-            return result
-        if is_dynamo_compiling():
-            # The verdict below becomes a constant, and reading the flags makes Dynamo guard them.
-            [bool(dropout.training) for dropout in self.lora_dropout.values()]
-        if not self._has_plain_adapters(tuple(names), x.dtype, index is not None):
+        if not (has_variant or is_compiling()):
+            result = extension.lora_forward(self, x, names, index)
+            if result is not None:
+                return result
+        # The compiler guards all that is read here, but nothing that the recipe is made from.
+        cast = _cast_dtype(x)
+        found = self._recipe(
+            tuple(names), x.dtype, cast, x.device, index is not None, self.training
+        )
+        if found is None:
             return None
-        base = self.base_layer
-        if self._has_plain_base() and _cast_dtype(base.weight) == _cast_dtype(x):
-            weight = base.weight if type(base) is nn.Linear else base.weight.T
-            terms = {"weight": weight, "bias": base.bias}
-        else:
+        recipe = _Recipe(*found)
+        base = self._modules["base_layer"]
+        if not recipe.base:
             terms = {"add": base(x)}
-        return (
-            self._active(x, names, terms) if index is None else self._mixed(x, names, index, terms)
+        else:
+            weight = base.weight if recipe.base == "Linear" else base.weight.T
+            if recipe.is_dora:
+                return _dora.forward(self, recipe.names[0], x, weight, base.bias)
+            terms = {"weight": weight, "bias": base.bias}
+        if index is None:
+            return self._active(x, recipe, terms)
+        ups, downs = (
+            [self._part(table, name).weight if name in recipe.names else None for name in names]
+            for table in ("lora_B", "lora_A")
+        )
+        scales = [self.scaling[name] if name in recipe.names else 0.0 for name in names]
+        return _total(x, ups, downs, terms | {"scale": scales, "index": index})
+
+    def _part(self: Any, table: str, name: str) -> Any:
+        return self._modules[table]._modules[name]
+
+    @torch.compiler.assume_constant_result
+    def _recipe(
+        self: Any,
+        names: tuple[str, ...],
+        dtype: torch.dtype,
+        cast: torch.dtype,
+        device: torch.device,
+        mixed: bool,
+        _training: bool,
+    ) -> tuple[Any, ...] | None:
+        if not extension.lora_has_plain_adapters(self, list(names), dtype, mixed):
+            return None
+        names = tuple(name for name in names if name in self.lora_A)
+        base = self.base_layer
+        is_plain = extension.lora_has_plain_base(self) and cast in (
+            base.weight.dtype,
+            _cast_dtype(base.weight),
+        )
+        is_dora = any(name in self.lora_variant for name in names)
+        if is_dora and not (
+            is_plain and len(names) == 1 and not mixed and _dora.is_plain(self, names[0])
+        ):
+            return None
+        return tuple(
+            _Recipe(
+                names,
+                tuple(name for name in names if self.lora_B[name].bias is not None),
+                tuple(name for name in names if type(self.lora_dropout[name]) is nn.Dropout),
+                extension.lora_draws_dropout(device, cast),
+                type(base).__name__ if is_plain else "",
+                is_dora,
+            )
         )
 
-    @torch.compiler.assume_constant_result
-    def _has_plain_adapters(self, names: tuple[str, ...], dtype: torch.dtype, mixed: bool) -> bool:
-        return extension.lora_has_plain_adapters(self, list(names), dtype, mixed)
-
-    @torch.compiler.assume_constant_result
-    def _has_plain_base(self) -> bool:
-        return extension.lora_has_plain_base(self)
-
-    def _active(self, x: Tensor, names: list[str], terms: dict[str, Any]) -> Tensor:
-        for name in names:
-            if name not in self.lora_A:
-                continue
-            up, scale = self.lora_B[name], self.scaling[name]
-            dropout = self.lora_dropout[name]
-            if up.bias is not None:
+    def _active(self: Any, x: Tensor, recipe: _Recipe, terms: dict[str, Any]) -> Tensor:
+        for name in recipe.names:
+            up, scale, inputs = self._part("lora_B", name), self.scaling[name], x
+            if name in recipe.dropping and (dropout := self._part("lora_dropout", name)).training:
+                if recipe.draws_dropout:
+                    terms["dropout"] = dropout.p
+                else:
+                    terms = {"add": F.linear(x, **terms)} if "weight" in terms else terms
+                    inputs = dropout(x)
+            if name in recipe.biased:
                 bias = terms.get("bias")
                 terms["bias"] = up.bias * scale if bias is None else up.bias * scale + bias
-            if dropout.training and type(dropout) is nn.Dropout:
-                terms["dropout"] = dropout.p
-            terms = {"add": _total(x, up.weight, self.lora_A[name].weight, scale, None, terms)}
+            terms["scale"] = scale
+            terms = {"add": _total(inputs, up.weight, self._part("lora_A", name).weight, terms)}
         return terms["add"]
-
-    def _mixed(self, x: Tensor, names: list[str], index: Tensor, terms: dict[str, Any]) -> Tensor:
-        ups, downs = (
-            [modules[name].weight if name in modules else None for name in names]
-            for modules in (self.lora_B, self.lora_A)
-        )
-        return _total(x, ups, downs, [self.scaling.get(name, 0.0) for name in names], index, terms)
-
-
-# PEFT's reports and repr() show the name of a class. Pickles use its module and qualified name.
-FusedLinear.__name__ = Linear.__name__
-FusedLinear.__module__ = "lowrank._peft_layers"
 
 
 def _cast_dtype(tensor: Tensor) -> torch.dtype:
@@ -149,29 +156,58 @@ def _cast_dtype(tensor: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(device) if casts else tensor.dtype
 
 
-def _total(x: Tensor, A: Any, B: Any, scale: Any, index: Any, terms: dict[str, Any]) -> Tensor:
-    """Never in place, since a hook on the base layer may hold its output, and in that one's dtype."""
-    add, dtype = terms.get("add"), _cast_dtype(x)
+def _total(x: Tensor, A: Any, B: Any, terms: dict[str, Any]) -> Tensor:
+    """Never in place, since a hook may hold the base layer's output, and in that one's dtype."""
+    add = terms.get("add")
     if add is None or (
-        type(add) is type(x) and add.dtype == dtype and add.shape[:-1] == x.shape[:-1]
+        type(add) is type(x) and add.dtype == _cast_dtype(x) and add.shape[:-1] == x.shape[:-1]
     ):
-        return linear(x, A, B, scale=scale, index=index, **terms)
-    return (add + linear(x, A, B, scale=scale, index=index, **terms | {"add": None})).to(add.dtype)
+        return linear(x, A, B, **terms)
+    return (add + linear(x, A, B, **terms | {"add": None})).to(add.dtype)
 
 
-REPLACEMENTS: dict[type, type] = {Linear: FusedLinear, LoraModel: FusedLoraModel}
+@functools.cache
+def served_class(name: str) -> type:
+    """It is made when first needed, since a quantized layer's module imports its library."""
+    module, _, own = SERVED[name].rpartition(".")
+    original = getattr(importlib.import_module(module), own)
+    # PEFT's reports and repr() show the name of a class. Pickles use its module and qualified name.
+    facts = {"__module__": "lowrank._peft_layers", "__qualname__": name}
+    return type(
+        own,
+        (FusedLayer, original),
+        facts | {"_original": original, "_original_forward": unpatched(original)},
+    )
+
+
+_NAMES_BY_ORIGINAL = {original: name for name, original in SERVED.items()}
+
+
+def replacement_for(kind: type) -> type | None:
+    name = _NAMES_BY_ORIGINAL.get(f"{kind.__module__}.{kind.__qualname__}")
+    return FusedLoraModel if kind is LoraModel else None if name is None else served_class(name)
+
+
+def original_of(kind: type) -> type | None:
+    return LoraModel if kind is FusedLoraModel else vars(kind).get("_original")
 
 
 def reason_to_skip(layer: Any) -> str | None:
     """Why a LoRA layer must keep its class, if it must."""
-    if type(layer) not in (Linear, FusedLinear):
-        return f"{type(layer).__module__}.{type(layer).__name__} is not PEFT's plain LoRA Linear"
+    kind = type(layer)
+    if not (replacement_for(kind) or original_of(kind)):
+        return f"{kind.__module__}.{kind.__name__} is not one of PEFT's plain LoRA linear layers"
     if "forward" in layer.__dict__ or hasattr(layer, "_hf_hook"):
         return (
             "its forward is replaced, as by Accelerate's hooks, which would hide a change of class"
         )
     if getattr(layer.base_layer, "_hf_tp_plan", None):
         return "it is tensor-parallel"
-    if len(layer.lora_A) > 0 and all(name in layer.lora_variant for name in layer.lora_A):
-        return "each of its adapters is a LoRA variant, such as DoRA"
+    served = (
+        name not in layer.lora_variant
+        or (isinstance(layer, Linear) and _dora.is_plain(layer, name))
+        for name in layer.lora_A
+    )
+    if len(layer.lora_A) > 0 and not any(served):
+        return "each of its adapters is a LoRA variant other than DoRA on a dense layer"
     return None

@@ -9,19 +9,10 @@
 
 #include <optional>
 
-#include "lowrank/core/problem.h"
+#include "lowrank/device/slab_params.h"
 #include "lowrank/runtime/launch.h"
 
 namespace lowrank::backward {
-
-inline constexpr int kMostRank = 64;
-
-// The entries of an index, sorted. Without one, all rows use the first pair.
-struct SortedRows {
-  const int64_t* order = nullptr;
-  const int64_t* starts = nullptr;  // In `order`, of each value from -1 up to `pairs`.
-  int repeat = 1;                   // The rows of an entry.
-};
 
 // As in lowrank::Problem, the vectors are the columns of a Matrix. What no wanted gradient is
 // computed from may be absent.

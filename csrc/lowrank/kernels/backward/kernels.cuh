@@ -1,14 +1,9 @@
 #pragma once
 
 #include "lowrank/device/dropout.cuh"
-#include "lowrank/kernels/backward/slab.cuh"
+#include "lowrank/kernels/backward/gradient_sums.cuh"
 
 namespace lowrank::backward {
-
-// Of this lane's chunks.
-LOWRANK_DEVICE int first_col(int strip) {
-  return strip * kStripCols + warp_id() * kWarpSize + lane_in_quad() * 8;
-}
 
 // blockIdx.x counts the steps of ranks, which share dy through L2, and then the strips.
 template <class T>
@@ -90,19 +85,7 @@ __global__ __launch_bounds__(kGemmThreads, kSteps == 1 ? 2 : 1) void x_pass_kern
   const DropoutMask dropout(params.dropout);
   Slabs slabs(params);
 
-  Split b[kSteps][4][2];  // By step, and the pair of columns that mma gives a lane.
-#pragma unroll
-  for (int i = 0; i < 4 * kSteps; ++i) {
-    const int own_col = col - 8 * lane_in_quad() + quad_id() / 2 * 8 + i % 4 * 2 + quad_id() % 2;
-    const int rank = i / 4 * kRankStep + 4 * lane_in_quad();
-    const bool inside = params.product != nullptr && pair >= 0 && own_col < params.cols;
-    float values[4];
-    read_elements<4>(params.factor, BatchCoord{0, pair}.offset(params.factor, own_col, rank),
-                     params.factor.col_stride, inside ? params.rank - rank : 0, values);
-    b[i / 4][i % 4][0] = Split::of({values[0], values[1]});
-    b[i / 4][i % 4][1] = Split::of({values[2], values[3]});
-  }
-
+  const StripOfFactor<kSteps> b(params, params.product == nullptr ? kNoPair : pair, col);
   GradientSums<T, kSteps> gradient;
   while (slabs.advance()) {
     uint4 chunks[2 * kSlabBands];
@@ -114,14 +97,8 @@ __global__ __launch_bounds__(kGemmThreads, kSteps == 1 ? 2 : 1) void x_pass_kern
     __syncthreads();
 #pragma unroll
     for (int band = 0; band < kSlabBands; ++band) {
-      float dx[4][4] = {};
-#pragma unroll
-      for (int step = 0; step < kSteps && step < steps; ++step) {
-        Split u[4];
-        ThinSlab(step).read(ThinSlab::kRowsByRanks, band, u);
-#pragma unroll
-        for (int i = 0; i < 4; ++i) mma_terms<BFloat16>(dx[i], u, b[step][i]);
-      }
+      float dx[2][8];
+      b.multiply(band, steps, dx);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int row = slabs.row(2 * band + half);
@@ -130,7 +107,7 @@ __global__ __launch_bounds__(kGemmThreads, kSteps == 1 ? 2 : 1) void x_pass_kern
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           pairs[i] =
-              narrow_pair<T>(scale.apply(dx[i][2 * half], 0), scale.apply(dx[i][2 * half + 1], 0));
+              narrow_pair<T>(scale.apply(dx[half][2 * i], 0), scale.apply(dx[half][2 * i + 1], 0));
         }
         uint4 result{pairs[0], pairs[1], pairs[2], pairs[3]};
         if (params.dropout.seed != nullptr && pair >= 0) {

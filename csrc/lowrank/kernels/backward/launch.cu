@@ -40,23 +40,23 @@ class Passes {
   PassParams params_of(Phase phase, const Matrix& streamed, const Matrix& thin) const {
     const int64_t cols = phase == kUp ? problem_.n : problem_.m;
     const int64_t size = cols * problem_.k;
-    PassParams params{.rows = static_cast<int>(problem_.rows),
-                      .cols = static_cast<int>(cols),
-                      .rank = static_cast<int>(problem_.k),
-                      .pairs = static_cast<int>(problem_.pairs),
-                      .sorted = problem_.sorted,
-                      .streamed = static_cast<const char*>(streamed.data),
-                      .row_bytes = streamed.col_stride * 2,
-                      .thin = thin,
-                      .factor = problem_.factor[phase],
-                      .gradient = {problem_.gradient[phase],
-                                   problem_.k,
-                                   1,
-                                   {problem_.pairs * size, size},
-                                   problem_.factor[phase].type},
-                      .epilogue = {.scale = problem_.scale, .scales = problem_.scales}};
+    PassParams params{{.rows = static_cast<int>(problem_.rows),
+                       .cols = static_cast<int>(cols),
+                       .rank = static_cast<int>(problem_.k),
+                       .pairs = static_cast<int>(problem_.pairs),
+                       .sorted = problem_.sorted,
+                       .streamed = static_cast<const char*>(streamed.data),
+                       .row_bytes = streamed.col_stride * 2,
+                       .thin = thin,
+                       .factor = problem_.factor[phase]},
+                      {problem_.gradient[phase],
+                       problem_.k,
+                       1,
+                       {problem_.pairs * size, size},
+                       problem_.factor[phase].type}};
+    params.epilogue = {.scale = problem_.scale, .scales = problem_.scales};
     if (phase == kDown) {
-      std::swap(params.factor.row_stride, params.factor.col_stride);
+      params.factor = transposed(params.factor);
       params.gradient.row_stride = 1;
       params.gradient.col_stride = cols;
     }
@@ -97,14 +97,13 @@ class Passes {
 }  // namespace
 
 std::span<const Kernel> kernels() {
-  constexpr int kMostSteps = kMostRank / kRankStep;
   static const Kernel table[] = {{ptx::handle_of<sum_kernel>()},
                                  {ptx::handle_of<dy_pass_kernel<BFloat16>>()},
                                  {ptx::handle_of<dy_pass_kernel<Float16>>()},
                                  {ptx::handle_of<x_pass_kernel<BFloat16, 1>>()},
                                  {ptx::handle_of<x_pass_kernel<Float16, 1>>()},
-                                 {ptx::handle_of<x_pass_kernel<BFloat16, kMostSteps>>()},
-                                 {ptx::handle_of<x_pass_kernel<Float16, kMostSteps>>()}};
+                                 {ptx::handle_of<x_pass_kernel<BFloat16, kMostRankSteps>>()},
+                                 {ptx::handle_of<x_pass_kernel<Float16, kMostRankSteps>>()}};
   return table;
 }
 

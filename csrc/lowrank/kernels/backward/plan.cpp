@@ -21,9 +21,9 @@ std::optional<Plan> plan(const Problem& problem, const Device& device) {
            has_aligned_columns(matrix);
   };
   if (!device.has_tensor_cores() || !is_half(problem.dy.type) || problem.k < 1 ||
-      problem.k > kMostRank || problem.rows < 1 || problem.rows > kMaxExtent || problem.pairs < 1 ||
-      problem.pairs + kFirstPair >= kMaxGridYZ || !is_streamed(problem.dy, problem.n) ||
-      (passes_x && !is_streamed(problem.x, problem.m))) {
+      problem.k > kMostThinRank || problem.rows < 1 || problem.rows > kMaxExtent ||
+      problem.pairs < 1 || problem.pairs + kFirstPair >= kMaxGridYZ ||
+      !is_streamed(problem.dy, problem.n) || (passes_x && !is_streamed(problem.x, problem.m))) {
     return std::nullopt;
   }
   const int64_t steps = ceil_div<int64_t>(problem.k, kRankStep);

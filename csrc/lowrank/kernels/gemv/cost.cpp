@@ -28,49 +28,62 @@ struct Load {
 Load load_of(const Shape& shape, const Device& device, const Plan& plan, Phase phase) {
   const Tiling& tiling = plan.tiling[phase];
   // A slice that is narrower than the widest leaves some of its blocks idle.
-  const double busy = phase == kUp && shape.slices > 0 ? real(shape.n) / real(shape.widest * shape.slices) : 1;
+  const double busy =
+      phase == kUp && shape.slices > 0 ? real(shape.n) / real(shape.widest * shape.slices) : 1;
   const double blocks = busy * real(vector_tiles(shape, plan.tile_vectors)) * plan.blocks(phase);
-  const int sms = device.usable_sms(plan.cluster_fused ? plan.cluster_log2 : tiling.cluster_split_log2);
+  const int sms =
+      device.usable_sms(plan.cluster_fused ? plan.cluster_log2 : tiling.cluster_split_log2);
   const double rows = real(std::min<int64_t>(tiling.tile_rows, shape.rows(phase)));
-  return {blocks, std::ceil(blocks / (sms * resident_blocks(device, plan))), std::ceil(blocks / sms),
-          rows * tiling.split_cols * size_of(shape.factor_type)};
+  return {blocks, std::ceil(blocks / (sms * resident_blocks(device, plan))),
+          std::ceil(blocks / sms), rows * tiling.split_cols * size_of(shape.factor_type)};
 }
 
 // Of X or B X, that a thread brings to shared memory.
 double vector_chunks(const Shape& shape, const Plan& plan, Phase phase) {
-  double vectors = real(shape.vectors * std::max(shape.batch, shape.slices)) / real(vector_tiles(shape, plan.tile_vectors));
+  double vectors = real(shape.vectors * std::max(shape.batch, shape.slices)) /
+                   real(vector_tiles(shape, plan.tile_vectors));
   if (phase == kDown && !shape.x.has_rows()) {
     // Interleaved vectors are all read by each tile. Others come an element a sector.
-    vectors = shape.interleaved ? real(shape.x.line_stride) : vectors * kSectorBytes / size_of(shape.vector_type);
+    vectors = shape.interleaved ? real(shape.x.line_stride)
+                                : vectors * kSectorBytes / size_of(shape.vector_type);
   }
-  const int size = phase == kDown ? size_of(shape.vector_type) : acc_size_of(shape.factor_type) << plan.partials_log2;
+  const int size = phase == kDown ? size_of(shape.vector_type)
+                                  : acc_size_of(shape.factor_type) << plan.partials_log2;
   return std::ceil(vectors * plan.tiling[phase].split_cols * size / (kThreads * kChunkBytes));
 }
 
-void add_phase(const Shape& shape, const Device& device, const Plan& plan, Phase phase, CostTerms& terms) {
+void add_phase(const Shape& shape, const Device& device, const Plan& plan, Phase phase,
+               CostTerms& terms) {
   const Tiling& tiling = plan.tiling[phase];
   const Layout& layout = shape.factor[phase];
   const auto [blocks, waves, per_sm, tile_bytes] = load_of(shape, device, plan, phase);
   const MainloopWork work = mainloop_work(shape, plan, phase, tiling);
   const bool one_vector = plan.method == Method::kOneVector;
-  const int passes = plan.method == Method::kRegisterTile ? ceil_div(plan.tile_vectors, kFewVectors) : ceil_div(plan.tile_vectors, kManyVectors);
+  const int passes = plan.method == Method::kRegisterTile
+                         ? ceil_div(plan.tile_vectors, kFewVectors)
+                         : ceil_div(plan.tile_vectors, kManyVectors);
   const int size = size_of(shape.factor_type);
-  const double store_rounds = waves * ceil_div<int>(tiling.tile_rows, one_vector ? kThreads : 4 * kThreads >> ceil_log2(plan.tile_vectors));
+  const double store_rounds =
+      waves * ceil_div<int>(tiling.tile_rows,
+                            one_vector ? kThreads : 4 * kThreads >> ceil_log2(plan.tile_vectors));
   const int64_t line = layout.column_major ? tiling.tile_rows : tiling.split_cols;
 
   terms[kBusiestSmBytes] += device.microseconds_to_move(per_sm * tile_bytes * device.sms);
   if (line < layout.line_stride || tiling.period_log2 > 0) {
-    terms[kShortLineBytes] += device.microseconds_to_move(blocks * tile_bytes) * kSectorBytes / std::max(kSectorBytes, real(line * size));
+    terms[kShortLineBytes] += device.microseconds_to_move(blocks * tile_bytes) * kSectorBytes /
+                              std::max(kSectorBytes, real(line * size));
   }
   terms[kBlocksOnAnSm] += real(plan.blocks(phase)) * plan.grid_y * real(plan.grid_z) / device.sms;
   if (!plan.cluster_fused) terms[kBlockSpread] += std::sqrt(blocks / device.sms);
   terms[kLaterWaves] += waves - 1;
   terms[kLaterRounds] += waves * real(work.rounds - 1);
-  terms[kChunksOnAnSm] += std::ceil(blocks / device.sms) * real(work.chunks) * passes * (size == 8 ? 2 : 1);
+  terms[kChunksOnAnSm] +=
+      std::ceil(blocks / device.sms) * real(work.chunks) * passes * (size == 8 ? 2 : 1);
   terms[kSumSteps] += waves * real(work.steps);
   if (one_vector && tiling.mainloop == Mainloop::kFewRows) terms[kFewRowsWaves] += waves;
   if (tiling.unaligned) terms[kUnalignedWaves] += waves;
-  if (tiling.unaligned || (phase == kUp && plan.partials_log2 > 0)) terms[kScatteredChunks] += waves * vector_chunks(shape, plan, phase);
+  if (tiling.unaligned || (phase == kUp && plan.partials_log2 > 0))
+    terms[kScatteredChunks] += waves * vector_chunks(shape, plan, phase);
   if (!one_vector) terms[kStoreRounds] += store_rounds;
   if (tiling.cluster_split_log2 > 0) terms[kClusterSumRounds] += store_rounds;
   if (!one_vector) terms[kSharedMemory] += per_sm * plan.shared_bytes / device.shared_per_sm;
@@ -79,8 +92,10 @@ void add_phase(const Shape& shape, const Device& device, const Plan& plan, Phase
 }  // namespace
 
 double factor_microseconds(const Shape& shape, const Device& device) {
-  const double elements = real(shape.k) * real(shape.n + shape.m * std::max<int64_t>(1, shape.slices));
-  return device.microseconds_to_move(real(shape.groups() * shape.batch) * elements * size_of(shape.factor_type));
+  const double elements =
+      real(shape.k) * real(shape.n + shape.m * std::max<int64_t>(1, shape.slices));
+  return device.microseconds_to_move(real(shape.groups() * shape.batch) * elements *
+                                     size_of(shape.factor_type));
 }
 
 CostTerms cost_terms(const Shape& shape, const Device& device, const Plan& plan) {
@@ -88,14 +103,17 @@ CostTerms cost_terms(const Shape& shape, const Device& device, const Plan& plan)
   constexpr double kMostLateMicroseconds = 1.2;
   constexpr double kHidingMicroseconds = 4;
   const Load up = load_of(shape, device, plan, kUp);
-  const double early_bytes = std::min<double>(up.blocks, device.sms * resident_blocks(device, plan)) *
-                             std::min<double>(up.tile_bytes, chunks_in_flight(plan.method) * kThreads * kChunkBytes);
+  const double early_bytes =
+      std::min<double>(up.blocks, device.sms * resident_blocks(device, plan)) *
+      std::min<double>(up.tile_bytes, chunks_in_flight(plan.method) * kThreads * kChunkBytes);
   const double row_bytes = real(shape.vectors * shape.batch) * size_of(shape.vector_type);
   CostTerms terms{};
   terms[kXBytes] = device.microseconds_to_move(real(shape.m) * row_bytes);
   terms[kYBytes] = device.microseconds_to_move(real(shape.n) * row_bytes);
-  terms[kLateABytes] = std::min(kMostLateMicroseconds, device.microseconds_to_move(up.blocks * up.tile_bytes - early_bytes));
-  if (plan.cluster_fused) terms[kClusterBBytes] = device.microseconds_to_move(real(shape.factor_bytes(kDown)));
+  terms[kLateABytes] = std::min(
+      kMostLateMicroseconds, device.microseconds_to_move(up.blocks * up.tile_bytes - early_bytes));
+  if (plan.cluster_fused)
+    terms[kClusterBBytes] = device.microseconds_to_move(real(shape.factor_bytes(kDown)));
   terms[kLaunch] = 1;
   terms[kExposedLatency] = 1 / (1 + factor_microseconds(shape, device) / kHidingMicroseconds);
   terms[kIndexLookup] = plan.grouped ? 2 : shape.indexed ? 1 : 0;
@@ -107,7 +125,8 @@ CostTerms cost_terms(const Shape& shape, const Device& device, const Plan& plan)
 
 double kernel_microseconds(const Shape& shape, const Device& device, const Plan& plan) {
   const CostTerms terms = cost_terms(shape, device, plan);
-  return std::inner_product(terms.begin(), terms.end(), kCostWeights.begin(), factor_microseconds(shape, device));
+  return std::inner_product(terms.begin(), terms.end(), kCostWeights.begin(),
+                            factor_microseconds(shape, device));
 }
 
 }  // namespace lowrank::gemv

@@ -12,28 +12,28 @@ enum Term : uint8_t {
   // In microseconds at the peak bandwidth, so a weight has no unit.
   kXBytes,
   kYBytes,
-  kBusiestSmBytes,   // Of the factors, as if every SM read as many as the busiest.
-  kShortLineBytes,   // The part of each 32-byte sector or DRAM burst that a narrow tile wastes.
-  kLateABytes,       // Of A, that are not yet on their way while B X is awaited.
-  kClusterBBytes,    // That every cluster of a cluster-fused plan reads for itself.
+  kBusiestSmBytes,  // Of the factors, as if every SM read as many as the busiest.
+  kShortLineBytes,  // The part of each 32-byte sector or DRAM burst that a narrow tile wastes.
+  kLateABytes,      // Of A, that are not yet on their way while B X is awaited.
+  kClusterBBytes,   // That every cluster of a cluster-fused plan reads for itself.
   // Counts, so a weight is in microseconds. Those of a phase are added up over both.
   kLaunch,
-  kExposedLatency,   // From 1 down to 0, as the factors' bytes grow and hide it.
+  kExposedLatency,  // From 1 down to 0, as the factors' bytes grow and hide it.
   kIndexLookup,
-  kLargestCluster,   // 1 if the clusters have 16 blocks.
-  kGatherSteps,      // Shuffles that add up the parts of B X.
-  kBlocksOnAnSm,     // With those that have no tile.
-  kBlockSpread,      // The root of the busy blocks for each SM: the last of many ends later.
+  kLargestCluster,  // 1 if the clusters have 16 blocks.
+  kGatherSteps,     // Shuffles that add up the parts of B X.
+  kBlocksOnAnSm,    // With those that have no tile.
+  kBlockSpread,     // The root of the busy blocks for each SM: the last of many ends later.
   kLaterWaves,
-  kLaterRounds,      // Of a thread's loads, in all waves.
-  kChunksOnAnSm,     // That a thread multiplies, times the blocks on the busiest SM.
-  kSumSteps,         // Shuffles and stores of a thread's sums, in all waves.
-  kFewRowsWaves,     // With one vector, where that mainloop is longer than the one for one row.
+  kLaterRounds,   // Of a thread's loads, in all waves.
+  kChunksOnAnSm,  // That a thread multiplies, times the blocks on the busiest SM.
+  kSumSteps,      // Shuffles and stores of a thread's sums, in all waves.
+  kFewRowsWaves,  // With one vector, where that mainloop is longer than the one for one row.
   kUnalignedWaves,
   kScatteredChunks,  // Of X or B X, that a thread moves element by element or must add up.
   kStoreRounds,      // With several vectors.
   kClusterSumRounds,
-  kSharedMemory,     // The share of L1 that it takes from several vectors' loads in flight.
+  kSharedMemory,  // The share of L1 that it takes from several vectors' loads in flight.
   kTermCount,
 };
 

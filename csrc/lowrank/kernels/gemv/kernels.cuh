@@ -89,7 +89,8 @@ __global__ __launch_bounds__(kThreads,
   const Sync sync(params);
   const OperandsOf<Mainloops, List> operands(params, list, kPhase);
   if (!operands.has_work()) return sync.skip_up();
-  constexpr bool kPins = !kUnaligned || Mainloops::kVectors < kTensorVectors;
+  constexpr bool kPins = !kUnaligned || (Mainloops::kVectors < kTensorVectors &&
+                                         (kPhase == kUp || kMainloop != Mainloop::kManyRows));
   run_tile<Mainloops, kPhase, kMainloop, kUnaligned, kPins>(params, operands, sync);
 }
 

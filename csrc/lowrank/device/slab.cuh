@@ -1,24 +1,27 @@
-// What both passes do with a slab of 64 rows. A lane holds one chunk of every eighth row, straight
-// from memory. The order of columns and of ranks within an mma is free, and is chosen so that a
-// lane's results are the 8 columns that it has loaded.
+// Streams a half-precision matrix past the registers in slabs of 64 rows, beside a thin matrix with
+// the same rows and a factor with the same columns. A lane holds one chunk of every eighth row,
+// straight from memory. The order of columns and of ranks within an mma is free, and is chosen so
+// that a lane's results are the 8 columns that it has loaded.
 #pragma once
 
 #include "lowrank/device/index.cuh"
+#include "lowrank/device/slab_params.h"
 #include "lowrank/device/split.cuh"
-#include "lowrank/kernels/backward/params.h"
 
-namespace lowrank::backward {
+namespace lowrank {
 
 using Split = Terms<float, true>;
 inline constexpr int kNoRow = -1;
 
-// Of the factor and the gradient, a lane has this rank of each step and the next but one.
-LOWRANK_DEVICE int lane_rank() { return quad_id() / 2 * 4 + quad_id() % 2; }
+// Of this lane's chunks.
+LOWRANK_DEVICE int first_col(int strip) {
+  return strip * kStripCols + warp_id() * kWarpSize + lane_in_quad() * 8;
+}
 
 // The rows of this block: its share of those of one pair.
 class Slabs {
  public:
-  LOWRANK_DEVICE explicit Slabs(const PassParams& params) : params_(params), end_(params.rows) {
+  LOWRANK_DEVICE explicit Slabs(const SlabParams& params) : params_(params), end_(params.rows) {
     if (const SortedRows& sorted = params.sorted; sorted.order != nullptr) {
       const int group = static_cast<int>(blockIdx.z);
       if (group > 0) next_ = static_cast<int>(sorted.starts[group - 1]) * sorted.repeat;
@@ -31,7 +34,7 @@ class Slabs {
     find_rows(upcoming_);
   }
 
-  static LOWRANK_DEVICE int pair(const PassParams& params) {
+  static LOWRANK_DEVICE int pair(const SlabParams& params) {
     if (params.sorted.order == nullptr) return 0;
     const int value = static_cast<int>(blockIdx.z) - kFirstPair;
     return value < params.pairs ? value : kOutOfRange;
@@ -81,7 +84,7 @@ class Slabs {
     }
   }
 
-  const PassParams& params_;
+  const SlabParams& params_;
   int next_ = 0;
   int end_;
   int rows_[2] = {};
@@ -105,7 +108,7 @@ LOWRANK_DEVICE void read_elements(const Matrix& matrix, int64_t offset, int64_t 
   });
 }
 
-// One step of ranks of a slab of t or u in shared memory, as mma's first operands.
+// One step of ranks of the thin matrix's slab in shared memory, as mma's first operands.
 class ThinSlab {
  public:
   enum Layout : uint8_t { kRowsByRanks, kRanksByRows };
@@ -114,7 +117,7 @@ class ThinSlab {
       : data_(shared_at<uint4>(step * kStepBytes) + lane_id()) {}
 
   // A warp brings one octet of the rows, of which `row` is this quad's.
-  LOWRANK_DEVICE void fill(const PassParams& params, int row, int first_rank) const {
+  LOWRANK_DEVICE void fill(const SlabParams& params, int row, int first_rank) const {
     const Matrix& thin = params.thin;
     const int rank = first_rank + 4 * lane_in_quad();
     float values[4];
@@ -148,57 +151,41 @@ class ThinSlab {
   uint4* data_;
 };
 
-// A warp's 32 columns of a factor's gradient, for kSteps steps of ranks.
-template <class T, int kSteps>
-class GradientSums {
+// A warp's 32 columns of the factor, in registers, for kSteps steps of ranks.
+template <int kSteps>
+class StripOfFactor {
  public:
-  // Takes that band of the slab, whose two chunks are given.
-  LOWRANK_DEVICE void add(int band, const uint4* chunks, int steps) {
-    Terms<T, true> columns[4][2];
+  // Zeros for a negative pair. `col` is that of the lane's chunks.
+  LOWRANK_DEVICE StripOfFactor(const SlabParams& params, int pair, int col) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const uint4& own = chunks[half];
-      const uint4 turned{ptx::movmatrix(own.x), ptx::movmatrix(own.y), ptx::movmatrix(own.z),
-                         ptx::movmatrix(own.w)};
-#pragma unroll
-      for (int pair = 0; pair < 4; ++pair) columns[pair][half] = Terms<T, true>::at(&turned, pair);
+    for (int i = 0; i < 4 * kSteps; ++i) {
+      const int own_col = col - 8 * lane_in_quad() + quad_id() / 2 * 8 + i % 4 * 2 + quad_id() % 2;
+      const int rank = i / 4 * kRankStep + 4 * lane_in_quad();
+      float values[4];
+      read_elements<4>(params.factor, BatchCoord{0, pair}.offset(params.factor, own_col, rank),
+                       params.factor.col_stride,
+                       pair >= 0 && own_col < params.cols ? params.rank - rank : 0, values);
+      terms_[i / 4][i % 4][0] = Split::of({values[0], values[1]});
+      terms_[i / 4][i % 4][1] = Split::of({values[2], values[3]});
     }
+  }
+
+  // That band of the thin slab times the factor: the lane's chunks of its two rows.
+  LOWRANK_DEVICE void multiply(int band, int steps, float (&chunks)[2][8]) const {
+    float sums[4][4] = {};
 #pragma unroll
     for (int step = 0; step < kSteps && step < steps; ++step) {
       Split thin[4];
-      ThinSlab(step).read(ThinSlab::kRanksByRows, band, thin);
+      ThinSlab(step).read(ThinSlab::kRowsByRanks, band, thin);
 #pragma unroll
-      for (int pair = 0; pair < 4; ++pair)
-        mma_terms<BFloat16>(sums_[step][pair], thin, columns[pair]);
+      for (int i = 0; i < 4; ++i) mma_terms<BFloat16>(sums[i], thin, terms_[step][i]);
     }
-  }
-
-  // A pair without rows gets zeros, whatever its scale.
-  LOWRANK_DEVICE void store(const PassParams& params, int pair, int col, int first_rank,
-                            float scale) const {
-    const Matrix& gradient = params.gradient;
-    if (gradient.data == nullptr || pair < 0 || col >= params.cols) return;
 #pragma unroll
-    for (int i = 0; i < 2 * kSteps; ++i) {
-      const int rank = first_rank + i / 2 * kRankStep + lane_rank() + i % 2 * 2;
-      if (rank >= params.rank) continue;
-      float values[8];
-#pragma unroll
-      for (int e = 0; e < 8; ++e) {
-        const float sum = sums_[i / 2][e / 2][i % 2 * 2 + e % 2];
-        values[e] = sum == 0 ? 0 : scale * sum;
-      }
-      const int64_t offset = BatchCoord{blockIdx.y, pair}.offset(gradient, col, rank);
-      const auto store_as = [&]<class Element>(Element) {
-        store_fragment<8>(static_cast<Element*>(gradient.data) + offset, gradient.row_stride, 8,
-                          values);
-      };
-      gradient.type == DType::kFloat32 ? store_as(float{}) : store_as(T{});
-    }
+    for (int i = 0; i < 16; ++i) chunks[i / 8][i % 8] = sums[i % 8 / 2][i / 8 * 2 + i % 2];
   }
 
  private:
-  float sums_[kSteps][4][4] = {};
+  Split terms_[kSteps][4][2];  // By step, and by the pair of columns that mma gives a lane.
 };
 
-}  // namespace lowrank::backward
+}  // namespace lowrank

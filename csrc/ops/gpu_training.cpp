@@ -1,4 +1,4 @@
-// The CUDA kernels of the ops that only training calls.
+// The CUDA kernels of the ops that fine-tuning needs besides the products.
 #include <ATen/ops/arange.h>
 #include <ATen/ops/searchsorted.h>
 #include <c10/cuda/CUDACachingAllocator.h>
@@ -7,12 +7,14 @@
 
 #include "lowrank/kernels/backward/backward.h"
 #include "lowrank/kernels/dropout_mask/dropout_mask.h"
+#include "lowrank/kernels/row_norms/row_norms.h"
 #include "ops/aten.h"
 #include "ops/backward.h"
 #include "ops/bind.h"
 #include "ops/checks.h"
 #include "ops/context.h"
 #include "ops/dropout.h"
+#include "ops/row_norms.h"
 
 namespace lowrank::op {
 namespace {
@@ -94,9 +96,27 @@ Tensor mask_on_gpu(const Tensor& seed, c10::SymIntArrayRef sizes, double probabi
   return mask;
 }
 
+Tensor row_norms_on_gpu(const Tensor& weight, const Tensor& a, const Tensor& b, double scale) {
+  check_row_norms(weight, a, b);
+  const c10::cuda::CUDAGuard device(weight.device());
+  const Context context = context_on(weight.device().index());
+  const Problem problem{.n = a.size(0),
+                        .k = a.size(1),
+                        .m = b.size(1),
+                        .factor = {view_of(b), view_of(a)},
+                        .scale = scale,
+                        .weight = view_of(weight)};
+  const std::optional<int64_t> count = row_norms::parts_for(problem, context.device);
+  if (!count) return squared_row_norms(weight, a, b, scale);
+  const Tensor parts = weight.new_empty({*count, problem.n}, weight.options().dtype(at::kFloat));
+  row_norms::launch(problem, parts.data_ptr<float>(), context);
+  return parts.sum(0);
+}
+
 }  // namespace
 
 TORCH_LIBRARY_IMPL(lowrank, CUDA, library) {
+  library.impl("squared_row_norms", TORCH_FN(row_norms_on_gpu));
   library.impl("linear_backward", TORCH_FN(backward_kernel<gradients_on_gpu>));
   library.impl("dropout_mask", TORCH_FN(mask_on_gpu));
 }

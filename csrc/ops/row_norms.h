@@ -1,0 +1,14 @@
+// The op lowrank::squared_row_norms: of weight + scale * A B, in at least float32, and without a
+// temporary of that size. It has no derivative, since DoRA treats the norms as constants.
+#pragma once
+
+#include "ops/call.h"
+
+namespace lowrank::op {
+
+void check_row_norms(const Tensor& weight, const Tensor& a, const Tensor& b);
+
+// In ATen's ops.
+Tensor squared_row_norms(const Tensor& weight, const Tensor& a, const Tensor& b, double scale);
+
+}  // namespace lowrank::op

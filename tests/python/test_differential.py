@@ -1,0 +1,186 @@
+"""Seeded random calls against float64, forward and backward. `make fuzz` runs many more."""
+
+import math
+import os
+import random
+
+import lowrank
+import pytest
+import torch
+from support import DTYPES, HALVES, embedded, plain_linear, plain_matmul, plain_packed, stale_nan
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+CASES = int(os.environ.get("LOWRANK_TEST_CASES", "300"))
+SEED = int(os.environ.get("LOWRANK_TEST_SEED", "0"))
+PARTS = 4
+
+
+class Draw(random.Random):
+    def __init__(self, seed, device):
+        super().__init__(seed)
+        torch.manual_seed(seed)
+        self.device = device
+        self.dtype = self.choice([*DTYPES, *HALVES])
+        self.tidy = self.random() < 0.5  # Only such operands reach the quickest kernels.
+        self.most = 700 if device == "cuda" else 40
+
+    def size(self, most):
+        if self.random() < 0.02:
+            return 0
+        value = round(math.exp(self.uniform(0, math.log(most))))
+        return -(-value // 8) * 8 if self.tidy else value
+
+    def maybe(self, make):
+        return make() if self.random() < 0.4 else None
+
+    def tensor(self, *shape, dtype=None):
+        values = torch.randn(shape, device=self.device, dtype=dtype or self.dtype) / 4
+        if self.tidy or not shape:
+            return values
+        offset, padding = (self.choice([0, 0, 1, 3, 8]) for _ in range(2))
+        return embedded(values, offset, padding, self.choice([1] * 9 + [2]), self.random() < 0.3)
+
+    def spoil(self, tensor, dim):
+        """One element of one row or column becomes NaN or inf."""
+        if tensor.numel() > 0 and self.random() < 0.3:
+            line = tensor.movedim(dim, -1)[
+                tuple(self.randrange(size) for size in tensor.movedim(dim, -1).shape[:-1])
+            ]
+            line[self.randrange(len(line))] = self.choice([math.nan, math.inf, -math.inf])
+        return tensor
+
+    def matmul(self):
+        n, k, m = self.size(self.most), self.size(100), self.size(self.most)
+        n = m if self.random() < 0.3 else n
+        batch = self.choice([(), (), (3,), (2, 3)])
+
+        def batched(*shape):
+            return self.tensor(*self.choice([(), batch, batch]), *shape)
+
+        v = self.tensor(m) if self.random() < 0.3 else batched(m, self.size(self.most // 2))
+        operands = {"A": batched(n, k), "B": batched(k, m), "v": self.spoil(v, -min(v.dim(), 2))}
+        operands["middle"] = self.maybe(lambda: batched(k))
+        operands["diagonal"] = self.maybe(lambda: batched(n)) if n == m else None
+        return lowrank.matmul, plain_matmul, operands
+
+    def linear(self):
+        form = self.choice(["plain", "stack", "list", "packed", "packed stacks"])
+        n, m, pairs = (
+            self.size(self.most),
+            self.size(self.most),
+            self.randint(1, self.choice([4, 40])),
+        )
+        rows = self.choice(
+            [(), (self.size(self.most),), (self.size(self.most),), (3, self.size(90))]
+        )
+        factor_dtype = (
+            self.choice([self.dtype, torch.float32]) if self.dtype in HALVES else self.dtype
+        )
+
+        def pair(width, *stack):
+            k = self.size(self.choice([64, 64, 200]))
+            return [
+                self.tensor(*stack, *shape, dtype=factor_dtype) for shape in ((width, k), (k, m))
+            ]
+
+        if form == "list":
+            entries = [
+                pair(n),
+                *([None, None] if self.random() < 0.2 else pair(n) for _ in range(pairs - 1)),
+            ]
+            self.shuffle(entries)
+        elif form.startswith("packed"):
+            widths = [self.size(self.most) for _ in range(self.randint(1, self.choice([3, 10])))]
+            entries, n = (
+                [pair(width, *[pairs] * ("stack" in form)) for width in widths],
+                sum(widths),
+            )
+        A, B = (
+            pair(n, *[pairs] * (form == "stack"))
+            if form in ("plain", "stack")
+            else map(list, zip(*entries, strict=True))
+        )
+        operands = {
+            "x": self.spoil(self.tensor(*rows, m), -1),
+            "A": A,
+            "B": B,
+            "scale": self.choice([1.0, -0.5]),
+        }
+        for name, shape in (("bias", (n,)), ("add", (*rows, n)), ("weight", (n, m))):
+            operands[name] = self.maybe(lambda shape=shape: self.tensor(*shape))
+        if form not in ("plain", "packed"):
+            shape, dtype = (
+                rows[: self.randint(min(1, len(rows)), len(rows))],
+                self.choice([torch.int32, torch.int64]),
+            )
+            operands["index"] = torch.randint(-1, pairs, shape, device=self.device, dtype=dtype)
+            if self.random() < 0.3:
+                operands["scale"] = [self.choice([0.5, 2.0]) for _ in range(pairs)]
+        if form.startswith("packed"):
+            return lowrank.packed_linear, plain_packed, operands
+        return lowrank.linear, plain_linear, operands
+
+
+def evaluate(function, operands, wanted, gradient):
+    """The result, and the gradients for the floating-point tensors that are wanted."""
+    flags = iter(wanted)
+    operands = tree_map_only(
+        torch.Tensor,
+        lambda own: own.detach().requires_grad_(next(flags) and own.is_floating_point()),
+        operands,
+    )
+    leaves = [own for own in tree_leaves(operands) if getattr(own, "requires_grad", False)]
+    y = function(**operands)
+    if not leaves:
+        return [y]
+    if not y.requires_grad:
+        return [y, *map(torch.zeros_like, leaves)]
+    return [
+        y.detach(),
+        *torch.autograd.grad(y, leaves, gradient(y), allow_unused=True, materialize_grads=True),
+    ]
+
+
+def check_call(seed, device):
+    draw = Draw(seed, device)
+    ours, plain, operands = draw.matmul() if draw.random() < 0.3 else draw.linear()
+    share = draw.choice([0, 0.5, 1])
+    wanted = [draw.random() < share for _ in tree_leaves(operands)]
+    dy = draw.tensor(*ours(**operands).shape)
+    if ours is not lowrank.matmul:
+        draw.spoil(dy, -1)
+
+    def reference(change):
+        def widened(value):
+            is_float = getattr(value, "is_floating_point", bool)()
+            return (
+                change(value.double())
+                if is_float
+                else change(value)
+                if isinstance(value, float)
+                else value
+            )
+
+        return evaluate(plain, tree_map(widened, operands), wanted, lambda _: widened(dy))
+
+    stale_nan(device)
+    results = evaluate(ours, operands, wanted, lambda _: dy)
+    assert results[0].dtype == draw.dtype and results[0].is_contiguous()
+    limits = torch.finfo(draw.dtype)
+    for i, (result, exact, size) in enumerate(
+        zip(results, reference(lambda own: own), reference(abs), strict=True)
+    ):
+        assert result.shape == exact.shape
+        finite = exact.isfinite()
+        assert torch.equal(result.isfinite(), finite), f"result {i}: NaN or inf in other places"
+        bound = (4 if draw.dtype in HALVES else 16) * limits.eps * size + limits.tiny
+        assert bool(((result - exact).abs() <= bound)[finite].all()), f"result {i} is off"
+
+
+@pytest.mark.parametrize("part", range(PARTS))
+def test_random_calls(device, part):
+    for seed in range(SEED + part, SEED + CASES, PARTS):
+        try:
+            check_call(seed, device)
+        except Exception as error:
+            raise AssertionError(f"seed {seed} fails") from error

@@ -1,0 +1,148 @@
+"""Quantized bases, DoRA and compiled serving, against PEFT's own code."""
+
+import pickle
+
+import lowrank
+import pytest
+import torch
+from support import HALVES, assert_near, needs_gpu, randn
+from torch._dynamo.testing import CompileCounterWithBackend
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, GPT2Config, GPT2LMHeadModel
+from twins import NAMES, Twins, config, llama
+
+
+def our_calls(function):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        function()
+    names = [
+        event.name
+        for event in profile.events()
+        if not event.cpu_parent or "lowrank" not in event.cpu_parent.name
+    ]
+    return sum(name in ("lowrank::product", "lowrank::layer") for name in names)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_bitsandbytes(device, bits, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    llama("cpu").save_pretrained(tmp_path)
+    quantized = BitsAndBytesConfig(**{f"load_in_{bits}bit": True}, bnb_4bit_quant_type="nf4")
+    twins = Twins(
+        device,
+        AutoModelForCausalLM.from_pretrained(
+            tmp_path, quantization_config=quantized, device_map=device
+        ),
+    )
+    assert len(twins.report.changed) == 14 and not twins.report.skipped
+    # In 8 bits, a rounding error may move an activation to the next level.
+    tolerance = 1e-4 if bits == 4 else 0.05
+    twins.assert_same_gradients(tolerance)
+    twins.add_adapters()
+    twins.assert_same_logits(tolerance)
+    twins.assert_same_logits(tolerance, adapter_names=NAMES)
+    assert our_calls(lambda: twins.ours(twins.ids, adapter_names=NAMES)) >= 14
+    kind = type(twins.first_layers()[0])
+    assert pickle.loads(pickle.dumps(kind)) is kind
+    lowrank.peft.restore(twins.ours)
+    assert len({type(layer) for layer in twins.first_layers()}) == 1
+
+
+def gpt2(device):
+    shape = GPT2Config(n_embd=32, n_layer=1, n_head=2, vocab_size=99)
+    model = GPT2LMHeadModel(shape).to(device)
+    for name, own in model.named_parameters():
+        if name.endswith("bias"):
+            torch.nn.init.normal_(own, std=0.1)
+    return model
+
+
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+@pytest.mark.parametrize("base", [llama, gpt2])
+@pytest.mark.parametrize("dropout", [0.0, 0.2])
+def test_dora(device, base, dropout):
+    twins = Twins(device, base(device), use_dora=True, lora_dropout=dropout)
+    assert twins.report.changed and not twins.report.skipped
+
+    def move(model):
+        with torch.no_grad():
+            for own in model.parameters():
+                own.add_(own.requires_grad * 0.05 * torch.randn_like(own))
+
+    for _ in range(2):  # Nothing is cached.
+        twins.both(move)
+        twins.assert_same_logits()
+    assert our_calls(lambda: twins.ours(twins.ids)) >= len(twins.report.changed)
+    twins.assert_same_gradients()
+    twins.both(lambda model: model.eval().add_adapter("plain", config()))
+    twins.both(lambda model: model.base_model.set_adapter(["plain", "default"]))
+    twins.assert_same_logits()
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_dora_in_half_precision(device, dtype):
+    twins = Twins(device, llama(device, dtype), use_dora=True)
+    twins.assert_same_logits(0.05)
+    twins.assert_same_gradients(0.1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, *HALVES], ids=str)
+@pytest.mark.parametrize("k", [8, 40, 100])
+def test_row_norms_need_no_dense_temporary(device, dtype, k):
+    W, A, B = randn((2000, 1024), (2000, k), (k, 1024), device=device)
+    W = W.to(dtype)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        squares = torch.ops.lowrank.squared_row_norms(W, A, B, 0.5)
+    assert (
+        max(
+            max(event.self_cpu_memory_usage, event.self_device_memory_usage)
+            for event in profile.events()
+        )
+        < W.nbytes / 2
+    )
+    assert_near(squares, (W.double() + 0.5 * A.double() @ B.double()).square().sum(1), 1e-4)
+
+
+@needs_gpu
+def test_dropout_in_half_precision_is_drawn_by_the_kernels():
+    layer, _ = Twins("cuda", llama("cuda", torch.bfloat16), lora_dropout=0.5).first_layers()
+    x = torch.randn(1, 32, device="cuda", dtype=torch.bfloat16).expand(20000, 32).contiguous()
+    with torch.profiler.profile() as profile:
+        y = layer.train()(x).float()
+    assert not any("aten::" in event.name and "dropout" in event.name for event in profile.events())
+    assert y.std(0).min() > 0
+    assert_near(y.mean(0), layer.eval()(x[0]).float(), 0.05)
+
+
+@pytest.mark.parametrize("whole", [False, True], ids=["as generate does", "the PEFT model"])
+def test_one_graph_serves_every_order_of_adapters(device, whole):
+    twins = Twins(device)
+    twins.add_adapters()
+    counter = CompileCounterWithBackend("aot_eager")
+    if whole:
+        twins.ours = torch.compile(twins.ours, backend=counter)
+    else:
+        inner = twins.ours.get_base_model()
+        inner.forward = torch.compile(inner.forward, backend=counter, fullgraph=True)
+    with torch.no_grad():
+        for turn in range(10):
+            names = [NAMES[(turn + row * (turn // 4)) % 4] for row in range(4)]
+            twins.assert_same_logits(adapter_names=names, use_cache=False)
+    assert counter.frame_count == 1
+    assert counter.graphs[0].code.count("ops.lowrank.layer_linear_list(") == 14
+
+
+def test_a_compiled_model_follows_pefts_switches(device):
+    twins = Twins(device, target_modules=["q_proj"])
+    twins.add_adapters()
+    model, twins.ours = twins.ours, torch.compile(twins.ours, backend="eager", fullgraph=True)
+    twins.assert_same_logits(use_cache=False, adapter_names=NAMES)
+    for step in (
+        lambda own: None,
+        lambda own: own.set_adapter("b"),
+        lambda own: [
+            layer.set_scale("b", 3) for layer in own.modules() if hasattr(layer, "set_scale")
+        ],
+        lambda own: own.base_model.disable_adapter_layers(),
+    ):
+        step(model), step(twins.theirs)
+        twins.assert_same_logits(use_cache=False)

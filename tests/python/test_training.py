@@ -1,0 +1,153 @@
+"""Dropout, the backward kernels, and what a step saves."""
+
+import lowrank
+import pytest
+import torch
+from support import HALVES, assert_near, needs_gpu, plain_linear, randn, saved_bytes, wide
+from torch.autograd import gradcheck, gradgradcheck
+from torch.utils.checkpoint import checkpoint
+
+
+def mask_of(x, probability):
+    """The scaled mask that the next call would draw, which the identity for A @ B shows."""
+    identity = torch.eye(x.shape[-1], device=x.device, dtype=torch.float64)
+    with torch.random.fork_rng():
+        return lowrank.linear(
+            torch.ones_like(x, dtype=torch.float64), identity, identity, dropout=probability
+        )
+
+
+def test_dropout_keeps_its_share_and_follows_the_generator(device):
+    x = torch.ones(512, 256, device=device)
+    first = mask_of(x, 0.25)
+    assert first.unique().tolist() == [0, 1 / 0.75] and abs(first.mean().item() - 1) < 0.01
+    assert (first.mean(0) - 1).abs().max() < 0.15 and (first.mean(1) - 1).abs().max() < 0.2
+    assert torch.equal(mask_of(x, 0.25), first)
+    torch.manual_seed(1)
+    assert abs(((mask_of(x, 0.25) > 0) == (first > 0)).double().mean().item() - 0.625) < 0.01
+    A = x.new_ones(256, 1)
+    assert torch.equal(lowrank.linear(x, A, A.T, weight=x[:256], dropout=1), x * 256)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, *HALVES], ids=str)
+@pytest.mark.parametrize("wide_factors", [False, True])
+@pytest.mark.parametrize("dropout", [0, 0.3])
+@pytest.mark.parametrize("pairs", [0, 3])
+@pytest.mark.parametrize(
+    ("rows", "n", "k", "m"), [(5, 72, 16, 136), (700, 520, 40, 264), (90, 33, 7, 65)]
+)
+def test_values_and_gradients_of_a_layer(
+    device, dtype, wide_factors, dropout, pairs, rows, n, k, m
+):
+    stack = (pairs,) if pairs else ()
+    x, W, dy = (
+        own / 4 for own in randn((2, rows, m), (n, m), (2, rows, n), device=device, dtype=dtype)
+    )
+    A, B = (
+        own / 4
+        for own in randn(
+            (*stack, n, k),
+            (*stack, k, m),
+            device=device,
+            dtype=torch.float32 if wide_factors else dtype,
+        )
+    )
+    leaves = [own.requires_grad_() for own in (x, W, A, B)]
+    index = torch.randint(-1, pairs, (2, rows), device=device) if pairs else None
+    mask = mask_of(x, dropout)
+    y = lowrank.linear(x, A, B, weight=W, scale=0.5, dropout=dropout, index=index)
+    x, W, A, B = wide(leaves)
+    exact = x @ W.T + plain_linear(x * mask, A, B, scale=0.5, index=index)
+    tolerance = torch.finfo(dtype).eps * (4 if dtype in HALVES else 64)
+    assert_near(y, exact, tolerance)
+    both = (torch.autograd.grad(result, leaves, dy.to(result.dtype)) for result in (y, exact))
+    for gradient, expected in zip(*both, strict=True):
+        assert gradient.dtype == expected.dtype
+        assert_near(gradient, expected.double(), tolerance)
+
+
+def test_derivatives_with_dropout(device):
+    def layer(x, W, A, B):
+        torch.manual_seed(3)
+        return lowrank.linear(x, A, B, weight=W, dropout=0.4)
+
+    inputs = randn((3, 6), (5, 6), (5, 2), (2, 6), device=device, dtype=torch.float64, grad=True)
+    assert gradcheck(layer, inputs, fast_mode=True) and gradgradcheck(layer, inputs, fast_mode=True)
+
+
+@pytest.mark.parametrize("how", ["checkpoint", "reentrant", "compile"])
+def test_the_backward_pass_draws_the_forward_mask(device, how):
+    x = torch.ones(300, 64, device=device, dtype=torch.bfloat16, requires_grad=True)
+    identity = torch.eye(64, device=device, requires_grad=True)
+
+    def drop(x):
+        return lowrank.linear(x, identity, identity, dropout=0.5) * 1
+
+    step = {
+        "checkpoint": lambda x: checkpoint(drop, x, use_reentrant=False),
+        "reentrant": lambda x: checkpoint(drop, x, use_reentrant=True),
+        "compile": torch.compile(drop, fullgraph=True),
+    }[how]
+    y = step(x)
+    y.sum().backward()
+    assert y.unique().tolist() == [0, 2] and torch.equal(x.grad, y) and not torch.equal(step(x), y)
+
+
+def test_a_step_saves_only_x_and_b_x(device):
+    x, W = randn((512, 256), (128, 256), device=device, dtype=torch.bfloat16)
+    A, B = randn((128, 8), (8, 256), device=device, grad=True)
+
+    def saved():
+        return saved_bytes(
+            lambda: lowrank.linear(x, A, B, weight=W, dropout=0.1), besides=(A, B, W)
+        )
+
+    t_and_seed = 512 * 8 * 4 + 8
+    assert saved() == x.nbytes + t_and_seed
+    x.requires_grad_(), B.requires_grad_(False)
+    assert saved() == t_and_seed
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, *HALVES], ids=str)
+@pytest.mark.parametrize("form", [lambda stack: stack, list], ids=["stack", "list"])
+def test_nan_stays_with_its_own_adapter(device, dtype, form):
+    A, B, x = (torch.ones(s, device=device, dtype=dtype) for s in [(3, 8, 2), (3, 2, 8), (4, 8)])
+    x[1] = x[3] = torch.nan
+    index = torch.tensor([0, -1, 1, 2], device=device)
+    lowrank.linear(
+        x, form(A.requires_grad_()), form(B.requires_grad_()), index=index
+    ).sum().backward()
+    assert [own.grad[:2].unique().tolist() for own in (A, B)] == [[8], [8]]
+    assert bool(A.grad[2].isnan().all() and B.grad[2].isnan().all())
+
+
+@needs_gpu
+@pytest.mark.parametrize("pairs", [0, 1024])
+def test_the_backward_kernels_run_repeat_and_copy_nothing_large(pairs):
+    stack = (pairs,) if pairs else ()
+    x, dy = randn((8192, 1024), (8192, 1024), device="cuda", dtype=torch.float16)
+    A, B = randn((*stack, 1024, 8), (*stack, 8, 1024), device="cuda", grad=True)
+    index = torch.randint(pairs, (8192,), device="cuda") if pairs else None
+    y = lowrank.linear(x.requires_grad_(), A, B, dropout=0.1, index=index, scale=2.0**-6)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    with torch.profiler.profile() as profile:
+        first = torch.autograd.grad(y, (x, A, B), dy, retain_graph=True)
+        torch.cuda.synchronize()
+    assert torch.cuda.max_memory_allocated() - before < sum(own.nbytes for own in first) + x.nbytes
+    assert sum("_pass_kernel" in event.name for event in profile.events()) == 2
+    for _ in range(20):
+        assert all(
+            map(torch.equal, torch.autograd.grad(y, (x, A, B), dy, retain_graph=True), first)
+        )
+
+
+@needs_gpu
+def test_each_replay_of_a_graph_draws_a_new_mask():
+    x = torch.ones(300, 64, device="cuda", dtype=torch.bfloat16)
+    identity = torch.eye(64, device="cuda")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = lowrank.linear(x, identity, identity, dropout=0.5)
+    first, second = (graph.replay() or y.clone() for _ in range(2))
+    assert second.unique().tolist() == [0, 2] and not torch.equal(first, second)

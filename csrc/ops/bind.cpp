@@ -125,7 +125,7 @@ Matrix column_of(const Tensor& tensor) {
 
 Dropout dropout_of(const Call& call) {
   if (!call.seed.defined()) return {};
-  return {static_cast<const int64_t*>(address_of(call.seed)), static_cast<float>(call.dropout)};
+  return {static_cast<const int64_t*>(address_of(call.seed)), call.dropout};
 }
 
 bool bind(const Call& call, const Result& result, BoundProblem& bound) {

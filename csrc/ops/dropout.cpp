@@ -20,7 +20,7 @@ Tensor mask_on_cpu(const Tensor& seed, c10::SymIntArrayRef sizes, double probabi
   Tensor mask = empty_mask(seed, sizes);
   bool* kept = mask.mutable_data_ptr<bool>();
   const auto number = seed.item<int64_t>();
-  const uint32_t threshold = dropout_threshold(static_cast<float>(probability));
+  const uint32_t threshold = dropout_threshold(probability);
   std::array<uint32_t, 4> bits{};
   for (int64_t i = 0, count = mask.numel(); i < count; ++i) {
     if (i % kDrawElements == 0) bits = dropout_bits(number, i / kDrawElements);
@@ -41,9 +41,8 @@ Tensor dropped(const Call& call, const Tensor& rows) {
                                   .typed<decltype(mask_shape)>();
   if (call.dropout == 0) return rows;
   if (!call.seed.defined()) return at::dropout(rows, call.dropout, true);
-  const double scale = call.dropout < 1 ? 1 / (1 - call.dropout) : 0;
   return at::native_dropout_backward(rows, mask_op.call(call.seed, rows.sym_sizes(), call.dropout),
-                                     scale);
+                                     dropout_scale(call.dropout));
 }
 
 Call with_x_dropped(Call call) {

@@ -45,6 +45,8 @@ def sharded_product(
             for split in splits
         ]
 
+    if not torch.is_grad_enabled():  # Or redistribute() would detach them in place, and fail.
+        operands = [operand.detach() for operand in operands]
     up, down, vectors, *weights = (
         operand.redistribute(placements=placed(own, Replicate())).to_local(
             grad_placements=placed(own, Partial())

@@ -12,9 +12,7 @@ constexpr int64_t kSeed = -12345;
 double dropout_factor(const Dropout& dropout, int64_t seed, int64_t element) {
   if (dropout.seed == nullptr) return 1;
   const auto bits = dropout_bits(seed, element / kDrawElements);
-  return is_kept(bits, element % kDrawElements, dropout_threshold(dropout.probability))
-             ? dropout.scale()
-             : 0;
+  return is_kept(bits, element % kDrawElements, dropout.threshold) ? dropout.scale : 0;
 }
 
 Case::Case(Draw& draw, const Sizes& sizes) : draw_(draw), sizes_(sizes), tidy_(draw.one_in(2)) {

@@ -144,7 +144,9 @@ def test_a_layer_that_fails_stays_dense():
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_round_trip(device, name, dtype, tmp_path):
-    model = MODELS[name]().to(device, dtype)
+    model = MODELS[name]().to(device)
+    for parameter in model.parameters():  # As from_pretrained does, this leaves the buffers alone.
+        parameter.data = parameter.data.to(dtype)
     assert lowrank.compress(model, keep=0.5).changed
     model.save_pretrained(tmp_path / "first", max_shard_size="40KB")
     assert len(list(tmp_path.glob("first/*.safetensors"))) > 1

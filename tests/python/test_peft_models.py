@@ -25,7 +25,7 @@ def our_calls(function):
 @pytest.mark.parametrize("bits", [4, 8])
 def test_bitsandbytes(device, bits, tmp_path):
     pytest.importorskip("bitsandbytes")
-    llama("cpu").save_pretrained(tmp_path)
+    llama("cpu", width=128).save_pretrained(tmp_path)
     quantized = BitsAndBytesConfig(**{f"load_in_{bits}bit": True}, bnb_4bit_quant_type="nf4")
     twins = Twins(
         device,
@@ -38,9 +38,10 @@ def test_bitsandbytes(device, bits, tmp_path):
     tolerance = 1e-4 if bits == 4 else 0.05
     twins.assert_same_gradients(tolerance)
     twins.add_adapters()
-    twins.assert_same_logits(tolerance)
-    twins.assert_same_logits(tolerance, adapter_names=NAMES)
-    assert our_calls(lambda: twins.ours(twins.ids, adapter_names=NAMES)) >= 14
+    with torch.no_grad():
+        twins.assert_same_logits(tolerance)
+        twins.assert_same_logits(tolerance, adapter_names=NAMES)
+        assert our_calls(lambda: twins.ours(twins.ids, adapter_names=NAMES)) >= 14
     kind = type(twins.first_layers()[0])
     assert pickle.loads(pickle.dumps(kind)) is kind
     lowrank.peft.restore(twins.ours)
@@ -135,7 +136,6 @@ def test_a_compiled_model_follows_pefts_switches(device):
     twins = Twins(device, target_modules=["q_proj"])
     twins.add_adapters()
     model, twins.ours = twins.ours, torch.compile(twins.ours, backend="eager", fullgraph=True)
-    twins.assert_same_logits(use_cache=False, adapter_names=NAMES)
     for step in (
         lambda own: None,
         lambda own: own.set_adapter("b"),

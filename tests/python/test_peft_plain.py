@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from lowrank.peft import _batches
 from support import assert_near, saved_bytes
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.nn.utils._per_sample_grad import call_for_per_sample_grads
 from twins import NAMES, Twins
 
 
@@ -115,9 +116,7 @@ def test_nested_inputs(device, layout):
 def test_gradients_for_each_sample(device):
     layers, x = Twins(device).first_layers(), torch.randn(3, 32, device=device)
     for layer in layers:
-        torch.nn.utils._per_sample_grad.call_for_per_sample_grads(layer, batch_size=3)(
-            x
-        ).sum().backward()
+        call_for_per_sample_grads(layer, batch_size=3)(x).sum().backward()
     assert_near(*(layer.lora_A["default"].weight.grad_sample for layer in layers), 1e-5)
 
 

@@ -24,11 +24,11 @@ def config(**changes):
     )
 
 
-def llama(device, dtype=torch.float32):
+def llama(device, dtype=torch.float32, width=32):
     torch.manual_seed(0)
     shape = LlamaConfig(
-        hidden_size=32,
-        intermediate_size=72,
+        hidden_size=width,
+        intermediate_size=72 if width == 32 else 2 * width,
         num_hidden_layers=2,
         num_attention_heads=4,
         num_key_value_heads=2,

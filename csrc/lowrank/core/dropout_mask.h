@@ -11,8 +11,12 @@ namespace lowrank {
 inline constexpr int kDrawElements = 8;
 
 // An element is kept unless its bits are below this.
-constexpr uint32_t dropout_threshold(float probability) {
+constexpr uint32_t dropout_threshold(double probability) {
   return (static_cast<uint32_t>(probability * (2 << 16)) + 1) / 2;
+}
+
+constexpr double dropout_scale(double probability) {
+  return probability < 1 ? 1 / (1 - probability) : 0;
 }
 
 // Philox4x32 with 7 rounds, the fewest that pass BigCrush (Salmon and others, 2011). The seed is a

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <span>
 
+#include "lowrank/core/dropout_mask.h"
 #include "lowrank/core/dtype.h"
 
 namespace lowrank {
@@ -65,9 +66,14 @@ struct Index {
 // Of X, as the low-rank product sees it. Element i of vector j is number j * m + i of the mask.
 struct Dropout {
   const int64_t* seed = nullptr;  // In device memory. Null without dropout.
-  float probability = 0;
+  uint32_t threshold = 0;         // As in dropout_mask.h.
+  float scale = 1;                // Of what is kept.
 
-  constexpr float scale() const { return probability < 1 ? 1 / (1 - probability) : 0; }
+  Dropout() = default;
+  Dropout(const int64_t* seed, double probability)
+      : seed(seed),
+        threshold(dropout_threshold(probability)),
+        scale(static_cast<float>(dropout_scale(probability))) {}
 };
 
 struct Problem {

@@ -61,7 +61,7 @@ LOWRANK_DEVICE void project_down(const DownParams& params, const FactorTable& ta
     auto sums = totals.template at<kRankMultiple>(slot, map.row);
 #pragma unroll
     for (int i = 0; i < kRankMultiple; ++i) {
-      if constexpr (kLoop == DownLoop::kWithDropout) sums.values[i] *= params.dropout.scale();
+      if constexpr (kLoop == DownLoop::kWithDropout) sums.values[i] *= params.dropout.scale;
       if (i >= map.count) sums.values[i] = 0;
     }
     const int64_t at = first + times(tile[slot], params.t.pitch);

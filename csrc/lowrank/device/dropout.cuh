@@ -11,7 +11,7 @@ class DropoutMask {
  public:
   LOWRANK_DEVICE explicit DropoutMask(const Dropout& dropout)
       : seed_(dropout.seed == nullptr ? 0 : load_coherent<uint64_t>(dropout.seed, 0)),
-        threshold_(dropout_threshold(dropout.probability)) {}
+        threshold_(dropout.threshold) {}
 
   // Ones in the elements of that chunk that are kept.
   LOWRANK_DEVICE uint4 operator[](uint64_t chunk) const {
@@ -33,18 +33,18 @@ template <class T>
 struct DroppingLoader : AlignedLoader<T, Source::kL1> {
   using Plain = AlignedLoader<T, Source::kL1>;
 
-  const char* const& origin;
+  const char* origin;
   DropoutMask mask;
 
   LOWRANK_DEVICE Piece<T> load_aligned(const char* row, int col) const {
     return dropped(Plain::load_aligned(row, col), row, col);
   }
 
+  // Its rows are whole chunks.
   template <int kRows>
   LOWRANK_DEVICE void load_any(const char* const* rows, int col, int end, Piece<T>* pieces) const {
-    Plain::template load_any<kRows>(rows, col, end, pieces);
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) pieces[i] = dropped(pieces[i], rows[i], col);
+    for (int i = 0; i < kRows; ++i) pieces[i] = col < end ? load_aligned(rows[i], col) : Piece<T>{};
   }
 
  private:

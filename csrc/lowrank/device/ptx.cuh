@@ -12,6 +12,7 @@
 
 namespace lowrank::ptx {
 
+// A kernel that needs them is never planned for an older target, and is empty there.
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
 inline constexpr bool kHasTensorCores = false;
 #else

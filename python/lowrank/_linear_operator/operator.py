@@ -200,8 +200,8 @@ class LowRankLinearOperator(LinearOperator):
             raise NotPSDError(f"lowrank: {what} needs a symmetric matrix, but A @ B is not")
         return terms
 
-    def _definite_root(self, what: str, inverse: bool) -> Any:
-        root = roots.definite_root(self._symmetric_terms(what), inverse)
+    def _inverse_root(self, what: str, terms: Terms) -> Any:
+        root = roots.definite_root(terms, inverse=True)
         if root is None:
             raise NotPSDError(f"lowrank: {what} needs a positive definite matrix, but this is not")
         return self._from_terms(root)
@@ -223,10 +223,14 @@ class LowRankLinearOperator(LinearOperator):
     ) -> Any:
         if method == "cholesky":
             return super().root_inv_decomposition(method=method)
-        return RootLinearOperator(self._definite_root("root_inv_decomposition", inverse=True))
+        what = "root_inv_decomposition"
+        return RootLinearOperator(self._inverse_root(what, self._symmetric_terms(what)))
 
     def sqrt_inv_matmul(self, rhs: Tensor, lhs: Tensor | None = None) -> Any:
-        diagonal = self._parts()[3]
+        terms, diagonal = (
+            roots.symmetrized(self._symmetric_terms("sqrt_inv_matmul")),
+            self._parts()[3],
+        )
         # Only beside a multiple of the identity is the symmetric root of low rank too.
         if (
             diagonal is not None
@@ -234,8 +238,8 @@ class LowRankLinearOperator(LinearOperator):
             and bool(((diagonal == diagonal[..., :1]) & (diagonal > 0)).all())
             and self.shape[-1] > self._args[0].shape[-1]
         ):
-            root = self._definite_root("sqrt_inv_matmul", inverse=True)
-        elif both := roots.square_roots(_dense(self._symmetric_terms("sqrt_inv_matmul"))):
+            root = self._inverse_root("sqrt_inv_matmul", terms)
+        elif both := roots.square_roots(_dense(terms)):
             root = both[1].to(self.dtype)
         else:
             raise NotPSDError(

@@ -19,6 +19,12 @@ def is_symmetric(matrix: Terms, dtype: torch.dtype) -> bool:
     return bool((difference <= 64 * torch.finfo(dtype).eps * matrix.factor_size()).all())
 
 
+def symmetrized(matrix: Terms) -> Terms:
+    """The same symmetric matrix, with a symmetric gradient as an eigendecomposition has."""
+    up, down, diagonal = matrix
+    return Terms(torch.cat([up, down.mT], -1) / 2, torch.cat([down, up.mT], -2), diagonal)
+
+
 def square_roots(matrix: Tensor) -> tuple[Tensor, Tensor] | None:
     """The principal root and its inverse, or None unless all eigenvalues are positive.
 

@@ -164,13 +164,6 @@ class _ShortModel:
         return self._found
 
 
-@torch.compiler.assume_constant_result
-def _needs_one_graph() -> bool:
-    """Then the names become constants, and each order of them is a graph of its own."""
-    tracer = getattr(torch._dynamo.symbolic_convert.tls, "current_tx", None)
-    return torch.compiler.is_exporting() or tracer is None or bool(tracer.one_graph)
-
-
 class FusedLoraModel(LoraModel):
     """At each step PEFT walks every module twice and hooks every layer, which takes longer than
     the layers' launches. So its code, which also checks the names and repeats them for beams, is
@@ -179,7 +172,7 @@ class FusedLoraModel(LoraModel):
     @contextlib.contextmanager
     def _enable_peft_forward_hooks(self, *args: Any, **kwargs: Any) -> Iterator[None]:
         usual = kwargs.get("adapter_names") is not None and kwargs.get("alora_offsets") is None
-        if not usual or (torch.compiler.is_compiling() and _needs_one_graph()):
+        if not usual:
             with LoraModel._enable_peft_forward_hooks(self, *args, **kwargs):
                 yield
             return

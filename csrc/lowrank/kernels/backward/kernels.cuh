@@ -9,6 +9,7 @@ namespace lowrank::backward {
 template <class T>
 __global__ __launch_bounds__(kGemmThreads,
                              2) void dy_pass_kernel(const __grid_constant__ PassParams params) {
+  if (!ptx::kHasTensorCores) return;
   ptx::griddepcontrol_wait();
   ptx::griddepcontrol_launch_dependents();
   const int pair = Slabs::pair(params);
@@ -76,12 +77,13 @@ __global__ __launch_bounds__(kGemmThreads,
 template <class T, int kSteps>
 __global__ __launch_bounds__(kGemmThreads, kSteps == 1 ? 2 : 1) void x_pass_kernel(
     const __grid_constant__ PassParams params) {
+  if (!ptx::kHasTensorCores) return;
   ptx::griddepcontrol_wait();
   ptx::griddepcontrol_launch_dependents();
   const int pair = Slabs::pair(params);
   const int steps = pair < 0 ? 0 : ceil_div(params.rank, kRankStep);
   const int col = first_col(static_cast<int>(blockIdx.x));
-  const auto scale = scale_for<float>(params.epilogue, pair, steps, params.dropout.scale());
+  const auto scale = scale_for<float>(params.epilogue, pair, steps, params.dropout.scale);
   const DropoutMask dropout(params.dropout);
   Slabs slabs(params);
 

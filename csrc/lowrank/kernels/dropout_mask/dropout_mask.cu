@@ -15,8 +15,7 @@ __global__ __launch_bounds__(kThreads) void mask_kernel(Dropout dropout, bool* m
   const auto bits = dropout_bits(*dropout.seed, draw);
   bool kept[kDrawElements];
 #pragma unroll
-  for (int i = 0; i < kDrawElements; ++i)
-    kept[i] = is_kept(bits, i, dropout_threshold(dropout.probability));
+  for (int i = 0; i < kDrawElements; ++i) kept[i] = is_kept(bits, i, dropout.threshold);
   store_fragment<kDrawElements>(mask + draw * kDrawElements, 1,
                                 left < kDrawElements ? static_cast<int>(left) : kDrawElements,
                                 kept);

@@ -165,7 +165,10 @@ LOWRANK_DEVICE void up_tile(const Params& params, const Operands& operands, cons
   loader.finish(params, sync, vectors);
   sync.barrier(kUp);
   loop.run(x, sums);
-  totals.collect(sync, kUp, map);
+  totals.collect(sync, kUp,
+                 kPins ? map
+                       : map_threads<Mainloops::kVectors>(vectors, params.y.vectors_adjacent,
+                                                          fresh_thread_id()));
   auto outputs = destination.get();
   outputs.for_each(params.has_extra[kUp], [&, own = operands.scale_for_vector(*scale, map.vector)](
                                               auto total, const auto& extra) {

@@ -54,13 +54,14 @@ struct ThreadMap {
 
 // With `vectors_adjacent`, neighbouring threads take neighbouring vectors, not positions.
 template <int kVectors>
-LOWRANK_DEVICE ThreadMap map_threads(const Vectors& vectors, bool vectors_adjacent) {
-  if constexpr (kVectors == 1) return {0, vectors.first, thread_id(), kThreads, true};
+LOWRANK_DEVICE ThreadMap map_threads(const Vectors& vectors, bool vectors_adjacent,
+                                     int thread = thread_id()) {
+  if constexpr (kVectors == 1) return {0, vectors.first, thread, kThreads, true};
   const int slots_log2 = 32 - __clz(vectors.count - 1);
   const int step = kThreads >> slots_log2;
-  const int slot = vectors_adjacent ? thread_id() & ((1 << slots_log2) - 1)
-                                    : thread_id() >> (kThreadsLog2 - slots_log2);
-  const int first = vectors_adjacent ? thread_id() >> slots_log2 : thread_id() & (step - 1);
+  const int slot =
+      vectors_adjacent ? thread & ((1 << slots_log2) - 1) : thread >> (kThreadsLog2 - slots_log2);
+  const int first = vectors_adjacent ? thread >> slots_log2 : thread & (step - 1);
   return {slot, vectors[min(slot, vectors.count - 1)], first, step, slot < vectors.count};
 }
 

@@ -12,6 +12,7 @@ __global__ __launch_bounds__(kGemmThreads,
                                                  const __grid_constant__ VectorTiling vectors,
                                                  const __grid_constant__ Weight weight,
                                                  const __grid_constant__ FactorTable table) {
+  if (!ptx::kHasTensorCores) return;
   ptx::griddepcontrol_wait();
   ptx::griddepcontrol_launch_dependents();
   // The second launch takes a microsecond to start, in which DRAM would be idle.
@@ -33,6 +34,7 @@ template <class T, int kWarpRows, int kWarpVectors, bool kStaged>
 __global__ __launch_bounds__(kGemmThreads + kAdapterThreads,
                              2) void layer_kernel(const __grid_constant__ Params params,
                                                   const __grid_constant__ FactorTable table) {
+  if (!ptx::kHasTensorCores) return;
   constexpr int kTermsReady = 3;  // A named barrier.
   constexpr int kAllThreads = kGemmThreads + kAdapterThreads;
   const GemmTiling& tiling = params.tiling;

@@ -12,6 +12,7 @@ __global__ __launch_bounds__(kGemmThreads,
                              2) void down_kernel(const __grid_constant__ DownParams params,
                                                  const __grid_constant__ TileParams tiles,
                                                  const __grid_constant__ FactorTable table) {
+  if (!ptx::kHasTensorCores) return;
   ptx::griddepcontrol_wait();
   ptx::griddepcontrol_launch_dependents();
   for_each_vector_tile(tiles.vectors, table.index, tiles.sorted, [&](const VectorTile& tile) {

@@ -7,8 +7,8 @@ namespace {
 
 bool can_compute(const Shape& shape, const Device& device) {
   // A chunk of x is one draw of the dropout's random bits.
-  const bool whole_draws =
-      shape.x.has_aligned_rows() && (shape.x.line_stride == shape.m || shape.vectors == 1);
+  const bool whole_draws = shape.x.has_aligned_rows() && shape.m * 2 % kChunkBytes == 0 &&
+                           (shape.x.line_stride == shape.m || shape.vectors == 1);
   return shape.suits_gemm(device) && !shape.has_weight && (!shape.drops || whole_draws);
 }
 

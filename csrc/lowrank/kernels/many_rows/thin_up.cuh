@@ -191,6 +191,7 @@ __global__ __launch_bounds__(
                        : 1)) void thin_up_kernel(const __grid_constant__ UpParams params,
                                                  const __grid_constant__ TileParams tiles,
                                                  const __grid_constant__ FactorTable table) {
+  if (!ptx::kHasTensorCores) return;
   constexpr int kSteps = kRanks / kStepRanks;
   for_each_up_tile<F>(params, tiles, table, [&](const VectorTile& tile, const UpTile& up) {
     const auto scale = scale_for<float>(params.epilogue, tile.pair, up.a.rank, up.a.scale);

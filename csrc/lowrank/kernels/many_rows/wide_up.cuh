@@ -71,6 +71,7 @@ __global__ __launch_bounds__(kGemmThreads,
                              2) void wide_up_kernel(const __grid_constant__ UpParams params,
                                                     const __grid_constant__ TileParams tiles,
                                                     const __grid_constant__ FactorTable table) {
+  if (!ptx::kHasTensorCores) return;
   const GemmTiling& tiling = params.tiling;
   for_each_up_tile<F>(params, tiles, table, [&](const VectorTile& tile, const UpTile& up) {
     const ColumnSplit split(tiling, up.a.rank);

@@ -6,9 +6,9 @@ namespace {
 
 // blockIdx.x is a strip of W's columns, and leaves one part of each norm.
 template <class T, int kSteps>
-__global__ __launch_bounds__(kGemmThreads,
-                             2) void norms_kernel(const __grid_constant__ SlabParams params,
-                                                  float scale, float* parts) {
+__global__ __launch_bounds__(kGemmThreads, kSteps == 1 ? 2 : 1) void norms_kernel(
+    const __grid_constant__ SlabParams params, float scale, float* parts) {
+  if (!ptx::kHasTensorCores) return;
   ptx::griddepcontrol_wait();
   const int steps = ceil_div(params.rank, kRankStep);
   const int col = first_col(static_cast<int>(blockIdx.x));

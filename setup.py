@@ -83,7 +83,7 @@ def ask(nvcc: str, question: str) -> str:
 
 
 def check_nvcc(nvcc: str, torch_cuda: str) -> None:
-    """Torch's headers do not compile with a newer major version, whose code needs a newer driver."""
+    """Torch's headers do not compile with a newer major version, which needs a newer driver."""
     release = version_of(ask(nvcc, "--version").partition("release")[2])
     found = "{}.{}".format(*release)
     if release < OLDEST_NVCC:

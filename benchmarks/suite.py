@@ -3,6 +3,7 @@
 import argparse
 import functools
 from pathlib import Path
+from typing import Any
 
 import bars
 import report
@@ -83,7 +84,7 @@ def measure(table: str, case: Case, compiles: bool) -> report.Row:
         times = []
         for tunes in (False, True):
             torch.compiler.reset()
-            options = {"coordinate_descent_tuning": tunes}
+            options: Any = {"coordinate_descent_tuning": tunes}
             times.append(
                 timing.graph_us(torch.compile(case.eager, dynamic=False, options=options), sets)
             )

@@ -44,14 +44,12 @@ def main() -> None:
         optimizer.step()
 
     marginal = model.likelihood(model(x))
-    print(
-        f"noise {model.likelihood.noise.sqrt().item():.3f}, by {type(marginal.lazy_covariance_matrix).__name__}"
-    )
+    print(f"noise: {model.likelihood.noise.sqrt().item():.3f}")
+    print(f"covariance: {type(marginal.lazy_covariance_matrix).__name__}")
     if options.check:
         dense = torch.distributions.MultivariateNormal(marginal.mean, marginal.covariance_matrix)
-        print(
-            f"relative error against the dense matrix: {abs(marginal.log_prob(y) / dense.log_prob(y) - 1):.1e}"
-        )
+        error = abs(marginal.log_prob(y) / dense.log_prob(y) - 1)
+        print(f"relative error against the dense matrix: {error:.1e}")
 
 
 if __name__ == "__main__":

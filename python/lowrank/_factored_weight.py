@@ -75,9 +75,7 @@ class FactoredWeight(Tensor):
         return function(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(
-        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, function: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
         """Only C++ gets here. It would not see the factors' gradients."""
         raise RuntimeError(
             f"lowrank: {function} cannot take a LowRankLinear's weight. Use to_linear()."

@@ -1,6 +1,6 @@
 """The products. Each picks a way into the C++ op, and the checks of values are all there."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from numbers import Complex, Real
 from typing import Any, Literal, TypeAlias, cast
 
@@ -16,7 +16,7 @@ Factors: TypeAlias = Tensor | Sequence[Tensor | None]
 Scale: TypeAlias = float | Tensor | Sequence[float | Tensor]
 
 # The built-in types come first, since they are much quicker to test for.
-_NUMBERS = (float, int, Real)
+_NUMBERS: Any = (float, int, Real)
 _LISTS = (list, tuple, torch.nn.ParameterList)
 # The ops that take lists of factors, and the place of A among their arguments. B comes next.
 _FACTOR_LISTS = {"linear_list": 1, "layer_linear_list": 3, "packed_linear": 2}
@@ -108,9 +108,9 @@ def linear(
     index: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """Returns ``add + F.linear(x, weight) + scale * F.linear(F.dropout(x, dropout), A @ B) + bias``.
+    """Returns a low-rank or a whole adapted layer, without ever building ``A @ B``.
 
-    ``A @ B`` is never built.
+    That is ``add + F.linear(x, weight) + scale * F.linear(F.dropout(x, dropout), A @ B) + bias``.
 
     Args:
         x: (..., m). It may be in half precision with float32 factors, and the result is then too.
@@ -255,7 +255,7 @@ def _split_scale(scale: Any, pairs: int, x: Tensor) -> tuple[Sequence[float], An
     return [1.0], _stacked(scale, x)
 
 
-def _stacked(scalars: Sequence[Any], x: Tensor) -> Tensor:
+def _stacked(scalars: Iterable[Any], x: Tensor) -> Tensor:
     # Adding a CPU scalar to a tensor does not synchronize, as copying it to the device would.
     dtype = torch.promote_types(x.dtype, torch.float32) if x.is_floating_point() else x.dtype
     zero = x.new_zeros((), dtype=dtype)

@@ -97,7 +97,7 @@ class Terms(NamedTuple):
 
 
 def _spectral_radius(matrix: Tensor) -> Tensor:
-    """An upper bound for a matrix without negative entries, after a few steps of the power method."""
+    """An upper bound for a matrix without negative entries, by the power method."""
     vector = torch.ones_like(matrix[..., :1])
     for _ in range(6):
         vector = matrix @ vector

@@ -58,7 +58,7 @@ class LowRankLinear(torch.nn.Linear):
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
-        """``A @ B``, for code that reads a layer's weight. It is built only if its values are used."""
+        """``A @ B``, for code that reads a weight. It is built only if its values are used."""
         # The compiler drops a product whose values nothing uses.
         return self.A @ self.B if torch.compiler.is_compiling() else FactoredWeight(self.A, self.B)
 

@@ -1,6 +1,7 @@
 """compress, and the way back by from_pretrained."""
 
 import copy
+import itertools
 import json
 
 import lowrank
@@ -55,9 +56,7 @@ def logits(model):
 
 
 def layers(*widths, **options):
-    return nn.Sequential(
-        *(nn.Linear(m, n, **options) for m, n in zip(widths, widths[1:], strict=False))
-    )
+    return nn.Sequential(*(nn.Linear(m, n, **options) for m, n in itertools.pairwise(widths)))
 
 
 def test_without_calibration_it_is_the_truncated_svd(device):

@@ -72,6 +72,10 @@ class Doubling(torch.overrides.TorchFunctionMode):
         return 2 * result if function is F.linear else result
 
 
+def doubled(function):
+    return lambda *args, **kwargs: 2 * function(*args, **kwargs)
+
+
 def test_whatever_changes_a_linear_layer_is_obeyed(device, monkeypatch):
     twins = Twins(device)
     with Doubling():
@@ -86,11 +90,7 @@ def test_whatever_changes_a_linear_layer_is_obeyed(device, monkeypatch):
         (peft.tuners.lora.Linear, "forward"),
     ):
         with monkeypatch.context() as patch:
-            patch.setattr(
-                owner,
-                name,
-                lambda *given, old=getattr(owner, name), **more: 2 * old(*given, **more),
-            )
+            patch.setattr(owner, name, doubled(getattr(owner, name)))
             twins.assert_same_logits()
 
 

@@ -28,8 +28,8 @@ class LowRankConfig(QuantizationConfigMixin):
     def __init__(self, version: Any = None, ranks: Any = None, **_: Any) -> None:
         if version != record.VERSION:
             raise ValueError(
-                f"lowrank: expected a compressed model of format version {record.VERSION}, but this "
-                f"one has version {version!r}. A later version needs a newer lowrank."
+                f"lowrank: expected a compressed model of format version {record.VERSION}, but "
+                f"this one has version {version!r}. A later version needs a newer lowrank."
             )
         if not isinstance(ranks, dict) or not all(
             type(rank) is int and rank >= 0 for rank in ranks.values()
@@ -56,7 +56,8 @@ class LowRankLoader(HfQuantizer):
             dense = modules.get(name)
             if dense is None or not is_dense_layer(dense):
                 raise ValueError(
-                    f"lowrank: expected the config's ranks to name linear layers of {type(model).__name__}, but {name!r} is none"
+                    f"lowrank: expected the config's ranks to name linear layers of "
+                    f"{type(model).__name__}, but {name!r} is none"
                 )
             n, m = dense_weight(dense).shape
             model.set_submodule(
@@ -70,8 +71,8 @@ class LowRankLoader(HfQuantizer):
         for key, own in model.state_dict(keep_vars=True).items():
             if own.shape != self._shapes.get(key, own.shape):
                 raise ValueError(
-                    f"lowrank: expected {key} of shape {tuple(self._shapes[key])}, as the config has "
-                    f"it, but the saved one has shape {tuple(own.shape)}"
+                    f"lowrank: expected {key} of shape {tuple(self._shapes[key])}, as the config "
+                    f"has it, but the saved one has shape {tuple(own.shape)}"
                 )
             compressed = key.rpartition(".")[0] in self.quantization_config.ranks
             if compressed and not (own.is_meta or getattr(own, "_is_hf_initialized", False)):
@@ -91,7 +92,8 @@ def load(path: Any, options: dict[str, Any]) -> Any:
     method = dict(getattr(config, "quantization_config", None) or {}).get("quant_method")
     if method != record.METHOD:
         raise ValueError(
-            f"lowrank: expected a model that was saved after lowrank.compress, but the config at {path} has no record of that"
+            "lowrank: expected a model that was saved after lowrank.compress, but the config at "
+            f"{path} has no record of that"
         )
     name = (config.architectures or [""])[0]
     remote = [
@@ -100,7 +102,8 @@ def load(path: Any, options: dict[str, Any]) -> Any:
     kind = getattr(transformers, remote[0] if remote else name, None)
     if kind is None:
         raise ValueError(
-            f"lowrank: expected the config's architectures to name a class of transformers, but got {config.architectures}"
+            "lowrank: expected the config's architectures to name a class of transformers, "
+            f"but got {config.architectures}"
         )
     model, found = kind.from_pretrained(path, **options | {"output_loading_info": True})
     if found["missing_keys"]:

@@ -36,7 +36,8 @@ def _listed(argument: str, patterns: Patterns, names: Iterable[str]) -> list[str
             raise TypeError(f"lowrank: expected {argument} to hold names, but got {pattern!r}")
         if not any(_matches(name, pattern) for name in names):
             raise ValueError(
-                f"lowrank: expected {argument} to name linear layers of the model, but {pattern!r} names none"
+                f"lowrank: expected {argument} to name linear layers of the model, "
+                f"but {pattern!r} names none"
             )
     return listed
 
@@ -88,7 +89,8 @@ def choose_ranks(
         )
     if is_dense_layer(model):
         raise TypeError(
-            "lowrank: expected model to hold its layers, but it is a layer itself. Use LowRankLinear.from_linear."
+            "lowrank: expected model to hold its layers, but it is a layer itself. "
+            "Use LowRankLinear.from_linear."
         )
     _check_sizes(keep, rank)
     layers: dict[str, Any] = {

@@ -48,103 +48,111 @@ class FusedLayer(TakesBatch):
     def forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         names = kwargs.pop("adapter_names", None)
         batch = batch_of(self) if names is None else Batch(names)
-        original = self._original.forward
         unusual = args or kwargs or self._disable_adapters or self.merged_adapters
         result = None
-        if not unusual and original is type(self)._original_forward and is_plain_call(x):
+        if not unusual and _has_pefts_forward(self) and is_plain_call(x):
             if batch is None:
                 active = self._active_adapter
-                result = self._fused(x, [active] if type(active) is str else list(active), None)
+                result = _fused(self, x, [active] if type(active) is str else list(active), None)
             elif x.dim() > 1 and 0 < batch.rows == x.shape[0]:
-                result = self._fused(x, *batch.choice_for(x))
+                result = _fused(self, x, *batch.choice_for(x))
         if result is None:
-            return original(self, x, *args, adapter_names=batch and batch.names, **kwargs)
+            return self._original.forward(
+                self, x, *args, adapter_names=batch and batch.names, **kwargs
+            )
         return result
 
-    def _fused(self: Any, x: Tensor, names: list[str], index: Tensor | None) -> Tensor | None:
-        has_variant = self.lora_variant and any(name in self.lora_variant for name in names)
-        # The extension computes the usual call itself, since it reads the adapters far quicker.
-        if not (has_variant or is_compiling()):
-            result = extension.lora_forward(self, x, names, index)
-            if result is not None:
-                return result
-        # The compiler guards all that is read here, but nothing that the recipe is made from.
-        cast = _cast_dtype(x)
-        found = self._recipe(
-            tuple(names), x.dtype, cast, x.device, index is not None, self.training
-        )
-        if found is None:
-            return None
-        recipe = _Recipe(*found)
-        base = self._modules["base_layer"]
-        if not recipe.base:
-            terms = {"add": base(x)}
-        else:
-            weight = base.weight if recipe.base == "Linear" else base.weight.T
-            if recipe.is_dora:
-                return _dora.forward(self, recipe.names[0], x, weight, base.bias)
-            terms = {"weight": weight, "bias": base.bias}
-        if index is None:
-            return self._active(x, recipe, terms)
-        ups, downs = (
-            [self._part(table, name).weight if name in recipe.names else None for name in names]
-            for table in ("lora_B", "lora_A")
-        )
-        scales = [self.scaling[name] if name in recipe.names else 0.0 for name in names]
-        return _total(x, ups, downs, terms | {"scale": scales, "index": index})
 
-    def _part(self: Any, table: str, name: str) -> Any:
-        return self._modules[table]._modules[name]
+# These are no methods, since the compiler would guard each of those in every layer.
+@torch.compiler.assume_constant_result
+def _has_pefts_forward(layer: Any) -> bool:
+    return layer._original.forward is type(layer)._original_forward
 
-    @torch.compiler.assume_constant_result
-    def _recipe(
-        self: Any,
-        names: tuple[str, ...],
-        dtype: torch.dtype,
-        cast: torch.dtype,
-        device: torch.device,
-        mixed: bool,
-        _training: bool,
-    ) -> tuple[Any, ...] | None:
-        if not extension.lora_has_plain_adapters(self, list(names), dtype, mixed):
-            return None
-        names = tuple(name for name in names if name in self.lora_A)
-        base = self.base_layer
-        is_plain = extension.lora_has_plain_base(self) and cast in (
-            base.weight.dtype,
-            _cast_dtype(base.weight),
-        )
-        is_dora = any(name in self.lora_variant for name in names)
-        if is_dora and not (
-            is_plain and len(names) == 1 and not mixed and _dora.is_plain(self, names[0])
-        ):
-            return None
-        return tuple(
-            _Recipe(
-                names,
-                tuple(name for name in names if self.lora_B[name].bias is not None),
-                tuple(name for name in names if type(self.lora_dropout[name]) is nn.Dropout),
-                extension.lora_draws_dropout(device, cast),
-                type(base).__name__ if is_plain else "",
-                is_dora,
-            )
-        )
 
-    def _active(self: Any, x: Tensor, recipe: _Recipe, terms: dict[str, Any]) -> Tensor:
-        for name in recipe.names:
-            up, scale, inputs = self._part("lora_B", name), self.scaling[name], x
-            if name in recipe.dropping and (dropout := self._part("lora_dropout", name)).training:
-                if recipe.draws_dropout:
-                    terms["dropout"] = dropout.p
-                else:
-                    terms = {"add": F.linear(x, **terms)} if "weight" in terms else terms
-                    inputs = dropout(x)
-            if name in recipe.biased:
-                bias = terms.get("bias")
-                terms["bias"] = up.bias * scale if bias is None else up.bias * scale + bias
-            terms["scale"] = scale
-            terms = {"add": _total(inputs, up.weight, self._part("lora_A", name).weight, terms)}
-        return terms["add"]
+def _fused(layer: Any, x: Tensor, names: list[str], index: Tensor | None) -> Tensor | None:
+    has_variant = layer.lora_variant and any(name in layer.lora_variant for name in names)
+    # The extension computes the usual call itself, since it reads the adapters far quicker.
+    if not (has_variant or is_compiling()):
+        result = extension.lora_forward(layer, x, names, index)
+        if result is not None:
+            return result
+    # The compiler guards all that is read here, but nothing that the recipe is made from.
+    cast = _cast_dtype(x)
+    found = _recipe(layer, tuple(names), x.dtype, cast, x.device, index is not None)
+    if found is None:
+        return None
+    recipe = _Recipe(*found)
+    base = layer._modules["base_layer"]
+    if not recipe.base:
+        terms = {"add": base(x)}
+    else:
+        weight = base.weight if recipe.base == "Linear" else base.weight.T
+        if recipe.is_dora:
+            return _dora.forward(layer, recipe.names[0], x, weight, base.bias)
+        terms = {"weight": weight, "bias": base.bias}
+    if index is None:
+        return _active(layer, x, recipe, terms)
+    ups, downs = (
+        [_part(layer, table, name).weight if name in recipe.names else None for name in names]
+        for table in ("lora_B", "lora_A")
+    )
+    scales = [layer.scaling[name] if name in recipe.names else 0.0 for name in names]
+    return _total(x, ups, downs, terms | {"scale": scales, "index": index})
+
+
+def _part(layer: Any, table: str, name: str) -> Any:
+    return layer._modules[table]._modules[name]
+
+
+@torch.compiler.assume_constant_result
+def _recipe(
+    layer: Any,
+    names: tuple[str, ...],
+    dtype: torch.dtype,
+    cast: torch.dtype,
+    device: torch.device,
+    mixed: bool,
+) -> tuple[Any, ...] | None:
+    if not extension.lora_has_plain_adapters(layer, list(names), dtype, mixed):
+        return None
+    names = tuple(name for name in names if name in layer.lora_A)
+    base = layer.base_layer
+    is_plain = extension.lora_has_plain_base(layer) and cast in (
+        base.weight.dtype,
+        _cast_dtype(base.weight),
+    )
+    is_dora = any(name in layer.lora_variant for name in names)
+    if is_dora and not (
+        is_plain and len(names) == 1 and not mixed and _dora.is_plain(layer, names[0])
+    ):
+        return None
+    return tuple(
+        _Recipe(
+            names,
+            tuple(name for name in names if layer.lora_B[name].bias is not None),
+            tuple(name for name in names if type(layer.lora_dropout[name]) is nn.Dropout),
+            extension.lora_draws_dropout(device, cast),
+            type(base).__name__ if is_plain else "",
+            is_dora,
+        )
+    )
+
+
+def _active(layer: Any, x: Tensor, recipe: _Recipe, terms: dict[str, Any]) -> Tensor:
+    for name in recipe.names:
+        up, scale, inputs = _part(layer, "lora_B", name), layer.scaling[name], x
+        if name in recipe.dropping and (dropout := _part(layer, "lora_dropout", name)).training:
+            if recipe.draws_dropout:
+                terms["dropout"] = dropout.p
+            else:
+                terms = {"add": F.linear(x, **terms)} if "weight" in terms else terms
+                inputs = dropout(x)
+        if name in recipe.biased:
+            bias = terms.get("bias")
+            terms["bias"] = up.bias * scale if bias is None else up.bias * scale + bias
+        terms["scale"] = scale
+        terms = {"add": _total(inputs, up.weight, _part(layer, "lora_A", name).weight, terms)}
+    return terms["add"]
 
 
 def _cast_dtype(tensor: Tensor) -> torch.dtype:
@@ -163,7 +171,8 @@ def _total(x: Tensor, A: Any, B: Any, terms: dict[str, Any]) -> Tensor:
         type(add) is type(x) and add.dtype == _cast_dtype(x) and add.shape[:-1] == x.shape[:-1]
     ):
         return linear(x, A, B, **terms)
-    return (add + linear(x, A, B, **terms | {"add": None})).to(add.dtype)
+    del terms["add"]
+    return (add + linear(x, A, B, **terms)).to(add.dtype)
 
 
 @functools.cache

@@ -50,7 +50,7 @@ class FusedLayer(TakesBatch):
         batch = batch_of(self) if names is None else Batch(names)
         unusual = args or kwargs or self._disable_adapters or self.merged_adapters
         result = None
-        if not unusual and _has_pefts_forward(self) and is_plain_call(x):
+        if not unusual and is_plain_call(x):
             if batch is None:
                 active = self._active_adapter
                 result = _fused(self, x, [active] if type(active) is str else list(active), None)
@@ -62,9 +62,44 @@ class FusedLayer(TakesBatch):
             )
         return result
 
+    @torch.compiler.assume_constant_result
+    def _recipe(
+        self: Any,
+        names: tuple[str, ...],
+        dtype: torch.dtype,
+        cast: torch.dtype,
+        device: torch.device,
+        mixed: bool,
+    ) -> tuple[Any, ...] | None:
+        if not (
+            _has_pefts_forward(self)
+            and extension.lora_has_plain_adapters(self, list(names), dtype, mixed)
+        ):
+            return None
+        names = tuple(name for name in names if name in self.lora_A)
+        base = self.base_layer
+        is_plain = extension.lora_has_plain_base(self) and cast in (
+            base.weight.dtype,
+            _cast_dtype(base.weight),
+        )
+        is_dora = any(name in self.lora_variant for name in names)
+        if is_dora and not (
+            is_plain and len(names) == 1 and not mixed and _dora.is_plain(self, names[0])
+        ):
+            return None
+        return tuple(
+            _Recipe(
+                names,
+                tuple(name for name in names if self.lora_B[name].bias is not None),
+                tuple(name for name in names if type(self.lora_dropout[name]) is nn.Dropout),
+                extension.lora_draws_dropout(device, cast),
+                type(base).__name__ if is_plain else "",
+                is_dora,
+            )
+        )
+
 
 # These are no methods, since the compiler would guard each of those in every layer.
-@torch.compiler.assume_constant_result
 def _has_pefts_forward(layer: Any) -> bool:
     return layer._original.forward is type(layer)._original_forward
 
@@ -72,13 +107,13 @@ def _has_pefts_forward(layer: Any) -> bool:
 def _fused(layer: Any, x: Tensor, names: list[str], index: Tensor | None) -> Tensor | None:
     has_variant = layer.lora_variant and any(name in layer.lora_variant for name in names)
     # The extension computes the usual call itself, since it reads the adapters far quicker.
-    if not (has_variant or is_compiling()):
+    if not (has_variant or is_compiling()) and _has_pefts_forward(layer):
         result = extension.lora_forward(layer, x, names, index)
         if result is not None:
             return result
     # The compiler guards all that is read here, but nothing that the recipe is made from.
     cast = _cast_dtype(x)
-    found = _recipe(layer, tuple(names), x.dtype, cast, x.device, index is not None)
+    found = layer._recipe(tuple(names), x.dtype, cast, x.device, index is not None)
     if found is None:
         return None
     recipe = _Recipe(*found)
@@ -102,40 +137,6 @@ def _fused(layer: Any, x: Tensor, names: list[str], index: Tensor | None) -> Ten
 
 def _part(layer: Any, table: str, name: str) -> Any:
     return layer._modules[table]._modules[name]
-
-
-@torch.compiler.assume_constant_result
-def _recipe(
-    layer: Any,
-    names: tuple[str, ...],
-    dtype: torch.dtype,
-    cast: torch.dtype,
-    device: torch.device,
-    mixed: bool,
-) -> tuple[Any, ...] | None:
-    if not extension.lora_has_plain_adapters(layer, list(names), dtype, mixed):
-        return None
-    names = tuple(name for name in names if name in layer.lora_A)
-    base = layer.base_layer
-    is_plain = extension.lora_has_plain_base(layer) and cast in (
-        base.weight.dtype,
-        _cast_dtype(base.weight),
-    )
-    is_dora = any(name in layer.lora_variant for name in names)
-    if is_dora and not (
-        is_plain and len(names) == 1 and not mixed and _dora.is_plain(layer, names[0])
-    ):
-        return None
-    return tuple(
-        _Recipe(
-            names,
-            tuple(name for name in names if layer.lora_B[name].bias is not None),
-            tuple(name for name in names if type(layer.lora_dropout[name]) is nn.Dropout),
-            extension.lora_draws_dropout(device, cast),
-            type(base).__name__ if is_plain else "",
-            is_dora,
-        )
-    )
 
 
 def _active(layer: Any, x: Tensor, recipe: _Recipe, terms: dict[str, Any]) -> Tensor:

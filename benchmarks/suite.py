@@ -54,6 +54,7 @@ TABLES = {
         Case(4096, 4096, 64, bf16, 4096, adapters=8, add=True),
         qkv(add=True),
         lora(4096),
+        Case(4096, 4096, 64, bf16, 4096),
         Case(4096, 4096, 16, torch.float16, 4096),
         lora(2048, float32_factors=True, add=True),
     ],
@@ -68,8 +69,12 @@ TABLES = {
     ],
     "training": [
         lora(8192, weight=True, backward=True),
+        lora(8192, weight=True, backward=True, dropout=0.1),
         lora(8192, weight=True, backward=True, float32_factors=True),
         Case(4096, 4096, 16, torch.float16, 8192, weight=True, backward=True),
+        Case(4096, 4096, 64, bf16, 8192, weight=True, backward=True),
+        lora(4096, adapters=8, backward=True),
+        lora(4096, adapters=1024, backward=True),
     ],
 }
 ROWS = [1, 2, 4, 8, 16, 17, 32, 64, 128, 129, 256, 512, 1024, 2048, 4096, 8192, 16384]

@@ -80,7 +80,7 @@ class Draw(random.Random):
 
     def training(self) -> Case:
         case = self._adapted(self.size(2048, 8192, 8))
-        return replace(case, weight=True, backward=True)
+        return replace(case, weight=True, backward=True, dropout=self.choice([0, 0.1]))
 
     def backward(self) -> Case:
         case = self.choice([self.product, self.thin, self.wide])()

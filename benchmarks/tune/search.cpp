@@ -70,7 +70,7 @@ std::vector<GemmConfig> neighbours(const GemmConfig& own, int64_t rows, const De
   std::vector<GemmConfig> all;
   const auto add = [&](int64_t tile_rows, int tile_vectors, int split, int cluster) {
     if (tile_rows < 1 || tile_vectors < kOctet || tile_vectors > kMaxTileVectors || split < 1 ||
-        split > 32 || cluster < 1 || cluster > std::min(split, 8)) {
+        split > 32 || cluster < 1 || cluster > std::min(split, 1 << kMaxClusterLog2)) {
       return;
     }
     const auto height = static_cast<int>(round_up<int64_t>(std::min(tile_rows, rows), 8));

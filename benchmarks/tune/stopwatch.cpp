@@ -43,6 +43,8 @@ void Stopwatch::set_up(const Spec& spec) {
   spec_ = spec;
   std::vector<int64_t> index(spec.vectors);
   for (int64_t i = 0; i < spec.vectors; ++i) index[i] = i % std::max(1, spec.pairs);
+  std::shuffle(index.begin(), index.begin() + ceil_div<int64_t>(spec.vectors, spec.repeat),
+               std::mt19937());
   check_cuda(cudaMemcpy(index_, index.data(), index.size() * 8, cudaMemcpyHostToDevice));
   char* end = pool_;
   spec.place(end, index_);

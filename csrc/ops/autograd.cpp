@@ -56,6 +56,11 @@ Result below_autograd(const Call& call) {
   return call_op(call);
 }
 
+struct Forward {
+  const Call& call;
+  Tensor t;
+};
+
 // Its second output is t. A second derivative reaches x and B through it, so the gradient for A
 // needs neither of them saved.
 struct Product : torch::autograd::Function<Product> {
@@ -64,11 +69,12 @@ struct Product : torch::autograd::Function<Product> {
 
   // The first argument tells the engine what the gradients are for.
   static variable_list forward(AutogradContext* context, at::TensorList /*inputs*/,
-                               const Call* given) {
-    Call call = *given;
+                               Forward* given) {
+    Call call = given->call;
     const Needs needs = needs_of(call);
-    call.keep = given->keep || needs.reads_t();
+    call.keep = call.keep || needs.reads_t();
     const auto [y, t] = below_autograd(call);
+    given->t = t;
     const auto only_if = [](bool read, const Tensor& tensor) { return read ? tensor : Tensor(); };
     variable_list saved{only_if(needs.reads_t(), t),
                         only_if(needs.reads_x(), call.x),
@@ -144,7 +150,7 @@ struct Product : torch::autograd::Function<Product> {
       const auto tensor = kDifferentiable[i].tensor;
       if ((facts >> i & 1) != 0) gradients.push_back(sum_of(first.*tensor, second.*tensor));
     }
-    gradients.emplace_back();  // For the Call.
+    gradients.emplace_back();  // For the Forward.
     return gradients;
   }
 };
@@ -167,8 +173,16 @@ Result with_autograd(const Call& call) {
   for (const auto& operand : kDifferentiable) {
     if ((call.*operand.tensor).defined()) inputs.push_back(call.*operand.tensor);
   }
-  const variable_list results = Product::apply(at::TensorList(inputs), &call);
-  return {results[0], call.keep ? results[1] : Tensor()};
+  Forward forward{call};
+  try {
+    const variable_list results = Product::apply(at::TensorList(inputs), &forward);
+    return {results[0], call.keep ? results[1] : Tensor()};
+  } catch (...) {
+    // Checkpointing ends a recomputation by raising while tensors are saved. The node then still
+    // holds t itself, and t the node, which would keep the whole graph alive for good.
+    if (forward.t.defined()) torch::autograd::impl::set_gradient_edge(forward.t, {});
+    throw;
+  }
 }
 
 }  // namespace

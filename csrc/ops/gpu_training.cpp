@@ -75,7 +75,7 @@ Call gradients_on_gpu(const Call& call, const Tensor& t, const Tensor& gradient,
                       static_cast<int>(problem.rows / order.numel())};
   }
   const std::optional<backward::Plan> plan = backward::plan(problem, context.device);
-  if (!plan) {
+  if (!plan || !backward::beats_cublas(problem)) {
     result = {};
     return composite_gradients(call, t, gradient, needs);
   }

@@ -74,6 +74,23 @@ Sizes layer(Draw& d) {
           .half = true};
 }
 
+// Only aligned rows have kernels for an index.
+Sizes gemv_sizes(Draw& d) {
+  const int vectors = d.one_in(3) ? 1 : d.between(2, 16);
+  if (d.one_in(4)) {
+    const int k = 8 * d.size(40);
+    return {.n = d.size(20000 / k),
+            .k = k,
+            .m = 8 * d.size(2500 / k),
+            .vectors = vectors,
+            .pairs = Pairs::kStack,
+            .aligned = true};
+  }
+  const int k = d.size(d.one_in(4) ? 3000 : 200);
+  const int most = std::min(3000, 100000 / k);
+  return {d.size(most), k, d.size(most), vectors};
+}
+
 class Kernels : public OnDevice {
  protected:
   // Both schedules must give the same bits.
@@ -102,44 +119,54 @@ class Kernels : public OnDevice {
     for (int i = 0; i < cases && !HasFailure(); ++i) check_case(seed * 100000 + i, draw_sizes);
   }
 
+  // There are too many instances to run all plans until each has come up. So only one that has a
+  // new instance is run.
   template <class Family>
-  void check_until_all_have_run(Sizes (*draw_sizes)(Draw&)) {
-    for (int i = 0; i < 1000 && !HasFailure() && !have_all_run<Family>(); ++i) {
-      check_case(i, draw_sizes);
-    }
-  }
-
-  // It has too many instances to meet by chance, so only a plan that has a new one is run.
-  void check_until_all_gemv_have_run() {
-    for (int i = 0; i < 20000 && !HasFailure() && !have_all_run<gemv::Family>(); ++i) {
+  void check_until_all_have_run(Sizes (*draw_sizes)(Draw&), auto draw_plan) {
+    const auto is_new = [](size_t row) { return !has_run(Family::kernels()[row]); };
+    for (int i = 0; i < 5000 && !HasFailure() && !have_all_run<Family>(); ++i) {
       SCOPED_TRACE("case " + std::to_string(i));
-      Draw d{std::mt19937(i)};
-      const int k = d.size(d.one_in(4) ? 3000 : 200);
-      const bool has_index = d.one_in(4) && k < 200;
-      const int most = has_index ? 300 : std::min(3000, 100000 / k);
-      Case problem(d, d.one_in(8)
-                          ? aligned_adapters(d)
-                          : Sizes{d.size(most), k, d.size(most), d.one_in(3) ? 1 : d.between(2, 16),
-                                  1, has_index ? Pairs::kStack : Pairs::kNone});
-      for (int attempt = 0; attempt < 20; ++attempt) {
-        const auto plan = random_gemv_plan(d, problem.shape(), device_);
-        if (plan && has_new_instance(problem.shape(), *plan)) {
-          check(problem, PlanOf<gemv::Family>{*plan});
+      Draw draw{std::mt19937(i)};
+      Case problem(draw, draw_sizes(draw));
+      for (int attempt = 0; attempt < 50; ++attempt) {
+        const auto plan = draw_plan(draw, problem.shape(), device_);
+        if (plan && std::ranges::any_of(instances_of(problem.shape(), *plan), is_new)) {
+          check(problem, PlanOf<Family>{*plan});
         }
       }
     }
   }
 
+  template <class Family>
+  void check_own_plans_until_all_have_run(Sizes (*draw_sizes)(Draw&)) {
+    for (int i = 0; i < 300 && !HasFailure() && !have_all_run<Family>(); ++i) {
+      Draw draw{std::mt19937(i)};
+      Case problem(draw, draw_sizes(draw));
+      if (const auto plan = Family::plan(problem.shape(), device_))
+        check(problem, PlanOf<Family>{*plan});
+    }
+  }
+
  private:
-  bool has_new_instance(const Shape& shape, const gemv::Plan& plan) const {
+  std::vector<size_t> instances_of(const Shape& shape, const gemv::Plan& plan) const {
+    std::vector<size_t> rows;
     for (const Schedule schedule : {Schedule::kCooperative, Schedule::kPdl}) {
       const gemv::Launches all = launches_of(shape, plan, device_, schedule);
       for (const gemv::Launch& one : std::span(all.launch).first(all.count)) {
-        const size_t row = find_instance(shape, plan, one.first, one.last).value();
-        if (!has_run(gemv::Family::kernels()[row])) return true;
+        rows.push_back(find_instance(shape, plan, one.first, one.last).value());
       }
     }
-    return false;
+    return rows;
+  }
+
+  static std::vector<int> instances_of(const Shape& /*shape*/, const layer::Plan& plan) {
+    return {plan.down_instance, plan.base_instance};
+  }
+
+  static std::vector<int> instances_of(const Shape& /*shape*/, const many_rows::Plan& plan) {
+    const bool sorts = plan.vectors[kDown].grouping == Grouping::kSorted;
+    return {plan.instance[kDown], plan.instance[kUp],
+            sorts ? plan.sort_instance : plan.instance[kUp]};
   }
 };
 
@@ -186,13 +213,13 @@ TEST_F(Kernels, Slices) {
 
 TEST_F(Kernels, EveryInstanceRuns) {
   if (!device_.has_clusters()) GTEST_SKIP() << "some instances need sm_90";
-  check_until_all_gemv_have_run();
-  check_until_all_have_run<small_batch::Family>(small_batch);
-  check_until_all_have_run<generic::Family>(indexed);
-  check_until_all_have_run<layer::Family>(layer);
-  check_until_all_have_run<many_rows::Family>([](Draw& d) {
-    return d.one_in(6) ? thousands_of_rows(d) : d.one_in(2) ? aligned_adapters(d) : many_rows(d);
-  });
+  check_own_plans_until_all_have_run<small_batch::Family>(small_batch);
+  check_own_plans_until_all_have_run<generic::Family>(indexed);
+  check_until_all_have_run<gemv::Family>(gemv_sizes, random_gemv_plan);
+  check_until_all_have_run<layer::Family>(layer, random_layer_plan);
+  check_until_all_have_run<many_rows::Family>(
+      [](Draw& d) { return d.one_in(2) ? aligned_adapters(d) : many_rows(d); },
+      random_many_rows_plan);
 
   const auto expect_all_run = []<class Family>(Family) {
     for (size_t row = 0; row < Family::kernels().size(); ++row) {

@@ -159,7 +159,7 @@ TEST(Planner, PicksTheKernelByVectorsAndType) {
     return kernel_for(dense_problem(4096, 409, 4096, vectors, type), device);
   };
   EXPECT_EQ(kernel(1, DType::kFloat64), "warp-shuffle");
-  EXPECT_EQ(kernel(2, DType::kBFloat16), "tensor-core");
+  EXPECT_EQ(kernel(4, DType::kBFloat16), "tensor-core");
   EXPECT_EQ(kernel(16, DType::kFloat16), "tensor-core");
   EXPECT_EQ(kernel(128, DType::kBFloat16), "many-rows");
   EXPECT_EQ(kernel(129, DType::kBFloat16), "aten");
@@ -169,8 +169,10 @@ TEST(Planner, PicksTheKernelByVectorsAndType) {
   EXPECT_EQ(kernel(0, DType::kFloat32), "aten");
 }
 
-TEST(Planner, ThinRanksNeverGoToCublasAndALayerOnlyPast64Rows) {
-  EXPECT_EQ(kernel_for(dense_problem(4096, 64, 4096, 100000, DType::kBFloat16)), "many-rows");
+TEST(Planner, OnlyAPlainThinProductGoesToCublasAndALayerPast64Rows) {
+  EXPECT_EQ(kernel_for(dense_problem(4096, 32, 4096, 100000, DType::kBFloat16)), "many-rows");
+  EXPECT_EQ(kernel_for(dense_problem(4096, 64, 4096, 100000, DType::kFloat16)), "many-rows");
+  EXPECT_EQ(kernel_for(dense_problem(4096, 64, 4096, 100000, DType::kBFloat16)), "aten");
   Problem problem = dense_problem(4096, 16, 4096, 64, DType::kBFloat16);
   problem.weight = {&aligned, 4096, 1, {}, DType::kBFloat16};
   EXPECT_EQ(kernel_for(problem), "layer");

@@ -21,7 +21,10 @@ inline GemmConfig random_gemm(Draw& draw) {
 inline std::optional<gemv::Plan> random_gemv_plan(Draw& draw, const Shape& shape,
                                                   const Device& device) {
   if (shape.has_weight || shape.drops) return std::nullopt;
-  const std::vector<gemv::Candidates> all = gemv::candidates_for(shape, device);
+  // A small problem gets tall tiles only from a small device.
+  Device fewer = device;
+  if (draw.one_in(2)) fewer.sms = std::min(device.sms, 4);
+  const std::vector<gemv::Candidates> all = gemv::candidates_for(shape, fewer);
   if (all.empty()) return std::nullopt;
   const gemv::Candidates& one = draw.one_of(all);
   return gemv::plan_of(shape, device,

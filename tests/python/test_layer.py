@@ -110,7 +110,9 @@ def test_each_side_of_the_layer_familys_limits(dtype, wide_factors, pairs):
     ("k", "pairs", "kernels"),
     [
         (16, 0, {16: "few", 257: "many-rows", 5000: "many-rows"}),
-        (64, 0, {16: "few", 257: "many-rows", 1000: "many-rows"}),
+        (32, 0, {16: "few", 257: "many-rows", 1000: "many-rows"}),
+        (64, 0, {16: "few", 256: "many-rows", 257: "aten"}),
+        (64, 3, {16: "few", 257: "many-rows", 2048: "many-rows"}),
         (65, 0, {16: "few", 1100: "aten"}),
         (1638, 0, {16: "few", 129: "aten"}),
         (16, 16, {256: "few", 257: "many-rows", 1024: "many-rows", 1025: "many-rows"}),

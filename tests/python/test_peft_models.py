@@ -91,6 +91,7 @@ def test_dora_in_half_precision(device, dtype):
 def test_row_norms_need_no_dense_temporary(device, dtype, k):
     W, A, B = randn((2000, 1024), (2000, k), (k, 1024), device=device)
     W = W.to(dtype)
+    torch.ops.lowrank.squared_row_norms(W, A, B, 0.5)  # cuBLAS allocates at its first call.
     with torch.profiler.profile(profile_memory=True) as profile:
         squares = torch.ops.lowrank.squared_row_norms(W, A, B, 0.5)
     assert (

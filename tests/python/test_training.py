@@ -1,10 +1,13 @@
 """Dropout, the backward kernels, and what a step saves."""
 
+import gc
+
 import lowrank
 import pytest
 import torch
 from support import HALVES, assert_near, needs_gpu, plain_linear, randn, saved_bytes, wide
 from torch.autograd import gradcheck, gradgradcheck
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 
@@ -91,6 +94,20 @@ def test_the_backward_pass_draws_the_forward_mask(device, how):
     y = step(x)
     y.sum().backward()
     assert y.unique().tolist() == [0, 2] and torch.equal(x.grad, y) and not torch.equal(step(x), y)
+
+
+def test_checkpointing_frees_what_it_computed_again(device):
+    x, A, B = randn((8, 16), (16, 4), (4, 16), device=device, grad=True)
+    storages = []
+
+    def block(x):
+        hidden = x.exp()
+        storages.append(StorageWeakRef(hidden.untyped_storage()))
+        return lowrank.linear(hidden, A, B)
+
+    checkpoint(block, x, use_reentrant=False).sum().backward()
+    gc.collect()
+    assert [storage.expired() for storage in storages] == [True, True]
 
 
 def test_a_step_saves_only_x_and_b_x(device):

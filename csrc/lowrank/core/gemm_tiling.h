@@ -37,11 +37,8 @@ struct WarpShape {
   bool operator==(const WarpShape&) const = default;
 };
 
-// What the staged mainloop copies. The vectors are in half precision.
-struct StagedOperands {
-  int matrix_size = 2;
-  bool shifted = false;  // The matrix's rows may begin anywhere.
-};
+// Those of a matrix that the staged mainloop copies. Shifted rows may begin anywhere.
+enum class Rows : uint8_t { kAligned, kShifted };
 
 // The free parameters.
 struct GemmConfig {
@@ -94,8 +91,7 @@ inline std::string describe(const GemmTiling& tiling) {
 
 // For rows of `cols` columns. Empty if it does not fit the block or the device.
 inline std::optional<GemmTiling> make_gemm_tiling(const GemmConfig& config, WarpShape warp,
-                                                  StagedOperands staged, int64_t cols,
-                                                  const Device& device) {
+                                                  Rows staged, int64_t cols, const Device& device) {
   constexpr int kSplitMultiple = 64;  // So that a split begins on a cache line.
   GemmTiling tiling{.tile_rows = config.tile_rows,
                     .tile_vectors = config.tile_vectors,
@@ -113,8 +109,8 @@ inline std::optional<GemmTiling> make_gemm_tiling(const GemmConfig& config, Warp
     tiling.row_warps_log2 = std::max(tiling.row_warps_log2, floor_log2(kWgmmaRows / kBand));
     tiling.stages = static_cast<uint8_t>(config.stages);
     tiling.stage_bytes =
-        round_up(warp.vectors * kStageRowBytes * 2 / staged.matrix_size +
-                     round_up(config.tile_rows, kBand) * stage_pitch(staged.shifted),
+        round_up(warp.vectors * kStageRowBytes +
+                     round_up(config.tile_rows, kBand) * stage_pitch(staged == Rows::kShifted),
                  kGemmHeaderBytes);
   }
   const int col_warps = kGemmWarps >> (tiling.row_warps_log2 + tiling.vector_warps_log2);
@@ -129,30 +125,37 @@ inline std::optional<GemmTiling> make_gemm_tiling(const GemmConfig& config, Warp
   return tiling.shared_bytes <= device.shared_per_block ? std::optional(tiling) : std::nullopt;
 }
 
-// The staged config that leaves its busiest SM the fewest bytes to load, for so many matrices that
-// each meet one tile of vectors. Empty if none fits in `shared_bytes`.
-inline std::optional<GemmConfig> even_staged_config(int64_t rows, int64_t cols, int64_t matrices,
-                                                    int tile_vectors, StagedOperands staged,
-                                                    int shared_bytes, const Device& device) {
+struct StagedChoice {
+  GemmConfig config;
+  int64_t bytes;  // What its busiest SM could load in the time that it takes.
+};
+
+// The quickest staged config for so many matrices that each meet one tile of vectors. Empty if none
+// fits in `shared_bytes`.
+inline std::optional<StagedChoice> even_staged_config(int64_t rows, int64_t cols, int64_t matrices,
+                                                      int tile_vectors, Rows staged,
+                                                      int shared_bytes, const Device& device) {
   // What an SM could load while it starts a tile, and while a cluster adds up its sums.
   constexpr int64_t kStartBytes = 48 << 10;
   constexpr int64_t kExchangeBytes = 32 << 10;
+  // A stage of fewer rows takes as long, since it waits as often.
+  constexpr int kLeastCountedRows = 56;
   const WarpShape warp{kBand, std::max(tile_vectors, kWgmmaVectors)};
-  std::optional<GemmConfig> best;
-  int64_t least = INT64_MAX;
-  for (int split = 1; split <= 8 && device.usable_sms(floor_log2(split)) > 0; split *= 2) {
+  std::optional<StagedChoice> best;
+  for (int split_log2 = 0; split_log2 <= kMaxClusterLog2 && device.usable_sms(split_log2) > 0;
+       ++split_log2) {
+    const int split = 1 << split_log2;
     for (int height = kBand; height <= kMaxStagedRows; height += 8) {
       const int64_t waves = ceil_div<int64_t>(ceil_div<int64_t>(rows, height) * split * matrices,
-                                              device.usable_sms(floor_log2(split)));
-      const int64_t bytes =
-          waves * ((height * staged.matrix_size + tile_vectors) * ceil_div<int64_t>(cols, split) +
-                   kStartBytes + (split > 1 ? kExchangeBytes + 4 * height * tile_vectors : 0));
-      for (int stages = 4; stages >= 2 && bytes < least; --stages) {
+                                              device.usable_sms(split_log2));
+      // The vectors come from L2, a little faster than the matrix does.
+      const int col_bytes = 2 * std::max(height, kLeastCountedRows) + 3 * tile_vectors / 2;
+      const int64_t bytes = waves * (col_bytes * ceil_div<int64_t>(cols, split) + kStartBytes +
+                                     (split > 1 ? kExchangeBytes + 4 * height * tile_vectors : 0));
+      for (int stages = 4; stages >= 2 && (!best || bytes < best->bytes); --stages) {
         const GemmConfig config{height, tile_vectors, split, split, kBand, 0, stages};
         const auto tiling = make_gemm_tiling(config, warp, staged, cols, device);
-        if (!tiling || tiling->shared_bytes > shared_bytes) continue;
-        best = config;
-        least = bytes;
+        if (tiling && tiling->shared_bytes <= shared_bytes) best = {config, bytes};
       }
     }
   }

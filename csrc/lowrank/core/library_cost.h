@@ -24,7 +24,8 @@ inline double library_microseconds(const Shape& shape, const Device& device) {
            (shape.vector_type == shape.factor_type ? 0 : 4);
   }
   const bool aligned = size == 8 || (shape.factor[kDown].aligned && shape.factor[kUp].aligned);
-  const double fixup = shape.factor_type == DType::kFloat16 ? 2.7 : 0;
+  const double fixup =
+      shape.factor_type != DType::kFloat16 ? 0 : 2.7 + (shape.batch > 1 ? at_peak / 4 : 0);
   return (launches + at_peak / 0.865) * (aligned ? 1 : 1.3) + fixup;
 }
 
@@ -33,6 +34,10 @@ inline double library_microseconds(const Shape& shape, const Device& device) {
 inline bool suits_streaming(const Shape& shape, const Device& device) {
   if (!shape.suits_gemm(device)) return false;
   if (shape.indexed || shape.slices > 0) return true;
+  // At the largest thin ranks, cuBLAS's wgmma wins where it has nothing else to do.
+  const bool is_plain = shape.factor_type == DType::kBFloat16 && !shape.has_add && !shape.drops &&
+                        shape.factor[kDown].aligned && shape.factor[kUp].aligned && shape.x.aligned;
+  if (is_plain && shape.k > kMostThinRank / 2 && shape.vectors > 256) return false;
   const bool in_rows = shape.factor[kDown].has_rows() && shape.x.has_rows();
   return shape.k <= kMostThinRank && (in_rows || shape.factor_type != shape.vector_type);
 }

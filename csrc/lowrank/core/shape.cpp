@@ -115,6 +115,7 @@ Shape shape_of(const Problem& problem) {
     shape.total_rank += round_up(slice.pair.rank, kRankMultiple);
   }
   shape.drops = problem.dropout.seed != nullptr;
+  shape.has_add = problem.add.data != nullptr;
   shape.has_weight = problem.weight.data != nullptr;
   if (shape.has_weight) shape.weight = layout_of(problem.weight, problem.n, problem.m, false);
   for (const Phase phase : {kDown, kUp}) {

@@ -52,6 +52,7 @@ struct Shape {
   bool indexed = false;
   bool long_list = false;  // It takes more than one launch.
   bool has_weight = false;
+  bool has_add = false;
   bool drops = false;
   bool has_matmul_terms = false;  // `middle`, `diagonal` or `shift`.
   bool flat_batch = true;         // One stride leads from each problem to the next.

@@ -33,19 +33,47 @@ LOWRANK_DEVICE Acc<T> scale_of(const EpilogueParams& epilogue, int64_t pair) {
   return scale * static_cast<Acc<T>>(read<double>(scales, offset));
 }
 
-// All that is added to one element of the scaled product.
+// Those rows of a column, or zeros without a matrix. All loads are in flight together.
+template <class T, int kCount>
+LOWRANK_DEVICE Fragment<Acc<T>, kCount> read_rows(const Matrix& matrix, BatchCoord coord,
+                                                  const int (&rows)[kCount], int col = 0) {
+  Fragment<Acc<T>, kCount> result{};
+  if (matrix.data == nullptr) return result;
+  with_operand_type<T>(matrix.type, [&]<class Element>(Element) {
+    const Element* column = static_cast<const Element*>(matrix.data) + coord.offset(matrix, 0, col);
+    Element loaded[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      loaded[i] = load_coherent<Element>(column, times(rows[i], matrix.row_stride));
+    }
+    result = result.of(loaded);
+  });
+  return result;
+}
+
+// All that is added to those elements of a vector's scaled product.
+template <class T, int kCount>
+LOWRANK_DEVICE Fragment<Acc<T>, kCount> terms_of(const EpilogueParams& epilogue, BatchCoord coord,
+                                                 const int (&rows)[kCount], int vector) {
+  auto terms = read_rows<T>(epilogue.add, coord, rows, vector);
+  const auto bias = read_rows<T>(epilogue.bias, coord, rows);
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) terms.values[i] += bias.values[i];
+  if (epilogue.diagonal.data || epilogue.shift != 0) {
+    const auto diagonal = read_rows<T>(epilogue.diagonal, coord, rows);
+    const auto x = read_rows<T>(epilogue.x, coord, rows, vector);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      terms.values[i] += (diagonal.values[i] + static_cast<Acc<T>>(epilogue.shift)) * x.values[i];
+    }
+  }
+  return terms;
+}
+
 template <class T>
 LOWRANK_DEVICE Acc<T> terms_of(const EpilogueParams& epilogue, BatchCoord coord, int row,
                                int vector) {
-  const auto element = [&](const Matrix& matrix, int col) {
-    return matrix.data ? read<T>(matrix, coord.offset(matrix, row, col)) : Acc<T>{0};
-  };
-  Acc<T> terms = element(epilogue.add, vector) + element(epilogue.bias, 0);
-  if (epilogue.diagonal.data || epilogue.shift != 0) {
-    terms += (element(epilogue.diagonal, 0) + static_cast<Acc<T>>(epilogue.shift)) *
-             element(epilogue.x, vector);
-  }
-  return terms;
+  return terms_of<T, 1>(epilogue, coord, {row}, vector).values[0];
 }
 
 // The same for kCount neighbouring rows of many vectors, without a diagonal. The bias is read once.

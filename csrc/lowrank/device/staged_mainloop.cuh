@@ -35,22 +35,20 @@ class StagedMatrix {
   }
 
   // A lane's four registers of mma's first operand. They begin at that row and column.
-  template <bool kSplit>
-  static LOWRANK_DEVICE void read(const char* stage, int row, int col, int shift,
-                                  Terms<T, kSplit> (&terms)[4]) {
+  static LOWRANK_DEVICE uint4 read(const char* stage, int row, int col, int shift) {
+    uint32_t pairs[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const char* from =
           stage + offset(row, (col + i / 2 * 8) * int{sizeof(T)} + shift) + i % 2 * 8 * kPitch;
-      if constexpr (sizeof(T) == 4) {
-        terms[i] = Terms<T, kSplit>::of(*reinterpret_cast<const float2*>(from));
-      } else if constexpr (kShifted) {
+      if constexpr (kShifted) {
         const auto* halves = reinterpret_cast<const uint16_t*>(from);
-        terms[i] = {halves[0] | uint32_t{halves[1]} << 16};
+        pairs[i] = halves[0] | uint32_t{halves[1]} << 16;
       } else {
-        terms[i] = {*reinterpret_cast<const uint32_t*>(from)};
+        pairs[i] = *reinterpret_cast<const uint32_t*>(from);
       }
     }
+    return {pairs[0], pairs[1], pairs[2], pairs[3]};
   }
 
  private:
@@ -131,7 +129,7 @@ class StagedVectors {
 template <bool kShifted = false, class F, class X, WarpShape kWarp>
 LOWRANK_DEVICE void run_staged(TileGemm<F, X, kWarp>& gemm, int cols, const auto& matrix,
                                const auto& x, auto wait_for_vectors) {
-  static_assert(kWarp.rows == kBand && (std::is_same_v<F, X> || std::is_same_v<X, BFloat16>));
+  static_assert(kWarp.rows == kBand && std::is_same_v<F, X> && sizeof(F) == 2);
   using Matrix = StagedMatrix<F, kShifted>;
   constexpr int kCols = Matrix::kCols;
   using Vectors = StagedVectors<X, kCols, kWarp.vectors>;
@@ -175,18 +173,17 @@ LOWRANK_DEVICE void run_staged(TileGemm<F, X, kWarp>& gemm, int cols, const auto
 #pragma unroll 1
     for (int pass = 0; pass < 2 >> tiling.col_warps_log2; ++pass) {
       const int start = (own.part + pass) * (kCols / 2);
-      Terms<F, sizeof(F) == 4> terms[kSteps][4];
+      uint4 held[kSteps];
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
-        Matrix::read(first + stage + Vectors::kBytes, row, start + step * kBand + lane % 4 * 2,
-                     shift, terms[step]);
+        held[step] = Matrix::read(first + stage + Vectors::kBytes, row,
+                                  start + step * kBand + lane % 4 * 2, shift);
       }
       const Vectors vectors(first + stage, start);
       ptx::wgmma_fence();
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
-        vectors.multiply(gemm.sums[0], high_terms(terms[step]), step);
-        if constexpr (sizeof(F) == 4) vectors.multiply(gemm.sums[0], low_terms(terms[step]), step);
+        vectors.multiply(gemm.sums[0], held[step], step);
       }
       ptx::wgmma_commit_and_wait(gemm.sums[0]);
     }

@@ -43,6 +43,10 @@ struct Plan {
   int64_t workspace_bytes = 0;
 };
 
+// The kernels pass over dy and x again for every 16 ranks. That loses where cuBLAS has nothing to
+// convert, pad, drop or group.
+bool beats_cublas(const Problem& problem);
+
 // Empty unless the kernels can compute it.
 std::optional<Plan> plan(const Problem& problem, const Device& device);
 void launch(const Problem& problem, const Plan& plan, const Context& context);

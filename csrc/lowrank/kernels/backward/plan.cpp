@@ -1,3 +1,4 @@
+#include "lowrank/core/shape.h"
 #include "lowrank/kernels/backward/params.h"
 
 namespace lowrank::backward {
@@ -13,6 +14,12 @@ int row_splits(const Problem& problem, const Device& device, int64_t blocks_of_a
 }
 
 }  // namespace
+
+bool beats_cublas(const Problem& problem) {
+  return problem.k <= kRankStep || problem.k % kRankMultiple != 0 || problem.rows < 1024 ||
+         problem.factor[kUp].type != DType::kBFloat16 || problem.dropout.seed != nullptr ||
+         problem.sorted.order != nullptr;
+}
 
 std::optional<Plan> plan(const Problem& problem, const Device& device) {
   const bool passes_x = problem.gradient[kDown] != nullptr || problem.dx != nullptr;

@@ -62,28 +62,11 @@ __global__ __launch_bounds__(kThreads) void narrow_kernel(const __grid_constant_
   if (lane_id() == 0) params.operands.lost[number * problem.vectors + vector] = lost;
 }
 
-// A warp takes a few rows of A. It is one short launch when nothing was lost.
-__global__ __launch_bounds__(kThreads) void mend_kernel(const __grid_constant__ Params params) {
+// By a warp, for a few rows of A from `top` on.
+LOWRANK_DEVICE void mend_rows(const Params& params, BatchCoord coord, const float* lost,
+                              float most_lost, int64_t top) {
   const Problem& problem = params.problem;
   const Matrix& a = problem.factor[kUp];
-  const int64_t number = params.first_problem + blockIdx.y;
-  const BatchCoord coord = batch_coord(number, problem.batch[1]);
-  const float* lost = params.operands.lost + number * problem.vectors;
-  ptx::griddepcontrol_wait();
-  ptx::griddepcontrol_launch_dependents();
-  float most_lost = 0;
-#pragma unroll 8
-  for (int vector = thread_id(); vector < problem.vectors; vector += kThreads)
-    most_lost = max(most_lost, lost[vector]);
-  float* by_warp = shared_at<float>(0);
-  most_lost = warp_max(most_lost);
-  if (lane_id() == 0) by_warp[warp_id()] = most_lost;
-  __syncthreads();
-  most_lost = warp_max(by_warp[lane_id() % kWarps]);
-  most_lost = __shfl_sync(kWholeWarp, most_lost, 0);
-  if (most_lost == 0) return;
-
-  const int64_t top = (int64_t{blockIdx.x} * kWarps + warp_id()) * kRowsPerWarp;
   const auto a_at = [&](int i, int rank) {
     const int64_t row = top + i < problem.n ? top + i : problem.n - 1;
     return static_cast<float>(static_cast<const Float16*>(a.data)[coord.offset(a, row, rank)]);
@@ -123,6 +106,31 @@ __global__ __launch_bounds__(kThreads) void mend_kernel(const __grid_constant__ 
   }
 }
 
+// It is one short launch when nothing was lost.
+__global__ __launch_bounds__(kThreads) void mend_kernel(const __grid_constant__ Params params) {
+  const Problem& problem = params.problem;
+  const int64_t number = params.first_problem + blockIdx.y;
+  const float* lost = params.operands.lost + number * problem.vectors;
+  ptx::griddepcontrol_wait();
+  ptx::griddepcontrol_launch_dependents();
+  float most_lost = 0;
+#pragma unroll 8
+  for (int vector = thread_id(); vector < problem.vectors; vector += kThreads)
+    most_lost = max(most_lost, lost[vector]);
+  float* by_warp = shared_at<float>(0);
+  most_lost = warp_max(most_lost);
+  if (lane_id() == 0) by_warp[warp_id()] = most_lost;
+  __syncthreads();
+  most_lost = warp_max(by_warp[lane_id() % kWarps]);
+  most_lost = __shfl_sync(kWholeWarp, most_lost, 0);
+  if (most_lost == 0) return;
+#pragma unroll 1
+  for (int64_t top = (int64_t{blockIdx.x} * kWarps + warp_id()) * kRowsPerWarp; top < problem.n;
+       top += int64_t{gridDim.x} * kWarps * kRowsPerWarp) {
+    mend_rows(params, batch_coord(number, problem.batch[1]), lost, most_lost, top);
+  }
+}
+
 void launch(const Kernel& kernel, int64_t blocks, const Problem& problem, const Operands& operands,
             const Context& context) {
   const int64_t problems = problem.batch[0] * problem.batch[1];
@@ -149,8 +157,10 @@ void launch_narrow(const Problem& problem, const Operands& operands, const Conte
 }
 
 void launch_mend(const Problem& problem, const Operands& operands, const Context& context) {
-  launch(kernels()[1], ceil_div<int64_t>(problem.n, int64_t{kWarps} * kRowsPerWarp), problem,
-         operands, context);
+  const int64_t one_wave =
+      ceil_div<int64_t>(8 * int64_t{context.device.sms}, problem.batch[0] * problem.batch[1]);
+  const int64_t blocks = ceil_div<int64_t>(problem.n, int64_t{kWarps} * kRowsPerWarp);
+  launch(kernels()[1], std::min(blocks, one_wave), problem, operands, context);
 }
 
 }  // namespace lowrank::fp16_fixup

@@ -69,6 +69,12 @@ void add_phase(const Shape& shape, const Device& device, const Plan& plan, Phase
   const int64_t line = layout.column_major ? tiling.tile_rows : tiling.split_cols;
 
   terms[kBusiestSmBytes] += device.microseconds_to_move(per_sm * tile_bytes * device.sms);
+
+  terms[kRereadBytes] += device.microseconds_to_move(
+      real(shape.factor_bytes(phase)) * real(vector_tiles(shape, plan.tile_vectors) -
+                                             shape.groups() * std::max(shape.batch, shape.slices)));
+  if (layout.column_major) terms[kColumnWaves] += waves;
+
   if (line < layout.line_stride || tiling.period_log2 > 0) {
     terms[kShortLineBytes] += device.microseconds_to_move(blocks * tile_bytes) * kSectorBytes /
                               std::max(kSectorBytes, real(line * size));
@@ -84,9 +90,14 @@ void add_phase(const Shape& shape, const Device& device, const Plan& plan, Phase
   if (tiling.unaligned) terms[kUnalignedWaves] += waves;
   if (tiling.unaligned || (phase == kUp && plan.partials_log2 > 0))
     terms[kScatteredChunks] += waves * vector_chunks(shape, plan, phase);
-  if (!one_vector) terms[kStoreRounds] += store_rounds;
+
   if (tiling.cluster_split_log2 > 0) terms[kClusterSumRounds] += store_rounds;
-  if (!one_vector) terms[kSharedMemory] += per_sm * plan.shared_bytes / device.shared_per_sm;
+  if (one_vector) return;
+  terms[kVectorsLaterRounds] += waves * real(work.rounds - 1);
+  terms[kVectorsBlockSpread] += std::sqrt(blocks / device.sms);
+  terms[kVectorsWaves] += waves;
+  if (tiling.unaligned) terms[kVectorsUnalignedWaves] += waves;
+  terms[kSharedMemory] += per_sm * plan.shared_bytes / device.shared_per_sm;
 }
 
 }  // namespace
@@ -114,7 +125,7 @@ CostTerms cost_terms(const Shape& shape, const Device& device, const Plan& plan)
       kMostLateMicroseconds, device.microseconds_to_move(up.blocks * up.tile_bytes - early_bytes));
   if (plan.cluster_fused)
     terms[kClusterBBytes] = device.microseconds_to_move(real(shape.factor_bytes(kDown)));
-  terms[kLaunch] = 1;
+
   terms[kExposedLatency] = 1 / (1 + factor_microseconds(shape, device) / kHidingMicroseconds);
   terms[kIndexLookup] = plan.grouped ? 2 : shape.indexed ? 1 : 0;
   terms[kLargestCluster] = plan.cluster_log2 == kMaxClusterLog2 ? 1 : 0;

@@ -13,11 +13,11 @@ enum Term : uint8_t {
   kXBytes,
   kYBytes,
   kBusiestSmBytes,  // Of the factors, as if every SM read as many as the busiest.
+  kRereadBytes,     // Of the factors, that further tiles of vectors read again.
   kShortLineBytes,  // The part of each 32-byte sector or DRAM burst that a narrow tile wastes.
   kLateABytes,      // Of A, that are not yet on their way while B X is awaited.
   kClusterBBytes,   // That every cluster of a cluster-fused plan reads for itself.
   // Counts, so a weight is in microseconds. Those of a phase are added up over both.
-  kLaunch,
   kExposedLatency,  // From 1 down to 0, as the factors' bytes grow and hide it.
   kIndexLookup,
   kLargestCluster,  // 1 if the clusters have 16 blocks.
@@ -28,11 +28,17 @@ enum Term : uint8_t {
   kLaterRounds,   // Of a thread's loads, in all waves.
   kChunksOnAnSm,  // That a thread multiplies, times the blocks on the busiest SM.
   kSumSteps,      // Shuffles and stores of a thread's sums, in all waves.
+  kClusterSumRounds,
   kFewRowsWaves,  // With one vector, where that mainloop is longer than the one for one row.
   kUnalignedWaves,
   kScatteredChunks,  // Of X or B X, that a thread moves element by element or must add up.
-  kStoreRounds,      // With several vectors.
-  kClusterSumRounds,
+  kColumnWaves,      // Of a column-major factor.
+
+  // The rest count only with several vectors, whose kernels are longer.
+  kVectorsLaterRounds,
+  kVectorsBlockSpread,
+  kVectorsUnalignedWaves,
+  kVectorsWaves,
   kSharedMemory,  // The share of L1 that it takes from several vectors' loads in flight.
   kTermCount,
 };

@@ -79,8 +79,14 @@ LOWRANK_DEVICE void down_tile(const Params& params, const Operands& operands, co
   const TileSums<Value> sums = loop.template view<kPins>(totals.warps);
   if (LOWRANK_RARELY(params.has_extra[kDown])) {
     const Matrix& middle = params.middle;
-    totals.stage_extra(
-        map, [&](int row) { return read<T>(middle, operands.coord.offset(middle, row)); });
+    totals.stage_extra(map, 0, [&](const auto& rows) {
+      // One by one, since the factor leaves no registers for more.
+      Fragment<Value, kRows> weights;
+#pragma unroll
+      for (int i = 0; i < kRows; ++i)
+        weights.values[i] = read<T>(middle, operands.coord.offset(middle, rows[i]));
+      return weights;
+    });
   }
   if constexpr (!kLoadsXFirst) loader.finish();
   sync.barrier(kDown);
@@ -157,8 +163,14 @@ LOWRANK_DEVICE void up_tile(const Params& params, const Operands& operands, cons
   auto* const scale = shared_at<Scale<Value>>(kScaleOffset);
   if (thread_id() == 0) *scale = operands.scale();
   if (LOWRANK_RARELY(params.has_extra[kUp])) {
-    totals.stage_extra(map, [&](int row) {
-      return terms_of<T>(params.epilogue, operands.coord, operands.first_row + row, map.vector);
+    if (const Matrix& add = params.epilogue.add; kRows > 1 && add.data != nullptr) {
+      const int size = operand_size<T>(add.type);
+      const int64_t first = operands.coord.offset(add, operands.first_row, map.vector);
+      totals.prefetch(map, static_cast<const char*>(add.data) + first * size,
+                      add.row_stride * size);
+    }
+    totals.stage_extra(map, operands.first_row, [&](const auto& rows) {
+      return terms_of<T>(params.epilogue, operands.coord, rows, map.vector);
     });
   }
   sync.init_cluster(kUp);

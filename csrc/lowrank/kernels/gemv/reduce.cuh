@@ -145,16 +145,22 @@ class Totals {
                   : TileSums<Value>(warps.extra(0, 0), tiling.shares_pitch(),
                                     tiling.cluster_split_log2, rows, vectors.count)) {}
 
-  // Puts value(row of the problem) beside each total, while the factor is on its way.
-  template <class ValueOf>
-  LOWRANK_DEVICE void stage_extra(const ThreadMap& map, ValueOf value) const {
+  // Puts values(rows) beside each fragment of totals, while the factor is on its way. The rows are
+  // the factor's, counted from `first`.
+  template <class ValuesOf>
+  LOWRANK_DEVICE void stage_extra(const ThreadMap& map, int first, ValuesOf values) const {
     for_each_fragment<kRows>(map, rows, [&](int at) {
-      Fragment<Value, kRows> extra;
+      int own[kRows];
 #pragma unroll
-      for (int i = 0; i < kRows; ++i) {
-        extra.values[i] = value(row + min(at + i, rows - 1) * tile_.row_step);
-      }
-      *reinterpret_cast<Fragment<Value, kRows>*>(last_.extra(map.slot, at)) = extra;
+      for (int i = 0; i < kRows; ++i) own[i] = first + row + min(at + i, rows - 1) * tile_.row_step;
+      *reinterpret_cast<Fragment<Value, kRows>*>(last_.extra(map.slot, at)) = values(own);
+    });
+  }
+
+  // Or else each fragment of stage_extra() would wait for DRAM in turn.
+  LOWRANK_DEVICE void prefetch(const ThreadMap& map, const char* column, int64_t row_bytes) const {
+    for_each_fragment<kRows>(map, rows, [&](int at) {
+      ptx::prefetch_l2(column + times(row + at * tile_.row_step, row_bytes));
     });
   }
 

@@ -17,10 +17,10 @@ __global__ __launch_bounds__(kGemmThreads,
   ptx::griddepcontrol_launch_dependents();
   // The second launch takes a microsecond to start, in which DRAM would be idle.
   if (weight.prefetch_bytes > 0) {
-    const int threads = static_cast<int>(gridDim.x * gridDim.y) * kGemmThreads;
+    const int blocks = static_cast<int>(gridDim.x * gridDim.y);
     const int block = static_cast<int>(blockIdx.y * gridDim.x + blockIdx.x);
-    for (int row = thread_id() * (threads / kGemmThreads) + block; row < weight.rows;
-         row += threads) {
+    for (int row = thread_id() * blocks + block; row < weight.prefetch_rows;
+         row += blocks * kGemmThreads) {
       ptx::prefetch_bulk_l2(weight.data + times(row, weight.row_bytes), weight.prefetch_bytes);
     }
   }

@@ -46,20 +46,24 @@ void Family::launch(const Problem& problem, const Shape& shape, const Plan& plan
   thread_local FactorTable table;
   fill_factor_table(problem, table);
   const DownParams down = down_params(problem, shape, plan.down, context.workspace);
-  const Params params{.tiling = plan.base,
-                      .weight = {static_cast<const char*>(problem.weight.data),
-                                 problem.weight.row_stride * size_of(problem.weight.type),
-                                 static_cast<int>(problem.n), plan.prefetch_bytes},
-                      .x = down.x,
-                      .vector_bytes = down.vector_bytes,
-                      .cols = down.cols,
-                      .vectors = static_cast<int>(problem.vectors),
-                      .steps_log2 = ceil_log2(ceil_div<int64_t>(problem.k, kStepRanks)),
-                      .terms_offset = plan.terms_offset,
-                      .t_offset = plan.t_offset,
-                      .t = down.t,
-                      .y = problem.y,
-                      .epilogue = epilogue_params(problem)};
+  const int first_wave_rows = 2 * kBand * context.device.sms;
+  const Params params{
+      .tiling = plan.base,
+      .weight = {static_cast<const char*>(problem.weight.data),
+                 problem.weight.row_stride * size_of(problem.weight.type),
+                 static_cast<int>(problem.n),
+                 std::min(static_cast<int>(problem.n), first_wave_rows), plan.prefetch_bytes},
+      .x = down.x,
+      .vector_bytes = down.vector_bytes,
+      .cols = down.cols,
+      .vectors = static_cast<int>(problem.vectors),
+      .steps_log2 = ceil_log2(ceil_div<int64_t>(problem.k, kStepRanks)),
+      .terms_offset = plan.terms_offset,
+      .t_offset = plan.t_offset,
+      .groups_offset = plan.groups_offset,
+      .t = down.t,
+      .y = problem.y,
+      .epilogue = epilogue_params(problem)};
   // The planner takes no list of more than one part.
   for_each_list_part(problem, table.index, table.pairs, [&] {
     launch_kernel(kernels()[plan.down_instance], down_shape(shape, plan), context,

@@ -11,6 +11,7 @@ struct Weight {
   const char* data = nullptr;
   int64_t row_bytes = 0;
   int rows = 0;
+  int prefetch_rows = 0;
   int prefetch_bytes = 0;  // Of a row.
 };
 
@@ -24,6 +25,7 @@ struct Params {
   int steps_log2 = 0;  // Of 16 ranks, that cover the largest.
   int terms_offset = 0;
   int t_offset = 0;
+  int groups_offset = 0;
   DownResult t;
   Matrix y;
   EpilogueParams epilogue;

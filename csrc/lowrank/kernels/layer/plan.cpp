@@ -19,12 +19,14 @@ bool can_compute(const Shape& shape, const Device& device) {
 }
 
 // With few vectors, x is cheap to read again, and so a block has few rows and all of their columns.
-GemmConfig direct_config(const Shape& shape, const Device& device, int vectors) {
+GemmConfig direct_config(const Shape& shape, const Device& device, int vectors, int other_blocks) {
   constexpr int64_t kLongRow = 3072;
   const int64_t bands = ceil_div<int64_t>(shape.n, kBand);
   const int64_t slots = 2 * int64_t{device.sms};
-  // A second wave of short tiles would mostly wait for its first loads.
-  if (vectors == kOctet && bands > slots && (bands <= 2 * slots || shape.m < kLongRow)) {
+  // A second wave of short tiles would mostly wait for its first loads. The first launch's blocks
+  // take up room too.
+  if (vectors == kOctet && bands > device.sms && bands + other_blocks > slots &&
+      (bands <= 2 * slots || shape.m < kLongRow)) {
     return {bands <= 2 * slots ? 2 * kBand : 4 * kBand, vectors, 1, 1, 2 * kBand};
   }
   const int64_t wanted = std::min(slots * 3 / 4 / bands, shape.m / 1024);
@@ -33,16 +35,34 @@ GemmConfig direct_config(const Shape& shape, const Device& device, int vectors) 
   return {kBand, vectors, split, split};
 }
 
+int64_t rank_and_vector_tiles(const Shape& shape) {
+  return std::max(shape.groups(), ceil_div<int64_t>(shape.vectors, kDownWarp.vectors)) *
+         std::max<int64_t>(1, ceil_div<int64_t>(shape.total_rank, kBand));
+}
+
 // It has to be done long before W is, so it spreads over the whole GPU.
 GemmConfig down_config(const Shape& shape, const Device& device) {
-  const int64_t tiles =
-      std::max(shape.groups(), ceil_div<int64_t>(shape.vectors, kDownWarp.vectors)) *
-      std::max<int64_t>(1, ceil_div<int64_t>(shape.total_rank, kBand));
-  const int split = power_of_2_within(std::min(2 * device.sms / tiles, shape.m / 128), 1, 8);
+  const int64_t tiles = rank_and_vector_tiles(shape);
+  const int split = power_of_2_within(std::min(2 * device.sms / tiles, shape.m / 128), 1,
+                                      shape.m >= 8192 ? 16 : 8);
   // Every block of the second launch adds up the parts of T, unless a cluster has.
-  const bool few_sums = shape.vectors * shape.k <= 2 * kAdapterThreads;
-  const bool together = !few_sums && device.usable_sms(floor_log2(split)) > 0;
-  return {kBand, kDownWarp.vectors, split, together ? split : 1};
+  const bool few_sums = shape.k < 2 * kBand && shape.vectors <= kBand && shape.groups() == 1;
+  const int cluster = std::min(split, 8);
+  const bool together = !few_sums && device.usable_sms(floor_log2(cluster)) > 0;
+  return {kBand, kDownWarp.vectors, split, together ? cluster : 1};
+}
+
+double weight_bytes(const Shape& shape) {
+  return static_cast<double>(shape.n * shape.m * size_of(shape.vector_type));
+}
+
+// On an H100, a block's adapter warps take about a microsecond for 16 mma, loads included, and a
+// separate call for the adapter adds at least 5.
+bool adapter_outlasts_weight(const Shape& shape, const Device& device) {
+  const int64_t groups = std::max(shape.groups(), ceil_div<int64_t>(shape.vectors, kOctet));
+  const int64_t products = ceil_div<int64_t>(shape.n, int64_t{kBand} * device.sms) * groups
+                           << ceil_log2(ceil_div<int64_t>(shape.k, kBand));
+  return static_cast<double>(products) / 16 > device.microseconds_to_move(weight_bytes(shape)) + 5;
 }
 
 }  // namespace
@@ -57,8 +77,8 @@ std::optional<Plan> plan_of(const Shape& shape, const Device& device, const Conf
                              : WarpShape{config.base.warp_rows, config.base.tile_vectors};
   const int base_instance =
       find_instance(false, shape.vector_type, shape.vector_type, warp, config.base.stages > 0);
-  const auto down = make_gemm_tiling(config.down, kDownWarp, {}, shape.m, device);
-  const auto base = make_gemm_tiling(config.base, warp, {}, shape.m, device);
+  const auto down = make_gemm_tiling(config.down, kDownWarp, Rows::kAligned, shape.m, device);
+  const auto base = make_gemm_tiling(config.base, warp, Rows::kAligned, shape.m, device);
   if (!down || !base || base_instance == std::ssize(kInstances) || base->partials() > 1 ||
       base->share_rows > kAdapterThreads) {
     return std::nullopt;
@@ -76,31 +96,42 @@ std::optional<Plan> plan_of(const Shape& shape, const Device& device, const Conf
             .terms_offset = base->shared_bytes,
             .t_offset = base->shared_bytes + vectors * base->share_rows * 4,
             .workspace_bytes = down_result_bytes(shape, *down)};
-  plan.shared_bytes = plan.t_offset + vectors * static_cast<int>(shape.total_rank) * 4;
+  plan.groups_offset = plan.t_offset + vectors * static_cast<int>(shape.total_rank) * 4;
+  plan.shared_bytes = plan.groups_offset + vectors * kGroupBytes;
+  // Where the first launch is in the way, two blocks would go to one SM and leave another idle.
+  const int64_t blocks = ceil_div<int64_t>(shape.n, base->tile_rows) << base->split_k_log2;
+  if (base->stages > 0 && blocks <= device.usable_sms(base->cluster_log2)) {
+    plan.shared_bytes = std::max(plan.shared_bytes, device.shared_per_sm / 2);
+  }
   return plan.shared_bytes <= device.shared_per_block ? std::optional(plan) : std::nullopt;
 }
 
 Config default_config(const Shape& shape, const Device& device) {
-  constexpr int kPrefetchBytes = 2 << 20;  // What DRAM delivers while the second launch starts.
+  // A small W leaves DRAM idle anyway, and a prefetch would only delay B.
+  constexpr double kLeastPrefetchedBytes = 20e6;
   const int vectors = std::max(kOctet, 1 << ceil_log2(shape.vectors));
-  Config config{down_config(shape, device), direct_config(shape, device, vectors),
-                power_of_2_within(kPrefetchBytes / shape.n, kCacheLineBytes, 1024)};
+  const GemmConfig down = down_config(shape, device);
+  const auto down_blocks = static_cast<int>(rank_and_vector_tiles(shape) * down.split_k);
+  Config config{down, direct_config(shape, device, vectors, down_blocks),
+                weight_bytes(shape) >= kLeastPrefetchedBytes ? 512 : 0};
   const bool is_small = shape.n <= 2 * kBand * device.sms && shape.m <= 8192;
   if (vectors > kBand || (vectors == kBand && !is_small && device.has_wgmma())) {
     // The terms and T come on top.
-    const auto spare = static_cast<int>(shape.vectors * (kMaxStagedRows + shape.total_rank) * 4);
-    config.base = even_staged_config(shape.n, shape.m, 1, vectors, {},
-                                     device.shared_per_block - spare, device)
-                      .value_or(config.base);
+    const auto spare =
+        static_cast<int>(shape.vectors * ((kMaxStagedRows + shape.total_rank) * 4 + kGroupBytes));
+    const auto staged = even_staged_config(shape.n, shape.m, 1, vectors, Rows::kAligned,
+                                           device.shared_per_block - spare, device);
+    if (staged) config.base = staged->config;
   }
   return config;
 }
 
 std::optional<Plan> Family::plan(const Shape& shape, const Device& device) {
   // cuBLAS and then the adapter are expected to be quicker where a block has next to nothing to
-  // read, and where the staged mainloop would have to do without wgmma.
+  // read, where there are too many adapters to hide, and where the staged mainloop would have to do
+  // without wgmma.
   const bool has_short_rows = shape.m < 512 && shape.n > int64_t{kMaxStagedRows} * device.sms;
-  if (!can_compute(shape, device) || has_short_rows ||
+  if (!can_compute(shape, device) || has_short_rows || adapter_outlasts_weight(shape, device) ||
       (shape.vectors > kBand && !device.has_wgmma())) {
     return std::nullopt;
   }

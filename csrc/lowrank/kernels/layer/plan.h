@@ -14,6 +14,7 @@ namespace lowrank::layer {
 inline constexpr int kAdapterWarps = 4;
 inline constexpr int kAdapterThreads = kAdapterWarps * kWarpSize;
 inline constexpr int kMostVectors = 64;
+inline constexpr int kGroupBytes = 48;
 inline constexpr WarpShape kDownWarp{16, 16};
 
 struct Instance {
@@ -58,9 +59,11 @@ struct Plan {
   int down_instance = 0;
   int base_instance = 0;
   int prefetch_bytes = 0;
-  // In shared memory, after the GEMM's: the adapter's term for each result, and T.
+  // In shared memory, after the GEMM's: the adapter's term for each result, T, and where
+  // each group of vectors has its A.
   int terms_offset = 0;
   int t_offset = 0;
+  int groups_offset = 0;
   int shared_bytes = 0;
   int64_t workspace_bytes = 0;
 };

@@ -10,7 +10,8 @@ constexpr int kLongWindow = 4096;
 // A sort takes 2 us for a short window and 8 for a long one, and gives fuller tiles in return.
 void choose_grouping(const Shape& shape, Config& config) {
   config.grouping = grouping_without_sort(shape);
-  const bool has_full_tiles = shape.vectors <= kShortWindow && shape.pairs <= 8;
+  // Then a search finds about one tile's worth for each pair.
+  const bool has_full_tiles = shape.vectors <= kShortWindow && shape.pairs >= 6 && shape.pairs <= 8;
   if (config.grouping == Grouping::kSearch && shape.vectors > kSearchWindow && !has_full_tiles) {
     config.grouping = Grouping::kSorted;
   }
@@ -25,8 +26,12 @@ int64_t group_size(const Shape& shape, const Config& config) {
   return ceil_div(std::min<int64_t>(window, shape.vectors), std::max<int64_t>(1, shape.groups()));
 }
 
-int64_t vector_tiles(const Shape& shape, int64_t group, int tile_vectors) {
-  return ceil_div(shape.vectors, group) * ceil_div<int64_t>(group, tile_vectors);
+// A search or a sort finds groups of uneven sizes, so that on average half a tile is left over.
+int64_t vector_tiles(const Shape& shape, const Config& config, int tile_vectors) {
+  const int64_t group = group_size(shape, config);
+  const int64_t groups = ceil_div(shape.vectors, group);
+  if (config.grouping == Grouping::kRuns) return groups * ceil_div<int64_t>(group, tile_vectors);
+  return std::max(groups, shape.vectors / tile_vectors + groups / 2);
 }
 
 bool allows_cluster(const Shape& shape, const Device& device, const Config& config,
@@ -39,19 +44,19 @@ bool allows_cluster(const Shape& shape, const Device& device, const Config& conf
 GemmConfig down_config(const Shape& shape, const Device& device, const Config& config) {
   const int64_t group = group_size(shape, config);
   const bool many = shape.vectors >= 768;
-  // The direct mainloop reads x again for every 16 ranks.
-  const bool staged = shape.k > kBand && shape.vectors > kSearchWindow && device.has_wgmma() &&
+  // The direct mainloop reads x again for every 16 ranks, which L1 hides up to 32.
+  const bool staged = shape.k > 2 * kBand && shape.vectors >= 2048 && device.has_wgmma() &&
                       has_step(Step::kStagedDown, shape);
   const int most_rows = staged ? kWgmmaRows : many || shape.k > kMostThinRank ? 2 * kBand : kBand;
   GemmConfig gemm{.tile_rows = static_cast<int>(
                       std::clamp<int64_t>(round_up<int64_t>(shape.k, 8), 8, most_rows)),
-                  .tile_vectors = many && group > 48 ? 64 : 32,
+                  .tile_vectors = many && group > 48 && (staged || shape.k <= kBand) ? 64 : 32,
                   .stages = staged ? 3 : 0};
-  const int64_t tiles = vector_tiles(shape, group, gemm.tile_vectors) *
+  const int64_t tiles = vector_tiles(shape, config, gemm.tile_vectors) *
                         std::max<int64_t>(1, ceil_div<int64_t>(shape.total_rank, gemm.tile_rows));
   gemm.split_k = power_of_2_within(std::min(2 * device.sms / tiles, shape.m / 256), 1, 16);
   // Every block of the up kernel adds up the parts of T, unless a cluster has.
-  gemm.cluster = gemm.split_k * shape.k > 128 ? std::min(gemm.split_k, 8) : 1;
+  gemm.cluster = gemm.split_k * shape.k > 256 ? std::min(gemm.split_k, 8) : 1;
   if (!allows_cluster(shape, device, config, gemm)) gemm.cluster = 1;
   return gemm;
 }
@@ -68,11 +73,12 @@ GemmConfig thin_up_config(const Shape& shape, const Device& device, const Config
     if (config.grouping == Grouping::kSorted && vectors != config.gemm[kDown].tile_vectors)
       continue;
     // A block that has searched takes all tiles of its pair in turn.
-    if (config.grouping == Grouping::kSearch && vectors < std::min<int64_t>(2 * group, 64))
+    if (config.grouping == Grouping::kSearch &&
+        vectors < std::min<int64_t>(3 * group / 2, kMaxTileVectors))
       continue;
-    for (int strips = 1; strips <= 4; strips *= 2) {
+    for (int strips = 1; strips <= 8; strips *= 2) {
       const int64_t blocks = ceil_div<int64_t>(shape.n, int64_t{strips} * kStripRows) *
-                             vector_tiles(shape, group, vectors);
+                             vector_tiles(shape, config, vectors);
       const int64_t cost =
           ceil_div<int64_t>(blocks, 2 * int64_t{device.sms}) *
           (kGatherCost + strips * (strip_cost + std::min<int64_t>(vectors, group)));
@@ -84,23 +90,29 @@ GemmConfig thin_up_config(const Shape& shape, const Device& device, const Config
   return best;
 }
 
-// Both launches are resident together, so that A is on its way while B is read.
 bool choose_staged(const Shape& shape, const Device& device, Config& config) {
   if (!device.has_wgmma() || !has_step(Step::kStagedDown, shape) ||
       !has_step(Step::kStagedUp, shape))
     return false;
-  const int64_t group = group_size(shape, config);
-  const int vectors = power_of_2_within(2 * group - 1, kWgmmaVectors, kMaxTileVectors);
+  const int most =
+      power_of_2_within(2 * group_size(shape, config) - 1, kWgmmaVectors, kMaxTileVectors);
+  // Smaller tiles read the factor again, but give more blocks something to do.
+  const int least = config.grouping == Grouping::kRuns ? std::max(most / 2, kWgmmaVectors) : most;
   std::array<GemmConfig, 2> both;
   for (const Phase phase : {kDown, kUp}) {
-    const auto gemm =
-        even_staged_config(phase == kDown ? shape.total_rank : shape.n, shape.cols(phase),
-                           vector_tiles(shape, group, vectors), vectors, {.shifted = phase == kUp},
-                           device.shared_per_block / 2 - 1024, device);
-    if (!gemm || (gemm->cluster > 1 && !allows_cluster(shape, device, config, *gemm))) return false;
-    both[phase] = *gemm;
+    std::optional<StagedChoice> best;
+    for (int vectors = most; vectors >= least; vectors /= 2) {
+      const auto own = even_staged_config(phase == kDown ? shape.total_rank : shape.n,
+                                          shape.cols(phase), vector_tiles(shape, config, vectors),
+                                          vectors, phase == kUp ? Rows::kShifted : Rows::kAligned,
+                                          device.shared_per_block, device);
+      if (own && (!best || own->bytes < best->bytes)) best = own;
+    }
+    if (!best || (best->config.cluster > 1 && !allows_cluster(shape, device, config, best->config)))
+      return false;
+    both[phase] = best->config;
+    both[phase].stages = std::min(both[phase].stages, 3);
   }
-  both[kUp].prefetch = 1;
   config.gemm = both;
   return true;
 }

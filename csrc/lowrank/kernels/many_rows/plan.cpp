@@ -65,7 +65,7 @@ std::optional<Plan> plan_of(const Shape& shape, const Device& device, const Conf
     const bool thin = step == Step::kThinUp;
     plan.instance[phase] =
         find_instance(step, shape, thin ? shape.k : gemm.tile_vectors).value_or(0);
-    const StagedOperands staged{size_of(shape.factor_type), step == Step::kStagedUp};
+    const Rows staged = step == Step::kStagedUp ? Rows::kShifted : Rows::kAligned;
     const int size = kInstances[plan.instance[phase]].size;
     const auto tiling =
         thin ? thin_up_tiling(gemm, size)

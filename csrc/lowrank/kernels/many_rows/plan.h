@@ -46,14 +46,12 @@ inline constexpr auto kInstances = [] {
       {Step::kDownWithDropout, 32, kBFloat16, kBFloat16},
       {Step::kDownWithDropout, 32, kFloat16, kFloat16},
       {Step::kDownWithDropout, 32, kFloat32, kBFloat16},
-      {Step::kDownWithDropout, 32, kFloat32, kFloat16},
+      {Step::kDownWithDropout, 16, kFloat32, kFloat16},  // 32 would spill.
       {Step::kStagedDown, 32, kBFloat16, kBFloat16},
       {Step::kStagedDown, 64, kBFloat16, kBFloat16},
       {Step::kStagedDown, 128, kBFloat16, kBFloat16},
       {Step::kStagedDown, 64, kFloat16, kFloat16},
-      {Step::kStagedDown, 128, kFloat16, kFloat16},
-      {Step::kStagedDown, 64, kFloat32, kBFloat16},
-      {Step::kStagedDown, 128, kFloat32, kBFloat16},
+
       {Step::kThinUp, 16, kBFloat16, kBFloat16},
       {Step::kThinUp, 32, kBFloat16, kBFloat16},
       {Step::kThinUp, 64, kBFloat16, kBFloat16},

@@ -28,7 +28,7 @@ add_library(lowrank_ops SHARED
   ops/aten.cpp ops/autograd.cpp ops/backward.cpp ops/call.cpp ops/checks.cpp ops/dropout.cpp
   ops/entry.cpp ops/gradients.cpp ops/ops.cpp ops/row_norms.cpp ops/schedule.cpp)
 # Only these see the families, so an edit to one compiles nothing else of torch's again.
-set(gpu_sources ops/cublas.cpp ops/gpu.cpp ops/gpu_training.cpp)
+set(gpu_sources ops/base_gemm.cpp ops/cublas.cpp ops/gpu.cpp ops/gpu_training.cpp)
 if(LOWRANK_CUDA)
   target_sources(lowrank_ops PRIVATE ops/bind.cpp ops/context.cpp ${gpu_sources})
   set_source_files_properties(${gpu_sources} PROPERTIES UNITY_GROUP gpu)

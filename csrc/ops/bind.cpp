@@ -118,6 +118,15 @@ DType type_of(const Tensor& tensor) {
   return static_cast<DType>(found - kScalarTypes.begin());
 }
 
+Matrix view_of(const Tensor& tensor) {
+  if (!tensor.defined()) return {};
+  return {const_cast<void*>(tensor.const_data_ptr()),
+          tensor.stride(-2),
+          tensor.stride(-1),
+          {0, tensor.dim() > 2 ? tensor.stride(0) : 0},
+          type_of(tensor)};
+}
+
 Matrix column_of(const Tensor& tensor) {
   if (!tensor.defined()) return {};
   return {address_of(tensor), stride_from_end(tensor, 1), 0, {}, type_of(tensor)};

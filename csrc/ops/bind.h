@@ -14,6 +14,9 @@ struct BoundProblem {
 
 DType type_of(const Tensor& tensor);
 
+// Of a matrix or a stack, which may be undefined.
+Matrix view_of(const Tensor& tensor);
+
 // Of a tensor with at most one dimension, which may be undefined.
 Matrix column_of(const Tensor& tensor);
 

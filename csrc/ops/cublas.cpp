@@ -1,5 +1,6 @@
 #include "ops/cublas.h"
 
+#include <ATen/ops/add.h>
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/mm.h>
 
@@ -44,26 +45,36 @@ Call with_aligned_rank(const Call& call, const Context& context) {
   return padded;
 }
 
-// alpha t A^T + add + bias, for t in rows. cuBLAS adds them up in float32, and rounds once.
+// alpha t A^T + add + bias, for t in rows.
 Tensor expand_rows(const Call& call, const Tensor& t, double alpha, const Tensor& out) {
   const bool direct = out.defined() && out.is_contiguous();
   const Tensor y = direct ? out : t.new_empty_symint(result_sizes(call));
   Tensor rows = as_matrix(y);
-  Tensor terms = call.add.defined() ? call.add : call.bias;
-  double beta = 1;
-  if (call.add.defined() && call.bias.defined()) {
-    terms = call.add.lerp(call.bias, 0.5);  // Their sum could overflow.
-    beta = 2;
-  }
+  const Tensor terms = !call.bias.defined() ? call.add
+                       : call.add.defined() ? call.add.add(call.bias)
+                                            : call.bias;
   if (!terms.defined()) {
     rows.addmm_(as_matrix(t), call.a[0].t(), 0, alpha);
   } else if (terms.is_alias_of(y) && terms.const_data_ptr() == y.const_data_ptr()) {
-    rows.addmm_(as_matrix(t), call.a[0].t(), beta, alpha);
+    rows.addmm_(as_matrix(t), call.a[0].t(), 1, alpha);
   } else {
-    at::addmm_out(rows, terms.dim() > 2 ? as_matrix(terms) : terms, as_matrix(t), call.a[0].t(),
-                  beta, alpha);
+    at::addmm_out(rows, terms.dim() > 2 ? as_matrix(terms) : terms, as_matrix(t), call.a[0].t(), 1,
+                  alpha);
   }
   return y;
+}
+
+// cuBLAS may round its product before it adds a matrix to it, and the product alone may be up to
+// three times float16's largest number where the sum is not.
+Tensor expand_float16_rows(const Call& call, const Tensor& t, const Tensor& out) {
+  Call inner = call;
+  if (call.bias.defined()) inner.bias = call.bias.contiguous();
+  if (!call.add.defined()) return expand_rows(inner, t, 1, out);
+  inner.add = Tensor();
+  if (call.bias.defined()) inner.bias = inner.bias.mul(0.25);
+  Tensor quarter = expand_rows(inner, t, 0.25, {});
+  Tensor y = out.defined() && out.is_contiguous() ? out : quarter;
+  return at::add_out(y, call.add, quarter, 4);
 }
 
 // B x stays in float32, and fp16_fixup takes it across float16's range.
@@ -89,7 +100,7 @@ std::optional<Result> float16_product(const Call& call, const Context& context, 
   const fp16_fixup::Operands operands{bound.problem.x, lost.data_ptr<float>()};
   fp16_fixup::launch_narrow(bound.problem, operands, context);
   const Tensor y =
-      call.rows ? expand_rows(call, narrow, 1, out) : call.a[0].matmul(narrow).contiguous();
+      call.rows ? expand_float16_rows(call, narrow, out) : call.a[0].matmul(narrow).contiguous();
   bound.problem.y.data = y.data_ptr();
   fp16_fixup::launch_mend(bound.problem, operands, context);
   return Result{y, t};

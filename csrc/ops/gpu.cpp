@@ -8,6 +8,7 @@
 
 #include "lowrank/dispatch/plan_cache.h"
 #include "ops/aten.h"
+#include "ops/base_gemm.h"
 #include "ops/bind.h"
 #include "ops/checks.h"
 #include "ops/context.h"
@@ -70,12 +71,34 @@ Result flattened_product(const Call& call, const Tensor& out) {
   return {out.defined() ? out : shaped(y, false), shaped(saved, true)};
 }
 
-// The base GEMM is cuBLAS's. Whichever of the two products runs second adds to the first's result.
+// B x comes from a product with only a few rows of A.
+Result through_base_gemm(const BaseGemm& gemm, const Call& call) {
+  constexpr int64_t kAlignedRows = kChunkBytes / 2;
+  Call down = call;
+  down.a = {call.a[0].narrow(0, 0, kAlignedRows)};
+  down.weight = down.bias = Tensor();
+  down.keep = true;
+  const Result result{allocate(call, false), gpu_product(down).saved};
+  gemm.launch(view_of(as_matrix(result.saved)), result.y, context_on(call.x.device().index()));
+  return {result.y, call.keep ? result.saved : Tensor()};
+}
+
+// Or else the base GEMM is cuBLAS's. Whichever of the two products runs second adds to the first's
+// result.
 Result base_and_adapter(const Call& call, const Tensor& out) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  if (!out.defined()) {
+    const auto gemm = BaseGemm::plan(call, context_on(call.x.device().index()));
+    if (gemm) return through_base_gemm(*gemm, call);
+  }
   Call adapter = call;
   adapter.weight = Tensor();
-  if (!call.add.defined()) {
+  // Past L2's size, cuBLAS adds to y more cheaply. The adapter alone could overflow float16.
+  constexpr int64_t kLargeResult = int64_t{32} << 20;
+  const bool adapter_first =
+      call.x.scalar_type() == at::kBFloat16 && !out.defined() &&
+      call.x.numel() * call.weight.size(0) >= kLargeResult * std::max<int64_t>(1, call.x.size(-1));
+  if (!call.add.defined() && !adapter_first) {
     adapter.add = at::linear(call.x, call.weight).contiguous();
     return gpu_product(adapter, out.defined() ? out : adapter.add);
   }
@@ -137,6 +160,7 @@ std::string gpu_explain(const Call& call, c10::Device device) {
   std::string text = lowrank::explain(shape, plan, context);
   if (!std::holds_alternative<HandOver>(plan) || (!call.weight.defined() && call.dropout == 0))
     return text;
+  if (const auto gemm = BaseGemm::plan(call, context)) return gemm->describe();
   Call adapter = call;
   adapter.weight = Tensor();
   if (!call.weight.defined()) {

@@ -10,6 +10,7 @@
 #include "lowrank/kernels/row_norms/row_norms.h"
 #include "ops/aten.h"
 #include "ops/backward.h"
+#include "ops/base_gemm.h"
 #include "ops/bind.h"
 #include "ops/checks.h"
 #include "ops/context.h"
@@ -26,16 +27,6 @@ Tensor aligned_rows(const Tensor& rows) {
                        matrix.stride(0) * matrix.element_size() % kChunkBytes == 0 &&
                        matrix.storage_offset() * matrix.element_size() % kChunkBytes == 0;
   return aligned ? matrix : matrix.clone(at::MemoryFormat::Contiguous);
-}
-
-// Of a matrix or a stack.
-Matrix view_of(const Tensor& tensor) {
-  if (!tensor.defined()) return {};
-  return {const_cast<void*>(tensor.const_data_ptr()),
-          tensor.stride(-2),
-          tensor.stride(-1),
-          {0, tensor.dim() > 2 ? tensor.stride(0) : 0},
-          type_of(tensor)};
 }
 
 Matrix vectors_of(const Tensor& rows) { return rows.defined() ? view_of(rows.t()) : Matrix{}; }
@@ -79,11 +70,27 @@ Call gradients_on_gpu(const Call& call, const Tensor& t, const Tensor& gradient,
     result = {};
     return composite_gradients(call, t, gradient, needs);
   }
+  const bool adds_base = needs.x && call.weight.defined();
+  // dx is a layer too: of dy, with the transposes of the weight and of B, and with u for its T.
+  const std::optional<BaseGemm> gemm = adds_base && needs.b && call.dropout == 0
+                                           ? BaseGemm::plan({.a = {call.b[0].mT()},
+                                                             .x = dy,
+                                                             .weight = call.weight.t(),
+                                                             .scales = call.scales,
+                                                             .index = call.index,
+                                                             .scale = call.scale},
+                                                            context)
+                                           : std::nullopt;
+  if (gemm) problem.dx = nullptr;
   const c10::DataPtr workspace =
       c10::cuda::CUDACachingAllocator::get()->allocate(plan->workspace_bytes);
   context.workspace = workspace.get();
   backward::launch(problem, *plan, context);
-  if (needs.x && call.weight.defined()) as_matrix(result.x).addmm_(dy, call.weight);
+  if (gemm) {
+    gemm->launch(transposed(backward::u_in(problem, context)), result.x, context);
+  } else if (adds_base) {
+    as_matrix(result.x).addmm_(dy, call.weight);
+  }
   return result;
 }
 

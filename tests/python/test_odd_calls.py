@@ -43,6 +43,9 @@ def test_float16_keeps_its_range_at_any_number_of_rows(device, rows, k):
         full(1, rows, 1024), full(96 / k, 8, k), full(1, k, 1024), add=full(-65504, rows, 8)
     )
     assert y.unique().tolist() == [32800]
+    factors = full(96 / k, 8, k), full(1, k, 1024)
+    y = lowrank.linear(full(1, rows, 1024), *factors, full(-65504, 8))
+    assert y.unique().tolist() == [32800]
 
 
 def test_a_0_d_index_and_an_empty_x(device):

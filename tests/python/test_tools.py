@@ -67,10 +67,10 @@ def test_onnx(tmp_path):
     assert_near(torch.from_numpy(session.run(None, feed)[0]), Model()(*inputs), 1e-5)
 
 
-def test_the_backend_takes_a_name():
+def test_the_backend_takes_a_name(device):
     from lowrank._backend import compile_graph
 
-    A, B, v = ones("cpu")
+    A, B, v = ones(device)
     compiled = torch.compile(
         lambda v: A @ (B @ v), backend=lambda *graph: compile_graph(*graph, name="step")
     )

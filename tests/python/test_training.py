@@ -5,7 +5,19 @@ import gc
 import lowrank
 import pytest
 import torch
-from support import HALVES, assert_near, needs_gpu, plain_linear, randn, saved_bytes, wide
+from support import (
+    HALVES,
+    assert_near,
+    embedded,
+    kernel_of,
+    needs_gpu,
+    needs_hopper,
+    plain_linear,
+    randn,
+    saved_bytes,
+    stale_nan,
+    wide,
+)
 from torch.autograd import gradcheck, gradgradcheck
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
@@ -157,6 +169,58 @@ def test_the_backward_kernels_run_repeat_and_copy_nothing_large(pairs):
         assert all(
             map(torch.equal, torch.autograd.grad(y, (x, A, B), dy, retain_graph=True), first)
         )
+
+
+@needs_hopper
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize("wide_factors", [False, True])
+@pytest.mark.parametrize(
+    ("k", "dropout", "has_bias"), [(16, 0, False), (5, 0, True), (61, 0.25, True), (64, 0, False)]
+)
+def test_the_up_projection_inside_the_base_gemm(dtype, wide_factors, k, dropout, has_bias):
+    rows, n, m = 3 * 5591, 2024, 1016  # No tile is whole along any of them.
+    x, W, dy = (
+        own / 4
+        for own in randn((3, rows // 3, m), (n, m), (3, rows // 3, n), device="cuda", dtype=dtype)
+    )
+    A, B, bias = (
+        own / 4
+        for own in randn(
+            (n, k), (k, m), (n,), device="cuda", dtype=torch.float32 if wide_factors else dtype
+        )
+    )
+    W = embedded(W, offset=8, padding=8, column_major=k == 5)
+    terms = {"bias": bias if has_bias else None, "weight": W, "scale": 0.3, "dropout": dropout}
+    assert kernel_of(lowrank.explain_linear(x, A, B, **terms)) == "base-gemm"
+    leaves = [own.requires_grad_() for own in (x, A, B)]
+    mask = mask_of(x, dropout)
+    stale_nan("cuda")
+    y = lowrank.linear(x, A, B, **terms)
+    exact = wide(x) @ wide(W).T + plain_linear(wide(x) * mask, *wide([A, B, terms["bias"]]), 0.3)
+    tolerance = 2 * torch.finfo(dtype).eps
+    assert_near(y, exact, tolerance)
+    gradients = torch.autograd.grad(y, leaves, dy, retain_graph=True)
+    for gradient, expected in zip(
+        gradients, torch.autograd.grad(exact, leaves, dy.double()), strict=True
+    ):
+        assert_near(gradient, expected.double(), tolerance)
+    for _ in range(20):
+        assert all(
+            map(torch.equal, torch.autograd.grad(y, leaves, dy, retain_graph=True), gradients)
+        )
+
+
+@needs_hopper
+def test_the_base_gemm_keeps_range_and_rows_apart():
+    x = torch.full((16896, 1024), 16.0, device="cuda", dtype=torch.float16)
+    W, A, B = x[:1024] * 2.0**-14, x[:1024, :1] * 2.0**-14, x[:1]
+    x[5000, 3] = torch.nan
+    assert kernel_of(lowrank.explain_linear(x, A, B, weight=W)) == "base-gemm"
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = lowrank.linear(x, A, B, weight=W)
+    graph.replay()
+    assert y[5000].isnan().all() and int((y != 16 + 256).sum()) == 1024
 
 
 @needs_gpu

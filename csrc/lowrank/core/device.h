@@ -23,11 +23,13 @@ struct Device {
   // How many clusters of 1, 2, 4... blocks fit at one block an SM. None before sm_90.
   std::array<int, kMaxClusterLog2 + 1> clusters{};
 
+  bool sm90a = true;  // Whether code for sm_90 was compiled with that GPU's own instructions.
+
   bool operator==(const Device&) const = default;
 
   bool has_tensor_cores() const { return arch >= 80; }
   bool has_clusters() const { return arch >= 90; }
-  bool has_wgmma() const { return arch == 90; }
+  bool has_wgmma() const { return arch == 90 && sm90a; }
   bool has_dependent_launch() const { return arch >= 90; }
 
   // The SMs that clusters of this size can fill.

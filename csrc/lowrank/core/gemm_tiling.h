@@ -142,7 +142,7 @@ inline std::optional<StagedChoice> even_staged_config(int64_t rows, int64_t cols
   constexpr int kLeastCountedRows = 56;
   const WarpShape warp{kBand, std::max(tile_vectors, kWgmmaVectors)};
   std::optional<StagedChoice> best;
-  for (int split_log2 = 0; split_log2 <= kMaxClusterLog2 && device.usable_sms(split_log2) > 0;
+  for (int split_log2 = 0; split_log2 < kMaxClusterLog2 && device.usable_sms(split_log2) > 0;
        ++split_log2) {
     const int split = 1 << split_log2;
     for (int height = kBand; height <= kMaxStagedRows; height += 8) {

@@ -9,6 +9,7 @@ inline constexpr int kNoPair = -1;
 inline constexpr int kOutOfRange = -2;
 
 // The two halves of a vector's entry. Other work can be issued before pair_of() waits for them.
+// Every block reads the same few lines of L2, which serves them in turn, so few warps should ask.
 LOWRANK_DEVICE int2 load_entry(const IndexParams& index, int vector) {
   const uint64_t number = __umul64hi(static_cast<uint32_t>(2 * vector), index.reciprocal);
   const char* address = index.data + times(static_cast<int>(number), index.stride_bytes);

@@ -27,6 +27,7 @@ struct alignas(kChunkBytes) SearchState {
   int matches[kSearchWindow / kWarpSize];  // By warp.
   int listed[kMaxTileVectors];
   VectorTile tile;
+  int slots_pair;
 };
 static_assert(SearchState::kOffset + sizeof(SearchState) <= kSearchBytes &&
               kSearchBytes <= kGemmHeaderBytes);
@@ -39,20 +40,24 @@ LOWRANK_DEVICE const int* VectorTile::listed() const {
 // the last is for the vectors without one. Otherwise it is a vector, and serves that vector's pair
 // unless an earlier one has the same. Nothing is sorted, which would take longer than a small call.
 LOWRANK_DEVICE VectorTile search_tile(const VectorTiling& tiling, const IndexParams& index,
-                                      int turn) {
+                                      int turn, auto meanwhile) {
   SearchState& state = *shared_at<SearchState>(SearchState::kOffset);
   const int first =
       tiling.windows == 1 ? 0 : ptx::opaque(static_cast<int>(blockIdx.z)) * kSearchWindow;
   const int last = min(kSearchWindow, tiling.vectors - first) - 1;
   const int thread = fresh_thread_id();
   const int slot = static_cast<int>(blockIdx.y);
-  const int2 entries[] = {load_entry(index, first + min(thread, last)),
-                          load_entry(index, first + min(slot, last))};
+  const int2 entry = load_entry(index, first + min(thread, last));
+  meanwhile();
   const bool by_vector = tiling.slots == min(tiling.vectors, kSearchWindow);
-  const int pair = by_vector                  ? max(pair_of(index, entries[1]), kNoPair)
-                   : slot == tiling.slots - 1 ? kNoPair
-                                              : index.first_pair + slot;
-  const bool mine = thread <= last && max(pair_of(index, entries[0]), kNoPair) == pair;
+  int pair = slot == tiling.slots - 1 ? kNoPair : index.first_pair + slot;
+  const int own = max(pair_of(index, entry), kNoPair);
+  if (by_vector) {
+    if (thread == slot) state.slots_pair = own;
+    __syncthreads();
+    pair = state.slots_pair;
+  }
+  const bool mine = thread <= last && own == pair;
   const unsigned matches = __ballot_sync(kWholeWarp, mine);
   if (thread % kWarpSize == 0) state.matches[thread / kWarpSize] = __popc(matches);
   const bool repeats = __syncthreads_count(by_vector && mine && thread < slot) > 0;
@@ -81,22 +86,32 @@ LOWRANK_DEVICE VectorTile sorted_tile(const VectorTiling& tiling, const SortedIn
   return {pair, count, 0, true};
 }
 
-// Calls visit(tile) for each tile of this block and this launch.
-template <class Visit>
+struct Nothing {
+  LOWRANK_DEVICE void operator()() const {}
+};
+
+// Calls visit(tile) for each tile of this block and this launch, and meanwhile() once, while the
+// index is on its way.
+template <class Visit, class Meanwhile = Nothing>
 LOWRANK_DEVICE void for_each_vector_tile(const VectorTiling& tiling, const IndexParams& index,
-                                         const SortedIndex& sorted, Visit visit) {
+                                         const SortedIndex& sorted, Visit visit,
+                                         Meanwhile meanwhile = {}) {
 #pragma unroll 1
   for (int turn = 0;;) {
     const int number = turn * static_cast<int>(gridDim.y) + static_cast<int>(blockIdx.y);
+    const auto once = [&] {
+      if (turn == 0) meanwhile();
+    };
     VectorTile tile;
     if (tiling.grouping == Grouping::kRuns) {
       const int run = index.data == nullptr ? 0 : number / tiling.tiles_per_run;
       const int within = (number - run * tiling.tiles_per_run) * tiling.tile_vectors;
       tile.first = run * tiling.run + within;
       tile.count = min(tiling.tile_vectors, min(tiling.run - within, tiling.vectors - tile.first));
-      if (tile.count > 0) tile.pair = max(pair_of(index, tile.first), kNoPair);
+      if (tile.count > 0 && thread_id() == 0) tile.pair = max(pair_of(index, tile.first), kNoPair);
+      once();
     } else {
-      tile = tiling.grouping == Grouping::kSearch ? search_tile(tiling, index, turn)
+      tile = tiling.grouping == Grouping::kSearch ? search_tile(tiling, index, turn, once)
                                                   : sorted_tile(tiling, sorted, number);
     }
     if (tile.count <= 0) return;
@@ -106,7 +121,7 @@ LOWRANK_DEVICE void for_each_vector_tile(const VectorTiling& tiling, const Index
     tile.turn = turn;
     if (thread_id() == 0) kept = tile;
     __syncthreads();
-    if (is_in_this_launch(index, tile.pair)) visit(kept);
+    if (is_in_this_launch(index, kept.pair)) visit(kept);
     if (kept.is_last) return;
     turn = kept.turn + 1;
     __syncthreads();

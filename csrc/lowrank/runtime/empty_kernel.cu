@@ -2,7 +2,11 @@
 
 namespace lowrank {
 
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+__global__ __launch_bounds__(kSm90aBlockLimit) void empty_kernel() {}
+#else
 __global__ void empty_kernel() {}
+#endif
 
 const void* empty_kernel_handle() { return reinterpret_cast<const void*>(empty_kernel); }
 

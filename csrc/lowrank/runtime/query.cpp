@@ -48,7 +48,8 @@ Device query_in_this_thread(int ordinal) {
       .shared_per_block = get(cudaDevAttrMaxSharedMemoryPerBlockOptin),
       .arch = attributes.ptxVersion,
       .gigabytes_per_second = static_cast<int>(std::max(kilobits / 8'000'000, kLeastGigabytes)),
-      .cooperative = get(cudaDevAttrCooperativeLaunch) != 0};
+      .cooperative = get(cudaDevAttrCooperativeLaunch) != 0,
+      .sm90a = attributes.maxThreadsPerBlock == kSm90aBlockLimit};
   if (device.has_clusters()) count_clusters(device);
   return device;
 }

@@ -1,4 +1,6 @@
 # The kernels' own sources as plain C++. This folder's headers are found before the real ones.
+# TMA is not emulated.
+list(FILTER LOWRANK_KERNEL_SOURCES EXCLUDE REGEX /kernels/base_gemm/)
 set_source_files_properties(${LOWRANK_KERNEL_SOURCES} PROPERTIES LANGUAGE CXX)
 add_library(lowrank_emulator STATIC emulator.cpp ${LOWRANK_KERNEL_SOURCES})
 target_include_directories(lowrank_emulator BEFORE PRIVATE .)

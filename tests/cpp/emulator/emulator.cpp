@@ -346,6 +346,7 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int /*d
 
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* /*function*/) {
   attributes->ptxVersion = 90;
+  attributes->maxThreadsPerBlock = lowrank::kSm90aBlockLimit;
   return cudaSuccess;
 }
 

@@ -51,6 +51,9 @@ bool beats_cublas(const Problem& problem);
 std::optional<Plan> plan(const Problem& problem, const Device& device);
 void launch(const Problem& problem, const Plan& plan, const Context& context);
 
+// Where launch() leaves u, if it passes over x.
+Matrix u_in(const Problem& problem, const Context& context);
+
 std::span<const Kernel> kernels();
 
 }  // namespace lowrank::backward

@@ -100,7 +100,7 @@ __global__ __launch_bounds__(kGemmThreads, kSteps == 1 ? 2 : 1) void x_pass_kern
 #pragma unroll
     for (int band = 0; band < kSlabBands; ++band) {
       float dx[2][8];
-      b.multiply(band, steps, dx);
+      b.multiply(band, params.product == nullptr ? 0 : steps, dx);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int row = slabs.row(2 * band + half);

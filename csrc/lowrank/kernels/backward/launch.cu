@@ -13,7 +13,7 @@ class Passes {
         plan_(plan),
         context_(context),
         steps_(static_cast<int>(ceil_div<int64_t>(problem.k, kRankStep))),
-        u_{context.workspace, 1, int64_t{steps_} * kRankStep} {}
+        u_(u_in(problem, context)) {}
 
   void over_dy(bool wants_u) const {
     PassParams params = params_of(kUp, problem_.dy, problem_.t);
@@ -105,6 +105,10 @@ std::span<const Kernel> kernels() {
                                  {ptx::handle_of<x_pass_kernel<BFloat16, kMostRankSteps>>()},
                                  {ptx::handle_of<x_pass_kernel<Float16, kMostRankSteps>>()}};
   return table;
+}
+
+Matrix u_in(const Problem& problem, const Context& context) {
+  return {context.workspace, 1, round_up<int64_t>(problem.k, kRankStep)};
 }
 
 void launch(const Problem& problem, const Plan& plan, const Context& context) {

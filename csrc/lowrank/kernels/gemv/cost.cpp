@@ -92,6 +92,9 @@ void add_phase(const Shape& shape, const Device& device, const Plan& plan, Phase
     terms[kScatteredChunks] += waves * vector_chunks(shape, plan, phase);
 
   if (tiling.cluster_split_log2 > 0) terms[kClusterSumRounds] += store_rounds;
+  if (one_vector && phase == kUp) terms[kStoreRounds] += store_rounds;
+  if (shape.indexed) terms[kIndexedBlocks] += blocks / device.sms;
+  if (shape.has_add && phase == kUp) terms[kAddRounds] += store_rounds;
   if (one_vector) return;
   terms[kVectorsLaterRounds] += waves * real(work.rounds - 1);
   terms[kVectorsBlockSpread] += std::sqrt(blocks / device.sms);

@@ -23,12 +23,15 @@ enum Term : uint8_t {
   kLargestCluster,  // 1 if the clusters have 16 blocks.
   kGatherSteps,     // Shuffles that add up the parts of B X.
   kBlocksOnAnSm,    // With those that have no tile.
+  kIndexedBlocks,   // The same, where each first reads the index.
   kBlockSpread,     // The root of the busy blocks for each SM: the last of many ends later.
   kLaterWaves,
   kLaterRounds,   // Of a thread's loads, in all waves.
   kChunksOnAnSm,  // That a thread multiplies, times the blocks on the busiest SM.
   kSumSteps,      // Shuffles and stores of a thread's sums, in all waves.
+  kStoreRounds,   // With one vector.
   kClusterSumRounds,
+  kAddRounds,     // Of a thread's loads of `add`.
   kFewRowsWaves,  // With one vector, where that mainloop is longer than the one for one row.
   kUnalignedWaves,
   kScatteredChunks,  // Of X or B X, that a thread moves element by element or must add up.

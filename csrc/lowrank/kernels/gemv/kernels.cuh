@@ -101,12 +101,20 @@ __global__ __launch_bounds__(kThreads, kBlocksPerSm) void grouped_kernel(
   const Params params = without_cluster_fusion(without_batch(given, kPhase));
   const FactorTable& table = groups.table;
   const Sync sync(params);
-  if (kPhase == kDown) {
-    prefetch_b(params, static_cast<const char*>(table.pairs[blockIdx.z].factor[kDown].data));
-  }
-  for_each_vector_tile(groups.vectors, table.index, {}, [&](const VectorTile& tile) {
+  const auto run = [&](const VectorTile& tile) {
     const GroupedOperands<typename Mainloops::Element> operands(params, table, tile);
     run_tile<Mainloops, kPhase, kMainloop, false, false>(params, operands, sync.in_turn(tile.turn));
+  };
+  for_each_vector_tile(groups.vectors, table.index, {}, run, [&] {
+    // Each unread line of the parameters would cost the tile 85 cycles.
+    FoundFactor first =
+        find_factor(table, static_cast<int>(blockIdx.z), table.index.first_pair + 1, kPhase);
+    int tile_rows = params.phase[kPhase].tiling.tile_rows;
+    ptx::pin(first.data);
+    ptx::pin(tile_rows);
+    if (kPhase == kDown) {
+      prefetch_b(params, static_cast<const char*>(table.pairs[blockIdx.z].factor[kDown].data));
+    }
   });
   if (kPhase == kUp) sync.skip_up();
 }

@@ -87,10 +87,15 @@ class IndexedOperands : public UniformTile {
 
   LOWRANK_DEVICE IndexedOperands(const Params& params, const PairList& list, Phase phase)
       : params_(params), list_(list) {
-    const int2 entry = load_entry(params.index, static_cast<int>(blockIdx.y));
-    // Only now, or the index would wait behind B.
-    if (phase == kDown) prefetch_b(params, params.phase[kDown].factor.data);
-    pair_ = pair_of(params.index, entry);
+    int& found = shared_at<int>(kPairOffset)[phase];
+    if (thread_id() == kThreads - 1) {
+      const int2 entry = load_entry(params.index, static_cast<int>(blockIdx.y));
+      // Only now, or the index would wait behind B.
+      if (phase == kDown) prefetch_b(params, params.phase[kDown].factor.data);
+      found = pair_of(params.index, entry);
+    }
+    ptx::bar_sync(phase, kThreads);
+    pair_ = found;
   }
 
   LOWRANK_DEVICE FactorView factor(const Params& params, Phase phase) const {

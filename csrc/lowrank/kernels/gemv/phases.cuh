@@ -79,7 +79,7 @@ LOWRANK_DEVICE void down_tile(const Params& params, const Operands& operands, co
   const TileSums<Value> sums = loop.template view<kPins>(totals.warps);
   if (LOWRANK_RARELY(params.has_extra[kDown])) {
     const Matrix& middle = params.middle;
-    totals.stage_extra(map, 0, [&](const auto& rows) {
+    totals.template stage_extra<kRows>(map, 0, [&](const auto& rows) {
       // One by one, since the factor leaves no registers for more.
       Fragment<Value, kRows> weights;
 #pragma unroll
@@ -125,7 +125,8 @@ LOWRANK_DEVICE void save_down(const Params& params, const Operands& operands, co
   });
 }
 
-template <class Mainloops, class Loop, bool kUnaligned, bool kPins, OperandFinder Operands>
+template <class Mainloops, class Loop, Mainloop kMainloop, bool kUnaligned, bool kPins,
+          OperandFinder Operands>
 LOWRANK_DEVICE void up_tile(const Params& params, const Operands& operands, const Sync& sync) {
   using T = typename Mainloops::Element;
   using Value = Acc<T>;
@@ -169,7 +170,9 @@ LOWRANK_DEVICE void up_tile(const Params& params, const Operands& operands, cons
       totals.prefetch(map, static_cast<const char*>(add.data) + first * size,
                       add.row_stride * size);
     }
-    totals.stage_extra(map, operands.first_row, [&](const auto& rows) {
+    // Only the mainloop for many rows gives a thread several of one vector.
+    constexpr int kCount = kMainloop == Mainloop::kManyRows ? 4 : kRows;
+    totals.template stage_extra<kCount>(map, operands.first_row, [&](const auto& rows) {
       return terms_of<T>(params.epilogue, operands.coord, rows, map.vector);
     });
   }
@@ -205,7 +208,7 @@ LOWRANK_DEVICE void run_tile(const Params& params, const Operands& operands, con
   if constexpr (kPhase == kDown) {
     down_tile<Mainloops, Loop, kUnaligned, kPins>(params, operands, sync);
   } else {
-    up_tile<Mainloops, Loop, kUnaligned, kPins>(params, operands, sync);
+    up_tile<Mainloops, Loop, kMainloop, kUnaligned, kPins>(params, operands, sync);
   }
 }
 

@@ -22,8 +22,10 @@ inline constexpr int kManyVectors = 8;
 inline constexpr int kTensorVectors = 16;
 // Past this many vectors in all, cuBLAS is faster on all but the smallest factors.
 inline constexpr int kMostVectors = 1024;
-// Shared memory begins with an mbarrier for each phase, and the scale of the product.
+// Shared memory begins with an mbarrier for each phase, the scale of the product, and for each
+// phase the pair of an indexed vector.
 inline constexpr int kScaleOffset = 16;
+inline constexpr int kPairOffset = 32;
 inline constexpr int kHeaderBytes = 128;
 
 // How a tile is multiplied.

@@ -145,15 +145,26 @@ class Totals {
                   : TileSums<Value>(warps.extra(0, 0), tiling.shares_pitch(),
                                     tiling.cluster_split_log2, rows, vectors.count)) {}
 
-  // Puts values(rows) beside each fragment of totals, while the factor is on its way. The rows are
-  // the factor's, counted from `first`.
-  template <class ValuesOf>
-  LOWRANK_DEVICE void stage_extra(const ThreadMap& map, int first, ValuesOf values) const {
+  // Puts values(rows) beside the totals, while the factor is on its way. It asks for kCount rows at
+  // a time, which are the factor's, counted from `first`.
+  template <int kCount, class ValuesOf>
+  LOWRANK_DEVICE void stage_extra(ThreadMap map, int first, ValuesOf values) const {
+    const int step = kRows == 1 ? map.step : 1;
+    map.step *= kCount / kRows;
     for_each_fragment<kRows>(map, rows, [&](int at) {
-      int own[kRows];
+      int own[kCount];
 #pragma unroll
-      for (int i = 0; i < kRows; ++i) own[i] = first + row + min(at + i, rows - 1) * tile_.row_step;
-      *reinterpret_cast<Fragment<Value, kRows>*>(last_.extra(map.slot, at)) = values(own);
+      for (int i = 0; i < kCount; ++i)
+        own[i] = first + row + min(at + i * step, rows - 1) * tile_.row_step;
+      const Fragment<Value, kCount> extra = values(own);
+      if constexpr (kCount == kRows) {
+        *reinterpret_cast<Fragment<Value, kRows>*>(last_.extra(map.slot, at)) = extra;
+      } else {
+#pragma unroll
+        for (int i = 0; i < kCount; ++i) {
+          if (at + i * step < rows) *last_.extra(map.slot, at + i * step) = extra.values[i];
+        }
+      }
     });
   }
 

@@ -20,14 +20,15 @@ bool can_compute(const Shape& shape, const Device& device) {
 
 // With few vectors, x is cheap to read again, and so a block has few rows and all of their columns.
 GemmConfig direct_config(const Shape& shape, const Device& device, int vectors, int other_blocks) {
-  constexpr int64_t kLongRow = 3072;
+  constexpr int64_t kShortRow = 2048;
   const int64_t bands = ceil_div<int64_t>(shape.n, kBand);
   const int64_t slots = 2 * int64_t{device.sms};
   // A second wave of short tiles would mostly wait for its first loads. The first launch's blocks
   // take up room too.
-  if (vectors == kOctet && bands > device.sms && bands + other_blocks > slots &&
-      (bands <= 2 * slots || shape.m < kLongRow)) {
-    return {bands <= 2 * slots ? 2 * kBand : 4 * kBand, vectors, 1, 1, 2 * kBand};
+  const bool crowded = bands + other_blocks > slots || shape.m <= kShortRow;
+  if (vectors == kOctet && bands > device.sms && crowded) {
+    const bool tall = bands > 2 * slots && shape.m <= 2 * kShortRow;
+    return {tall ? 4 * kBand : 2 * kBand, vectors, 1, 1, 2 * kBand};
   }
   const int64_t wanted = std::min(slots * 3 / 4 / bands, shape.m / 1024);
   int split = power_of_2_within(wanted, 1, 8);
@@ -40,16 +41,16 @@ int64_t rank_and_vector_tiles(const Shape& shape) {
          std::max<int64_t>(1, ceil_div<int64_t>(shape.total_rank, kBand));
 }
 
-// It has to be done long before W is, so it spreads over the whole GPU.
+// It has to be done long before W is, so it spreads over the GPU, but leaves room for W's blocks.
 GemmConfig down_config(const Shape& shape, const Device& device) {
   const int64_t tiles = rank_and_vector_tiles(shape);
-  const int split = power_of_2_within(std::min(2 * device.sms / tiles, shape.m / 128), 1,
-                                      shape.m >= 8192 ? 16 : 8);
-  // Every block of the second launch adds up the parts of T, unless a cluster has.
-  const bool few_sums = shape.k < 2 * kBand && shape.vectors <= kBand && shape.groups() == 1;
-  const int cluster = std::min(split, 8);
-  const bool together = !few_sums && device.usable_sms(floor_log2(cluster)) > 0;
-  return {kBand, kDownWarp.vectors, split, together ? cluster : 1};
+  const int split =
+      power_of_2_within(std::min(device.sms / tiles, shape.m / 256), 1, shape.m >= 8192 ? 16 : 8);
+  // Without a cluster, every block of the second launch adds up the parts of T.
+  const int cluster =
+      device.usable_sms(floor_log2(std::min(split, 8))) > 0 ? std::min(split, 8) : 1;
+  const bool is_sparse = 4 * tiles * split <= device.sms;
+  return {is_sparse ? kBand / 2 : kBand, kDownWarp.vectors, split, cluster};
 }
 
 double weight_bytes(const Shape& shape) {
@@ -111,7 +112,8 @@ Config default_config(const Shape& shape, const Device& device) {
   constexpr double kLeastPrefetchedBytes = 20e6;
   const int vectors = std::max(kOctet, 1 << ceil_log2(shape.vectors));
   const GemmConfig down = down_config(shape, device);
-  const auto down_blocks = static_cast<int>(rank_and_vector_tiles(shape) * down.split_k);
+  const auto down_blocks =
+      static_cast<int>(rank_and_vector_tiles(shape) * down.split_k * kBand / down.tile_rows);
   Config config{down, direct_config(shape, device, vectors, down_blocks),
                 weight_bytes(shape) >= kLeastPrefetchedBytes ? 512 : 0};
   const bool is_small = shape.n <= 2 * kBand * device.sms && shape.m <= 8192;

@@ -11,12 +11,13 @@ constexpr int kLongWindow = 4096;
 void choose_grouping(const Shape& shape, Config& config) {
   config.grouping = grouping_without_sort(shape);
   // Then a search finds about one tile's worth for each pair.
-  const bool has_full_tiles = shape.vectors <= kShortWindow && shape.pairs >= 6 && shape.pairs <= 8;
+  const bool has_full_tiles =
+      (shape.vectors <= kShortWindow || shape.k <= kBand) && shape.pairs >= 2 && shape.pairs <= 8;
   if (config.grouping == Grouping::kSearch && shape.vectors > kSearchWindow && !has_full_tiles) {
     config.grouping = Grouping::kSorted;
   }
   config.sort_window =
-      shape.vectors > kShortWindow && shape.pairs > 32 ? kLongWindow : kShortWindow;
+      shape.vectors > kShortWindow && shape.pairs * shape.k > 256 ? kLongWindow : kShortWindow;
 }
 
 // The vectors that can share a tile, if an index spreads them evenly.
@@ -41,8 +42,19 @@ bool allows_cluster(const Shape& shape, const Device& device, const Config& conf
              .allows_clusters();
 }
 
-GemmConfig down_config(const Shape& shape, const Device& device, const Config& config) {
+// A group that is found by its index varies in size, and a second tile for the rest costs as much
+// as the first.
+int down_tile_vectors(const Shape& shape, const Config& config, bool staged) {
   const int64_t group = group_size(shape, config);
+  if (config.grouping == Grouping::kRuns) {
+    return shape.vectors >= 768 && group > 48 && (staged || shape.k <= kBand) ? 64 : 32;
+  }
+  // The up kernel shares a sort's tiles, and loads a large A again for each.
+  const bool is_tall = config.grouping == Grouping::kSearch || shape.k > kBand;
+  return power_of_2_within(3 * group - 1, 32, is_tall && !staged ? kMaxTileVectors : 64);
+}
+
+GemmConfig down_config(const Shape& shape, const Device& device, const Config& config) {
   const bool many = shape.vectors >= 768;
   // The direct mainloop reads x again for every 16 ranks, which L1 hides up to 32.
   const bool staged = shape.k > 2 * kBand && shape.vectors >= 2048 && device.has_wgmma() &&
@@ -50,13 +62,13 @@ GemmConfig down_config(const Shape& shape, const Device& device, const Config& c
   const int most_rows = staged ? kWgmmaRows : many || shape.k > kMostThinRank ? 2 * kBand : kBand;
   GemmConfig gemm{.tile_rows = static_cast<int>(
                       std::clamp<int64_t>(round_up<int64_t>(shape.k, 8), 8, most_rows)),
-                  .tile_vectors = many && group > 48 && (staged || shape.k <= kBand) ? 64 : 32,
+                  .tile_vectors = down_tile_vectors(shape, config, staged),
                   .stages = staged ? 3 : 0};
   const int64_t tiles = vector_tiles(shape, config, gemm.tile_vectors) *
                         std::max<int64_t>(1, ceil_div<int64_t>(shape.total_rank, gemm.tile_rows));
   gemm.split_k = power_of_2_within(std::min(2 * device.sms / tiles, shape.m / 256), 1, 16);
   // Every block of the up kernel adds up the parts of T, unless a cluster has.
-  gemm.cluster = gemm.split_k * shape.k > 256 ? std::min(gemm.split_k, 8) : 1;
+  gemm.cluster = gemm.split_k * shape.k > 256 || gemm.split_k >= 8 ? std::min(gemm.split_k, 8) : 1;
   if (!allows_cluster(shape, device, config, gemm)) gemm.cluster = 1;
   return gemm;
 }

@@ -13,12 +13,15 @@ inline constexpr int kOutOfRange = -2;
 LOWRANK_DEVICE int2 load_entry(const IndexParams& index, int vector) {
   const uint64_t number = __umul64hi(static_cast<uint32_t>(2 * vector), index.reciprocal);
   const char* address = index.data + times(static_cast<int>(number), index.stride_bytes);
-  return {load_coherent<int>(address, 0), load_coherent<int>(address + index.high_offset, 0)};
+  // One load serves both widths. A 32-bit entry is either half of the aligned 8 bytes.
+  const int within = misalignment(address) % 8;
+  const auto both = load_coherent<int2>(address - within, 0);
+  return {within == 0 ? both.x : both.y, both.y};
 }
 
 LOWRANK_DEVICE int pair_of(const IndexParams& index, int2 entry) {
   const auto [low, high] = entry;
-  const bool fits = index.high_offset == 0 || high == low >> 31;
+  const bool fits = !index.is_64_bit || high == low >> 31;
   return fits && low >= kNoPair && low < index.pairs ? low : kOutOfRange;
 }
 

@@ -39,7 +39,7 @@ struct IndexParams {
   int64_t stride_bytes = 0;
   uint64_t reciprocal = 0;  // 2^63 / repeat, rounded up.
   int pairs = 0;
-  int high_offset = 0;  // Of an entry's upper half; 0 if it has 32 bits.
+  bool is_64_bit = false;
   // A launch serves this part of a list. There are no listed pairs for a stack.
   int first_pair = 0;
   int listed_pairs = 0;
@@ -51,7 +51,7 @@ inline IndexParams index_params(const Index& index) {
           .stride_bytes = index.stride * (index.is_64_bit ? 8 : 4),
           .reciprocal = ceil_div<uint64_t>(uint64_t{1} << 63, index.repeat),
           .pairs = static_cast<int>(index.pairs),
-          .high_offset = index.is_64_bit ? 4 : 0};
+          .is_64_bit = index.is_64_bit};
 }
 
 using PairList = std::array<Pair, kPairsPerLaunch>;

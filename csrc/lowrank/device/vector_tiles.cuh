@@ -47,7 +47,7 @@ LOWRANK_DEVICE VectorTile search_tile(const VectorTiling& tiling, const IndexPar
   const int last = min(kSearchWindow, tiling.vectors - first) - 1;
   const int thread = fresh_thread_id();
   const int slot = static_cast<int>(blockIdx.y);
-  const int2 entry = load_entry(index, first + min(thread, last));
+  const int2 entry = thread <= last ? load_entry(index, first + thread) : int2{kNoPair, kNoPair};
   meanwhile();
   const bool by_vector = tiling.slots == min(tiling.vectors, kSearchWindow);
   int pair = slot == tiling.slots - 1 ? kNoPair : index.first_pair + slot;

@@ -12,12 +12,12 @@ void choose_grouping(const Shape& shape, Config& config) {
   config.grouping = grouping_without_sort(shape);
   // Then a search finds about one tile's worth for each pair.
   const bool has_full_tiles =
-      (shape.vectors <= kShortWindow || shape.k <= kBand) && shape.pairs >= 2 && shape.pairs <= 8;
+      shape.pairs <= (shape.vectors <= kShortWindow || shape.k <= kBand ? 8 : 4);
   if (config.grouping == Grouping::kSearch && shape.vectors > kSearchWindow && !has_full_tiles) {
     config.grouping = Grouping::kSorted;
   }
   config.sort_window =
-      shape.vectors > kShortWindow && shape.pairs * shape.k > 256 ? kLongWindow : kShortWindow;
+      shape.vectors > kShortWindow && shape.pairs > 32 ? kLongWindow : kShortWindow;
 }
 
 // The vectors that can share a tile, if an index spreads them evenly.
@@ -66,9 +66,11 @@ GemmConfig down_config(const Shape& shape, const Device& device, const Config& c
                   .stages = staged ? 3 : 0};
   const int64_t tiles = vector_tiles(shape, config, gemm.tile_vectors) *
                         std::max<int64_t>(1, ceil_div<int64_t>(shape.total_rank, gemm.tile_rows));
-  gemm.split_k = power_of_2_within(std::min(2 * device.sms / tiles, shape.m / 256), 1, 16);
+  // A large rank makes each block's share of B costly enough to be worth a second wave.
+  const int64_t blocks = (!staged && shape.k > 2 * kBand && !many ? 3 : 2) * int64_t{device.sms};
+  gemm.split_k = power_of_2_within(std::min(blocks / tiles, shape.m / 256), 1, 16);
   // Every block of the up kernel adds up the parts of T, unless a cluster has.
-  gemm.cluster = gemm.split_k * shape.k > 256 || gemm.split_k >= 8 ? std::min(gemm.split_k, 8) : 1;
+  gemm.cluster = gemm.split_k * shape.k >= 256 ? std::min(gemm.split_k, 8) : 1;
   if (!allows_cluster(shape, device, config, gemm)) gemm.cluster = 1;
   return gemm;
 }

@@ -74,19 +74,17 @@ std::vector<GemmConfig> neighbours(const GemmConfig& own, int64_t rows, const De
       return;
     }
     const auto height = static_cast<int>(round_up<int64_t>(std::min(tile_rows, rows), 8));
-    all.push_back({height, tile_vectors, split, cluster, own.warp_rows, own.prefetch, own.stages});
+    all.push_back({height, tile_vectors, split, cluster, own.warp_rows, own.stages});
   };
-  const auto [height, vectors, split, cluster, warp_rows, prefetch, stages] = own;
+  const auto [height, vectors, split, cluster, warp_rows, stages] = own;
   for (const int times : {1, 2}) {
-    all.push_back({times * height, vectors, times * split, times * cluster, kBand, prefetch, 3});
+    all.push_back({times * height, vectors, times * split, times * cluster, kBand, 3});
     all.push_back({times * height, vectors, split, cluster, 2 * kBand});
     all.push_back({round_up(height / times, 8), vectors, split, cluster, kBand});
   }
-  for (const int ahead : {0, 1, 4}) {
-    all.push_back({height, vectors, split, cluster, warp_rows, ahead, stages});
-  }
+
   for (const int count : {2, 3, 4}) {
-    all.push_back({height, vectors, split, cluster, kBand, prefetch, count});
+    all.push_back({height, vectors, split, cluster, kBand, count});
   }
   for (const int halves : {2, 1, 4}) {
     const auto times = [&](int value) { return value * halves / 2; };

@@ -74,7 +74,7 @@ void fields(gemv::Config& c, auto visit) {
 }
 
 void fields(GemmConfig& c, auto visit) {
-  visit(c.tile_rows, c.tile_vectors, c.split_k, c.cluster, c.warp_rows, c.prefetch, c.stages);
+  visit(c.tile_rows, c.tile_vectors, c.split_k, c.cluster, c.warp_rows, c.stages);
 }
 
 void fields(layer::Config& c, auto visit) {

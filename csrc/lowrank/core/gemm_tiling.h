@@ -47,8 +47,8 @@ struct GemmConfig {
   int split_k = 1;        // The blocks that share a tile, each with a run of its columns.
   int cluster = 1;        // As many of those as add up their sums in a cluster.
   int warp_rows = kBand;
-  int prefetch = 0;  // How many of its steps ahead a warp asks L2 for the matrix.
-  int stages = 0;    // From 2 to 4, or 0 for the direct mainloop.
+
+  int stages = 0;  // From 2 to 4, or 0 for the direct mainloop.
 
   bool operator==(const GemmConfig&) const = default;
 };
@@ -69,7 +69,7 @@ struct GemmTiling {
   uint8_t col_warps_log2 = 0;
   uint8_t split_k_log2 = 0;
   uint8_t cluster_log2 = 0;
-  uint8_t prefetch = 0;
+
   uint8_t stages = 0;
 
   // The parts of each sum that the grid leaves.
@@ -101,8 +101,7 @@ inline std::optional<GemmTiling> make_gemm_tiling(const GemmConfig& config, Warp
                     .row_warps_log2 = ceil_log2(ceil_div(config.tile_rows, warp.rows)),
                     .vector_warps_log2 = ceil_log2(ceil_div(config.tile_vectors, warp.vectors)),
                     .split_k_log2 = floor_log2(config.split_k),
-                    .cluster_log2 = floor_log2(config.cluster),
-                    .prefetch = static_cast<uint8_t>(config.prefetch)};
+                    .cluster_log2 = floor_log2(config.cluster)};
   if (config.stages > 0) {
     if (config.tile_rows > kMaxStagedRows || config.tile_vectors > warp.vectors)
       return std::nullopt;
@@ -125,41 +124,20 @@ inline std::optional<GemmTiling> make_gemm_tiling(const GemmConfig& config, Warp
   return tiling.shared_bytes <= device.shared_per_block ? std::optional(tiling) : std::nullopt;
 }
 
-struct StagedChoice {
-  GemmConfig config;
-  int64_t bytes;  // What its busiest SM could load in the time that it takes.
-};
-
-// The quickest staged config for so many matrices that each meet one tile of vectors. Empty if none
-// fits in `shared_bytes`.
-inline std::optional<StagedChoice> even_staged_config(int64_t rows, int64_t cols, int64_t matrices,
-                                                      int tile_vectors, Rows staged,
-                                                      int shared_bytes, const Device& device) {
-  // What an SM could load while it starts a tile, and while a cluster adds up its sums.
-  constexpr int64_t kStartBytes = 48 << 10;
-  constexpr int64_t kExchangeBytes = 32 << 10;
-  // A stage of fewer rows takes as long, since it waits as often.
-  constexpr int kLeastCountedRows = 56;
+// Calls visit(config, tiling) for each staged config that fits the device, and whose splits a
+// cluster of up to 8 adds up. Those with more stages come first.
+void for_each_staged_config(int64_t cols, int tile_vectors, Rows staged, const Device& device,
+                            auto visit) {
   const WarpShape warp{kBand, std::max(tile_vectors, kWgmmaVectors)};
-  std::optional<StagedChoice> best;
-  for (int split_log2 = 0; split_log2 < kMaxClusterLog2 && device.usable_sms(split_log2) > 0;
-       ++split_log2) {
-    const int split = 1 << split_log2;
-    for (int height = kBand; height <= kMaxStagedRows; height += 8) {
-      const int64_t waves = ceil_div<int64_t>(ceil_div<int64_t>(rows, height) * split * matrices,
-                                              device.usable_sms(split_log2));
-      // The vectors come from L2, a little faster than the matrix does.
-      const int col_bytes = 2 * std::max(height, kLeastCountedRows) + 3 * tile_vectors / 2;
-      const int64_t bytes = waves * (col_bytes * ceil_div<int64_t>(cols, split) + kStartBytes +
-                                     (split > 1 ? kExchangeBytes + 4 * height * tile_vectors : 0));
-      for (int stages = 4; stages >= 2 && (!best || bytes < best->bytes); --stages) {
-        const GemmConfig config{height, tile_vectors, split, split, kBand, 0, stages};
-        const auto tiling = make_gemm_tiling(config, warp, staged, cols, device);
-        if (tiling && tiling->shared_bytes <= shared_bytes) best = {config, bytes};
+  for (int stages = 4; stages >= 2; --stages) {
+    for (int split = 1; split <= 8; split *= 2) {
+      for (int height = kBand; height <= kMaxStagedRows; height += 8) {
+        const GemmConfig config{height, tile_vectors, split, split, kBand, stages};
+        if (const auto tiling = make_gemm_tiling(config, warp, staged, cols, device))
+          visit(config, *tiling);
       }
     }
   }
-  return best;
 }
 
 }  // namespace lowrank

@@ -15,7 +15,7 @@ class DirectMainloop {
   template <PieceLoader Matrix, PieceLoader Vectors>
   static LOWRANK_DEVICE void run(Gemm& gemm, int cols, const Matrix& matrix, const Vectors& x) {
     const auto [top, first_slot, part] = gemm.place();
-    if (top >= gemm.rows || first_slot >= gemm.vectors) return;
+    if (top >= gemm.rows || (kOctets > 1 && first_slot >= gemm.vectors)) return;
     const int stride = kRoundCols << gemm.tiling.col_warps_log2;
     int col = part * kRoundCols;
     if (!LOWRANK_RARELY(!matrix.is_aligned() || !x.is_aligned())) {
@@ -32,7 +32,7 @@ class DirectMainloop {
           Piece<X> vector_pieces[kSteps][kOctets];
           load_steps(matrix, rows, at, row_pieces);
           load_steps(x, vectors, at, vector_pieces);
-          if (at == 0) prefetch(rows, gemm.tiling.prefetch * stride, cols - col);
+
 #pragma unroll
           for (int step = 0; step < kSteps; ++step)
             gemm.multiply(row_pieces[step], vector_pieces[step]);
@@ -84,16 +84,6 @@ class DirectMainloop {
     for (int i = 0; i < kCount * kSteps; ++i) {
       pieces[i % kSteps][i / kSteps] =
           loader.load_aligned(rows[i / kSteps], col + i % kSteps * kStepCols);
-    }
-  }
-
-  // Asks for the round that many columns ahead, if it is among those that are left.
-  static LOWRANK_DEVICE void prefetch(const char* const* rows, int ahead, int left) {
-    if (ahead == 0 || ahead + kRoundCols > left) return;
-    const int col = ahead + fresh_thread_id() % 4 * (kRoundCols / 4 - kLaneCols);
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-      ptx::prefetch_l2(rows[i] + static_cast<uint32_t>(col) * sizeof(F));
     }
   }
 };

@@ -70,9 +70,11 @@ void add_phase(const Shape& shape, const Device& device, const Plan& plan, Phase
 
   terms[kBusiestSmBytes] += device.microseconds_to_move(per_sm * tile_bytes * device.sms);
 
-  terms[kRereadBytes] += device.microseconds_to_move(
-      real(shape.factor_bytes(phase)) * real(vector_tiles(shape, plan.tile_vectors) -
-                                             shape.groups() * std::max(shape.batch, shape.slices)));
+  if (one_vector)
+    terms[kRereadBytes] +=
+        device.microseconds_to_move(real(shape.factor_bytes(phase)) *
+                                    real(vector_tiles(shape, plan.tile_vectors) -
+                                         shape.groups() * std::max(shape.batch, shape.slices)));
   if (layout.column_major) terms[kColumnWaves] += waves;
 
   if (line < layout.line_stride || tiling.period_log2 > 0) {
@@ -92,6 +94,8 @@ void add_phase(const Shape& shape, const Device& device, const Plan& plan, Phase
     terms[kScatteredChunks] += waves * vector_chunks(shape, plan, phase);
 
   if (tiling.cluster_split_log2 > 0) terms[kClusterSumRounds] += store_rounds;
+  if (one_vector && phase == kDown)
+    terms[kXChunks] += real(tiling.split_cols) * size / (kThreads * kChunkBytes);
   if (one_vector && phase == kUp) terms[kStoreRounds] += store_rounds;
   if (shape.indexed) terms[kIndexedBlocks] += blocks / device.sms;
   if (shape.has_add && phase == kUp) terms[kAddRounds] += store_rounds;
@@ -131,6 +135,7 @@ CostTerms cost_terms(const Shape& shape, const Device& device, const Plan& plan)
 
   terms[kExposedLatency] = 1 / (1 + factor_microseconds(shape, device) / kHidingMicroseconds);
   terms[kIndexLookup] = plan.grouped ? 2 : shape.indexed ? 1 : 0;
+  terms[kIndexedFusion] = plan.cluster_fused && shape.indexed ? 1 : 0;
   terms[kLargestCluster] = plan.cluster_log2 == kMaxClusterLog2 ? 1 : 0;
   terms[kGatherSteps] = plan.gather_log2;
   for (const Phase phase : {kDown, kUp}) add_phase(shape, device, plan, phase, terms);

@@ -13,13 +13,14 @@ enum Term : uint8_t {
   kXBytes,
   kYBytes,
   kBusiestSmBytes,  // Of the factors, as if every SM read as many as the busiest.
-  kRereadBytes,     // Of the factors, that further tiles of vectors read again.
+  kRereadBytes,     // Of the factors, if each of several vectors has blocks of its own.
   kShortLineBytes,  // The part of each 32-byte sector or DRAM burst that a narrow tile wastes.
   kLateABytes,      // Of A, that are not yet on their way while B X is awaited.
   kClusterBBytes,   // That every cluster of a cluster-fused plan reads for itself.
   // Counts, so a weight is in microseconds. Those of a phase are added up over both.
   kExposedLatency,  // From 1 down to 0, as the factors' bytes grow and hide it.
   kIndexLookup,
+  kIndexedFusion,   // 1 if a cluster-fused plan waits for an index.
   kLargestCluster,  // 1 if the clusters have 16 blocks.
   kGatherSteps,     // Shuffles that add up the parts of B X.
   kBlocksOnAnSm,    // With those that have no tile.
@@ -29,6 +30,7 @@ enum Term : uint8_t {
   kLaterRounds,   // Of a thread's loads, in all waves.
   kChunksOnAnSm,  // That a thread multiplies, times the blocks on the busiest SM.
   kSumSteps,      // Shuffles and stores of a thread's sums, in all waves.
+  kXChunks,       // That a thread loads of one vector.
   kStoreRounds,   // With one vector.
   kClusterSumRounds,
   kAddRounds,     // Of a thread's loads of `add`.

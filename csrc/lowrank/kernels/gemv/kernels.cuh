@@ -53,7 +53,8 @@ LOWRANK_DEVICE void run_phase(const Params& params, const Operands& operands, co
 }
 
 template <class Mainloops, class List>
-__global__ __launch_bounds__(kThreads, kBlocksPerSm) void any_launch_kernel(
+__global__
+__launch_bounds__(kThreads, large_blocks_per_sm(ptx::kHasTensorCores)) void any_launch_kernel(
     const __grid_constant__ Params given, const __grid_constant__ List list) {
   const Params params = without_cluster_fusion(given);
   Sync sync(params);
@@ -96,7 +97,8 @@ __global__ __launch_bounds__(kThreads,
 
 // The same, where a block finds its own vectors in the index, or the result has slices.
 template <class Mainloops, Phase kPhase, Mainloop kMainloop>
-__global__ __launch_bounds__(kThreads, kBlocksPerSm) void grouped_kernel(
+__global__
+__launch_bounds__(kThreads, large_blocks_per_sm(ptx::kHasTensorCores)) void grouped_kernel(
     const __grid_constant__ Params given, const __grid_constant__ Groups groups) {
   const Params params = without_cluster_fusion(without_batch(given, kPhase));
   const FactorTable& table = groups.table;

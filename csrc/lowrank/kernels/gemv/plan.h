@@ -16,6 +16,10 @@ inline constexpr int kThreads = 1 << kThreadsLog2;
 inline constexpr int kWarps = kThreads / kWarpSize;
 // Two blocks fit an SM, so that with PDL the second kernel loads A while the first reads B.
 inline constexpr int kBlocksPerSm = 2;
+// On sm_75 the largest kernels need more registers than that leaves them.
+constexpr int large_blocks_per_sm(bool has_tensor_cores) {
+  return has_tensor_cores ? kBlocksPerSm : 1;
+}
 // The vectors that a tile multiplies at once. A kernel is compiled for one of these, or for 1.
 inline constexpr int kFewVectors = 4;
 inline constexpr int kManyVectors = 8;

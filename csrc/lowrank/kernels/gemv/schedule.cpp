@@ -8,7 +8,7 @@ namespace lowrank::gemv {
 
 int resident_blocks(const Device& device, const Plan& plan) {
   return std::clamp(device.blocks_per_sm(plan.shared_bytes), 1,
-                    plan.cluster_fused ? 1 : kBlocksPerSm);
+                    plan.cluster_fused ? 1 : large_blocks_per_sm(device.has_tensor_cores()));
 }
 
 Launches launches_of(const Shape& shape, const Plan& plan, const Device& device,

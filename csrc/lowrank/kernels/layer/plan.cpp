@@ -36,6 +36,35 @@ GemmConfig direct_config(const Shape& shape, const Device& device, int vectors, 
   return {kBand, vectors, split, split};
 }
 
+// The one that leaves its busiest SM the fewest bytes to load.
+std::optional<GemmConfig> staged_config(const Shape& shape, const Device& device, int vectors) {
+  // What an SM could load while it starts a tile, and while a cluster adds up its sums.
+  constexpr int64_t kStartBytes = 48 << 10;
+  constexpr int64_t kExchangeBytes = 32 << 10;
+  // A stage of fewer rows takes as long, since it waits as often.
+  constexpr int kLeastCountedRows = 56;
+  const int64_t adapter_bytes =
+      shape.vectors * ((kMaxStagedRows + shape.total_rank) * 4 + kGroupBytes);
+  std::optional<GemmConfig> best;
+  int64_t least = INT64_MAX;
+  const auto weigh = [&](const GemmConfig& config, const GemmTiling& tiling) {
+    const int64_t waves =
+        ceil_div<int64_t>(ceil_div<int64_t>(shape.n, config.tile_rows) * config.split_k,
+                          device.usable_sms(tiling.cluster_log2));
+    // The vectors come from L2, a little faster than W does.
+    const int col_bytes = 2 * std::max(config.tile_rows, kLeastCountedRows) + 3 * vectors / 2;
+    const int64_t exchange =
+        config.split_k > 1 ? kExchangeBytes + int64_t{4} * config.tile_rows * vectors : 0;
+    const int64_t bytes =
+        waves * (col_bytes * ceil_div<int64_t>(shape.m, config.split_k) + kStartBytes + exchange);
+    if (bytes >= least || tiling.shared_bytes + adapter_bytes > device.shared_per_block) return;
+    best = config;
+    least = bytes;
+  };
+  for_each_staged_config(shape.m, vectors, Rows::kAligned, device, weigh);
+  return best;
+}
+
 int64_t rank_and_vector_tiles(const Shape& shape) {
   return std::max(shape.groups(), ceil_div<int64_t>(shape.vectors, kDownWarp.vectors)) *
          std::max<int64_t>(1, ceil_div<int64_t>(shape.total_rank, kBand));
@@ -118,12 +147,7 @@ Config default_config(const Shape& shape, const Device& device) {
                 weight_bytes(shape) >= kLeastPrefetchedBytes ? 512 : 0};
   const bool is_small = shape.n <= 2 * kBand * device.sms && shape.m <= 8192;
   if (vectors > kBand || (vectors == kBand && !is_small && device.has_wgmma())) {
-    // The terms and T come on top.
-    const auto spare =
-        static_cast<int>(shape.vectors * ((kMaxStagedRows + shape.total_rank) * 4 + kGroupBytes));
-    const auto staged = even_staged_config(shape.n, shape.m, 1, vectors, Rows::kAligned,
-                                           device.shared_per_block - spare, device);
-    if (staged) config.base = staged->config;
+    config.base = staged_config(shape, device, vectors).value_or(config.base);
   }
   return config;
 }

@@ -1,4 +1,6 @@
 // The planner's rules. They aim at one wave of blocks, two to an SM.
+#include <cmath>
+
 #include "lowrank/kernels/many_rows/plan.h"
 
 namespace lowrank::many_rows {
@@ -81,6 +83,9 @@ GemmConfig thin_up_config(const Shape& shape, const Device& device, const Config
   constexpr int kGatherCost = 96;
   const int64_t strip_cost = 8 + shape.k;
   const int64_t group = group_size(shape, config);
+  // A result that is larger than L2 is quickest if the blocks that run together write whole rows.
+  const bool is_large = config.grouping == Grouping::kRuns && shape.k <= kBand &&
+                        shape.n * shape.vectors >= int64_t{32} << 20;
   GemmConfig best;
   int64_t least = INT64_MAX;
   for (int vectors = kOctet; vectors <= kMaxTileVectors; vectors *= 2) {
@@ -90,7 +95,7 @@ GemmConfig thin_up_config(const Shape& shape, const Device& device, const Config
     if (config.grouping == Grouping::kSearch &&
         vectors < std::min<int64_t>(3 * group / 2, kMaxTileVectors))
       continue;
-    for (int strips = 1; strips <= 8; strips *= 2) {
+    for (int strips = 1; strips <= (is_large ? 1 : 8); strips *= 2) {
       const int64_t blocks = ceil_div<int64_t>(shape.n, int64_t{strips} * kStripRows) *
                              vector_tiles(shape, config, vectors);
       const int64_t cost =
@@ -104,6 +109,24 @@ GemmConfig thin_up_config(const Shape& shape, const Device& device, const Config
   return best;
 }
 
+// Two blocks on an SM hide each other's waits, but share its instructions. The constants were
+// fitted to an H100 and an H200.
+double staged_microseconds(int64_t blocks, const GemmTiling& tiling, Rows rows,
+                           const Device& device) {
+  const int64_t per_sm = ceil_div<int64_t>(blocks, device.usable_sms(tiling.cluster_log2));
+  const int64_t waves =
+      ceil_div<int64_t>(per_sm, std::clamp(device.blocks_per_sm(tiling.shared_bytes), 1, 2));
+  const double steps = ceil_div(tiling.split_cols * 2, kStageRowBytes);
+  const double passes = steps * ceil_div(tiling.tile_rows, kWgmmaRows);
+  const double height = tiling.tile_rows / 64.0;
+  const double width = tiling.tile_vectors / 64.0;
+  const double waiting = 1.24 + (tiling.stages == 2 ? 0.29 : 0.27) * passes;
+  const double working = steps * (0.21 * width + 0.04 * height) +
+                         (rows == Rows::kShifted ? 0.18 * passes : 0) +
+                         (tiling.cluster_log2 > 0 ? 0.37 * height * width : 0);
+  return static_cast<double>(waves) * waiting + static_cast<double>(per_sm) * working;
+}
+
 bool choose_staged(const Shape& shape, const Device& device, Config& config) {
   if (!device.has_wgmma() || !has_step(Step::kStagedDown, shape) ||
       !has_step(Step::kStagedUp, shape))
@@ -114,18 +137,23 @@ bool choose_staged(const Shape& shape, const Device& device, Config& config) {
   const int least = config.grouping == Grouping::kRuns ? std::max(most / 2, kWgmmaVectors) : most;
   std::array<GemmConfig, 2> both;
   for (const Phase phase : {kDown, kUp}) {
-    std::optional<StagedChoice> best;
+    const Rows rows = phase == kUp ? Rows::kShifted : Rows::kAligned;
+    double best = INFINITY;
+    const auto weigh = [&](const GemmConfig& gemm, const GemmTiling& tiling) {
+      const int64_t blocks =
+          ceil_div<int64_t>(phase == kDown ? shape.total_rank : shape.n, gemm.tile_rows) *
+          gemm.split_k * vector_tiles(shape, config, gemm.tile_vectors);
+      const double time = staged_microseconds(blocks, tiling, rows, device);
+      // A fourth stage only keeps the other launch's blocks out.
+      if (time >= best || gemm.stages > 3 ||
+          (gemm.cluster > 1 && !allows_cluster(shape, device, config, gemm)))
+        return;
+      both[phase] = gemm;
+      best = time;
+    };
     for (int vectors = most; vectors >= least; vectors /= 2) {
-      const auto own = even_staged_config(phase == kDown ? shape.total_rank : shape.n,
-                                          shape.cols(phase), vector_tiles(shape, config, vectors),
-                                          vectors, phase == kUp ? Rows::kShifted : Rows::kAligned,
-                                          device.shared_per_block, device);
-      if (own && (!best || own->bytes < best->bytes)) best = own;
+      for_each_staged_config(shape.cols(phase), vectors, rows, device, weigh);
     }
-    if (!best || (best->config.cluster > 1 && !allows_cluster(shape, device, config, best->config)))
-      return false;
-    both[phase] = best->config;
-    both[phase].stages = std::min(both[phase].stages, 3);
   }
   config.gemm = both;
   return true;

@@ -38,8 +38,7 @@ std::optional<GemmTiling> thin_up_tiling(const GemmConfig& config, int ranks) {
   return GemmTiling{
       .tile_rows = round_up(config.tile_rows, kStripRows),
       .tile_vectors = config.tile_vectors,
-      .shared_bytes = kGemmHeaderBytes + round_up(config.tile_vectors, kBand) * ranks * 4,
-      .prefetch = static_cast<uint8_t>(config.prefetch)};
+      .shared_bytes = kGemmHeaderBytes + round_up(config.tile_vectors, kBand) * ranks * 4};
 }
 
 }  // namespace

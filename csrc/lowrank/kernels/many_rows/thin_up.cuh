@@ -170,16 +170,6 @@ LOWRANK_DEVICE void store_elements(const UpParams& params, const IndexParams& in
   }
 }
 
-// Asks L2 for a strip's part of `add`. Each pair of warps shares a cache line of every vector.
-template <class Y>
-LOWRANK_DEVICE void prefetch_add(const Matrix& add, const VectorTile& tile, int row) {
-  if (add.data == nullptr) return;
-#pragma unroll 1
-  for (int slot = fresh_thread_id() % kWarpSize; slot < tile.count; slot += kWarpSize) {
-    ptx::prefetch_l2(static_cast<const Y*>(add.data) + BatchCoord{}.offset(add, row, tile[slot]));
-  }
-}
-
 // Two terms of 64 ranks take half of the registers that two blocks an SM would leave a thread.
 template <class F, int kRanks>
 inline constexpr int kRegistersOfA = Terms<F, true>::kHasLow ? kRanks : kRanks / 2;
@@ -202,12 +192,7 @@ __global__ __launch_bounds__(
 #pragma unroll 1
     for (int strip = 0; strip < up.rows; strip += kStripRows) {
       const int top = strip + (fresh_thread_id() & -kWarpSize);
-      if (params.tiling.prefetch > 0) {
-        for (int ahead = strip == 0 ? top : top + kStripRows;
-             ahead <= min(top + kStripRows, up.rows - 1); ahead += kStripRows) {
-          prefetch_add<Y>(params.epilogue.add, tile, up.first_row + ahead);
-        }
-      }
+
       const WarpRows<F, kSteps> rows(up, top);
       if (strip == 0) {
         ptx::griddepcontrol_wait();

@@ -51,21 +51,6 @@ LOWRANK_DEVICE void store_totals(const UpParams& params, const IndexParams& inde
   }
 }
 
-// Asks L2 for those rows, if they are contiguous. A warp takes a row.
-template <class F>
-LOWRANK_DEVICE void prefetch_rows(const AnyLoader<F>& factor, int rows, int cols) {
-  constexpr int kSectorPairCols = 64 / sizeof(F);
-  if (factor.col_bytes != sizeof(F)) return;
-#pragma unroll 1
-  for (int row = fresh_thread_id() / kWarpSize; row < rows; row += kGemmWarps) {
-#pragma unroll 1
-    for (int col = fresh_thread_id() % kWarpSize * kSectorPairCols; col < cols;
-         col += kWarpSize * kSectorPairCols) {
-      ptx::prefetch_l2(factor.row_at(row) + col * sizeof(F));
-    }
-  }
-}
-
 template <class F, class Y, int kVectors, bool kStaged>
 __global__ __launch_bounds__(kGemmThreads,
                              2) void wide_up_kernel(const __grid_constant__ UpParams params,
@@ -77,7 +62,7 @@ __global__ __launch_bounds__(kGemmThreads,
     const ColumnSplit split(tiling, up.a.rank);
     const AnyLoader<F> factor{{up.a.data + times(split.first, up.a.col_bytes), up.a.row_bytes},
                               up.a.col_bytes};
-    if (tiling.prefetch > 0 && blockIdx.y == 0) prefetch_rows(factor, up.rows, split.count);
+
     open_cluster(tiling, tile.turn);
 
     using X = std::conditional_t<kStaged, BFloat16, float>;

@@ -17,6 +17,16 @@ SharedLayout shared_layout(int problems, int bytes, bool aligned) {
   return layout;
 }
 
+// One thread adds up a whole row, which loses where rows are long and few. The other ways take a
+// block or two for each problem. The constants are from an H100.
+bool has_too_long_sums(const Shape& shape, const Device& device, const Plan& plan) {
+  constexpr double kTermMicroseconds = 0.05;
+  const int64_t resident =
+      int64_t{plan.problems} * device.sms * device.blocks_per_sm(plan.shared_bytes);
+  const auto terms = static_cast<double>(ceil_div(shape.batch, resident) * (shape.m + shape.k));
+  return terms * kTermMicroseconds > 5 + 0.5 * static_cast<double>(shape.batch) / device.sms;
+}
+
 }  // namespace
 
 std::optional<Plan> Family::plan(const Shape& shape, const Device& device) {
@@ -66,7 +76,7 @@ std::optional<Plan> Family::plan(const Shape& shape, const Device& device) {
   const int64_t even = ceil_div(shape.batch, int64_t{device.sms} * kBlocksToFillAnSm);
   const int64_t problems = std::clamp<int64_t>(kBlockBytes / plan.shared_bytes, 1, even);
   lay_out(static_cast<int>(std::bit_floor(static_cast<uint64_t>(problems))));
-  return plan;
+  return has_too_long_sums(shape, device, plan) ? std::nullopt : std::optional(plan);
 }
 
 }  // namespace lowrank::small_batch

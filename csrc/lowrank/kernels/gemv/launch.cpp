@@ -71,8 +71,9 @@ void launch_phases(const Shape& shape, const Plan& plan, Params& params, const v
   for (const Launch& launch : std::span(launches.launch).first(launches.count)) {
     params.first = launch.first;
     params.last = launch.last;
-    const Kernel& kernel =
-        Family::kernels()[find_instance(shape, plan, launch.first, launch.last).value()];
+    const std::optional<size_t> row = find_instance(shape, plan, launch.first, launch.last);
+    if (!row) throw std::logic_error("lowrank: a gemv plan has no kernel");
+    const Kernel& kernel = Family::kernels()[*row];
     for (params.first_z = 0; params.first_z < plan.grid_z; params.first_z += kMaxGridYZ) {
       const int64_t problems = std::min(kMaxGridYZ, plan.grid_z - params.first_z);
       launch_kernel(kernel, launch_shape(plan, launch, problems), context, {&params, list});

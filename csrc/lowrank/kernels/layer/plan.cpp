@@ -145,7 +145,7 @@ Config default_config(const Shape& shape, const Device& device) {
       static_cast<int>(rank_and_vector_tiles(shape) * down.split_k * kBand / down.tile_rows);
   Config config{down, direct_config(shape, device, vectors, down_blocks),
                 weight_bytes(shape) >= kLeastPrefetchedBytes ? 512 : 0};
-  const bool is_small = shape.n <= 2 * kBand * device.sms && shape.m <= 8192;
+  const bool is_small = shape.n <= int64_t{2} * kBand * device.sms && shape.m <= 8192;
   if (vectors > kBand || (vectors == kBand && !is_small && device.has_wgmma())) {
     config.base = staged_config(shape, device, vectors).value_or(config.base);
   }

@@ -59,7 +59,7 @@ int down_tile_vectors(const Shape& shape, const Config& config, bool staged) {
 GemmConfig down_config(const Shape& shape, const Device& device, const Config& config) {
   const bool many = shape.vectors >= 768;
   // The direct mainloop reads x again for every 16 ranks, which L1 hides up to 32.
-  const bool staged = shape.k > 2 * kBand && shape.vectors >= 2048 && device.has_wgmma() &&
+  const bool staged = shape.k > kMostThinRank / 2 && shape.vectors >= 2048 && device.has_wgmma() &&
                       has_step(Step::kStagedDown, shape);
   const int most_rows = staged ? kWgmmaRows : many || shape.k > kMostThinRank ? 2 * kBand : kBand;
   GemmConfig gemm{.tile_rows = static_cast<int>(
@@ -69,7 +69,8 @@ GemmConfig down_config(const Shape& shape, const Device& device, const Config& c
   const int64_t tiles = vector_tiles(shape, config, gemm.tile_vectors) *
                         std::max<int64_t>(1, ceil_div<int64_t>(shape.total_rank, gemm.tile_rows));
   // A large rank makes each block's share of B costly enough to be worth a second wave.
-  const int64_t blocks = (!staged && shape.k > 2 * kBand && !many ? 3 : 2) * int64_t{device.sms};
+  const int64_t blocks =
+      (!staged && shape.k > kMostThinRank / 2 && !many ? 3 : 2) * int64_t{device.sms};
   gemm.split_k = power_of_2_within(std::min(blocks / tiles, shape.m / 256), 1, 16);
   // Every block of the up kernel adds up the parts of T, unless a cluster has.
   gemm.cluster = gemm.split_k * shape.k >= 256 ? std::min(gemm.split_k, 8) : 1;

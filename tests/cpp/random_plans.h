@@ -14,7 +14,6 @@ inline GemmConfig random_gemm(Draw& draw) {
           .split_k = 1 << split_log2,
           .cluster = 1 << (draw.one_in(2) ? split_log2 : draw.between(0, split_log2)),
           .warp_rows = 16 << draw.between(0, 1),
-
           .stages = draw.one_in(2) ? 0 : draw.between(2, 4)};
 }
 

@@ -47,7 +47,6 @@ struct GemmConfig {
   int split_k = 1;        // The blocks that share a tile, each with a run of its columns.
   int cluster = 1;        // As many of those as add up their sums in a cluster.
   int warp_rows = kBand;
-
   int stages = 0;  // From 2 to 4, or 0 for the direct mainloop.
 
   bool operator==(const GemmConfig&) const = default;
@@ -69,7 +68,6 @@ struct GemmTiling {
   uint8_t col_warps_log2 = 0;
   uint8_t split_k_log2 = 0;
   uint8_t cluster_log2 = 0;
-
   uint8_t stages = 0;
 
   // The parts of each sum that the grid leaves.

@@ -15,6 +15,7 @@ class DirectMainloop {
   template <PieceLoader Matrix, PieceLoader Vectors>
   static LOWRANK_DEVICE void run(Gemm& gemm, int cols, const Matrix& matrix, const Vectors& x) {
     const auto [top, first_slot, part] = gemm.place();
+    // A warp of one octet always has vectors, and leaving out its test saves a register.
     if (top >= gemm.rows || (kOctets > 1 && first_slot >= gemm.vectors)) return;
     const int stride = kRoundCols << gemm.tiling.col_warps_log2;
     int col = part * kRoundCols;
@@ -32,7 +33,6 @@ class DirectMainloop {
           Piece<X> vector_pieces[kSteps][kOctets];
           load_steps(matrix, rows, at, row_pieces);
           load_steps(x, vectors, at, vector_pieces);
-
 #pragma unroll
           for (int step = 0; step < kSteps; ++step)
             gemm.multiply(row_pieces[step], vector_pieces[step]);

@@ -1,4 +1,3 @@
-
 #include <sstream>
 
 #include "lowrank/kernels/base_gemm/params.h"

@@ -24,7 +24,7 @@ enum Term : uint8_t {
   kLargestCluster,  // 1 if the clusters have 16 blocks.
   kGatherSteps,     // Shuffles that add up the parts of B X.
   kBlocksOnAnSm,    // With those that have no tile.
-  kIndexedBlocks,   // The same, where each first reads the index.
+  kIndexedBlocks,   // The busy ones, where each first reads the index.
   kBlockSpread,     // The root of the busy blocks for each SM: the last of many ends later.
   kLaterWaves,
   kLaterRounds,   // Of a thread's loads, in all waves.

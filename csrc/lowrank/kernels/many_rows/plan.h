@@ -51,7 +51,6 @@ inline constexpr auto kInstances = [] {
       {Step::kStagedDown, 64, kBFloat16, kBFloat16},
       {Step::kStagedDown, 128, kBFloat16, kBFloat16},
       {Step::kStagedDown, 64, kFloat16, kFloat16},
-
       {Step::kThinUp, 16, kBFloat16, kBFloat16},
       {Step::kThinUp, 32, kBFloat16, kBFloat16},
       {Step::kThinUp, 64, kBFloat16, kBFloat16},

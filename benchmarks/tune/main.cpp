@@ -5,7 +5,8 @@
 //
 // A problem is a family's name and the fields of a Spec. The timings begin with the device's facts.
 // Then each problem comes with its floor, and with a line for each config and its cold time. The
-// first config is the planner's own.
+// first config is the planner's own. With `each` for the family, there is a line for each family's
+// own plan, with the time that it expects and the time that it takes.
 #include <sstream>
 
 #include "lowrank/kernels/gemv/cost.h"

@@ -5,7 +5,7 @@ import math
 import random
 from typing import NamedTuple
 
-FLOAT32, BFLOAT16, FLOAT64 = 0, 1, 3
+FLOAT32, BFLOAT16, FLOAT16, FLOAT64 = range(4)
 X_IN_ROWS = 4
 
 
@@ -70,6 +70,23 @@ class Draw(random.Random):
         k, factors = self.choice([8, 16, 16, 32, 64]), self.choice([FLOAT32, BFLOAT16])
         return Spec(self.width(), k, self.width(), vectors, factors, pairs=pairs, weight=1)
 
+    def _with_half_vectors(self, spec: Spec) -> Spec:
+        half = self.choice([BFLOAT16, FLOAT16])
+        return spec._replace(factor_type=self.choice([half, half, FLOAT32]), vector_type=half)
+
+    def few_rows(self) -> Spec:
+        spec = self.adapters()._replace(k=self.choice([8, 16, 16, 24, 32, 32, 48, 64]))
+        return self._with_half_vectors(spec._replace(pairs=self.choice([0, *[spec.pairs] * 3])))
+
+    def thin(self) -> Spec:
+        vectors = self.size(32, 16384)
+        pairs = self.choice([0, self.size(2, min(64, vectors))])
+        repeat = self.choice([1, 1, max(1, vectors // max(1, pairs))])
+        sizes = self.width(), self.choice([8, 16, 16, 32, 64]), self.width(), vectors
+        return self._with_half_vectors(
+            Spec(*sizes, pairs=pairs, repeat=repeat, add=self.randint(0, 1))
+        )
+
     def many_rows(self) -> Spec:
         n, m = self.width(), self.width()
         if self.random() < 0.3:
@@ -84,7 +101,9 @@ class Draw(random.Random):
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("family", choices=["gemv", "adapters", "layer", "many_rows"])
+    parser.add_argument(
+        "family", choices=["gemv", "adapters", "layer", "few_rows", "thin", "many_rows"]
+    )
     parser.add_argument("--count", type=int, default=400)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()

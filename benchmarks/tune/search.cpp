@@ -93,6 +93,7 @@ std::vector<GemmConfig> neighbours(const GemmConfig& own, int64_t rows, const De
     add(times(height), vectors * 2 / halves, split, cluster);
     for (const int together : {1, cluster, times(split)}) {
       add(height, vectors, times(split), together);
+
       add(times(height), vectors, times(split), together);
       add(height, times(vectors), times(split), together);
     }
@@ -151,6 +152,34 @@ void search_many_rows(Timings<many_rows::Family> time) {
   });
 }
 
+// For a family with few configs. Those that it expects to take half as long again as the best are
+// left out.
+template <class Family, class Config>
+void search_in_order(Timings<Family> time, std::vector<Config> all) {
+  const auto expected = [&](const Config& config) {
+    const auto plan = plan_of(time.shape, time.device, config);
+    return plan ? plan->microseconds : kNever;
+  };
+  std::ranges::stable_sort(all, {}, expected);
+  for (const Config& config : all) {
+    if (expected(config) < 1.5 * expected(all.front())) time(config);
+  }
+}
+
+// Each family's own plan, with the time that it expects and the time that it takes.
+template <class... Family>
+void compare_families(Stopwatch& stopwatch, const Shape& shape,
+                      FamilyList<Family...> /*families*/) {
+  const auto time = [&]<class F>(F) {
+    const auto plan = F::plan(shape, stopwatch.device());
+    if (!plan) return;
+    const std::string text = F::describe(shape, *plan, {stopwatch.device()});
+    std::cout << "plan " << text.substr(0, text.find('\n')) << ' ' << plan->microseconds << ' '
+              << stopwatch.microseconds(PlanOf<F>{*plan}) << '\n';
+  };
+  (time(Family{}), ...);
+}
+
 }  // namespace
 
 void search(Stopwatch& stopwatch, const Spec& spec, const std::string& family) {
@@ -159,7 +188,16 @@ void search(Stopwatch& stopwatch, const Spec& spec, const std::string& family) {
   if (family == "gemv") return search_gemv({stopwatch, spec});
   if (family == "layer") return search_layer({stopwatch, spec});
   if (family == "many_rows") return search_many_rows({stopwatch, spec});
-  throw std::invalid_argument("expected gemv, layer or many_rows, but got " + family);
+  const Shape shape = spec.shape();
+  const Device& device = stopwatch.device();
+  if (family == "few_rows")
+    return search_in_order<few_rows::Family>({stopwatch, spec},
+                                             few_rows::candidates_for(shape, device));
+  if (family == "thin")
+    return search_in_order<thin::Family>({stopwatch, spec}, thin::candidates_for(shape, device));
+  if (family == "each") return compare_families(stopwatch, shape, Families{});
+  throw std::invalid_argument("expected gemv, layer, few_rows, thin, many_rows or each, but got " +
+                              family);
 }
 
 }  // namespace lowrank::tune

@@ -68,8 +68,9 @@ double Stopwatch::microseconds(const AnyPlan& plan) {
   const double time = replay(brief_.calls, call) - brief_.tick;
   // A long graph slows two launches more than one. It takes long to build, so each of the two
   // kinds is timed in one once, and the difference is added to the rest.
-  const auto* own = std::get_if<PlanOf<gemv::Family>>(&plan);
-  const auto [lag, fresh] = lags_.try_emplace(own != nullptr && own->plan.cluster_fused);
+  const bool is_one_launch =
+      explain(shape, plan, context_).find("one plain launch") != std::string::npos;
+  const auto [lag, fresh] = lags_.try_emplace(is_one_launch);
   if (fresh && full_.calls > brief_.calls) {
     lag->second = replay(full_.calls, call) - full_.tick - time;
   }

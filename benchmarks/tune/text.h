@@ -77,6 +77,14 @@ void fields(GemmConfig& c, auto visit) {
   visit(c.tile_rows, c.tile_vectors, c.split_k, c.cluster, c.warp_rows, c.stages);
 }
 
+void fields(thin::Config& c, auto visit) {
+  visit(c.tile_vectors, c.cluster, c.stages, c.loads_ahead);
+}
+
+void fields(few_rows::Config& c, auto visit) {
+  visit(c.tile_vectors, c.cluster, c.cuts, c.loads_early);
+}
+
 void fields(layer::Config& c, auto visit) {
   fields(c.down, visit);
   fields(c.base, visit);

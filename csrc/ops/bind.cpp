@@ -120,7 +120,7 @@ DType type_of(const Tensor& tensor) {
 
 Matrix view_of(const Tensor& tensor) {
   if (!tensor.defined()) return {};
-  return {const_cast<void*>(tensor.const_data_ptr()),
+  return {address_of(tensor),
           tensor.stride(-2),
           tensor.stride(-1),
           {0, tensor.dim() > 2 ? tensor.stride(0) : 0},
@@ -189,9 +189,7 @@ bool bind(const Call& call, const Result& result, BoundProblem& bound) {
   problem.shift = call.shift.value_or(0);
   if (call.index.defined()) bind_index(call, bound);
   if (call.packed) bind_slices(call, bound);
-  if (const Tensor& weight = call.weight; weight.defined()) {
-    problem.weight = {address_of(weight), weight.stride(0), weight.stride(1), {}, type_of(weight)};
-  }
+  problem.weight = view_of(call.weight);
   return fits && bound.slices.size() <= kMaxSlices;
 }
 

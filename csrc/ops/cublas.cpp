@@ -34,12 +34,8 @@ Call with_aligned_rank(const Call& call, const Context& context) {
     const auto size = [](const Tensor& tensor, int64_t dim) {
       return static_cast<int>(tensor.size(dim));
     };
-    return pad::Copy{{const_cast<void*>(from.const_data_ptr()), from.stride(0), from.stride(1)},
-                     size(from, 0),
-                     size(from, 1),
-                     to.data_ptr(),
-                     size(to, 0),
-                     size(to, 1)};
+    return pad::Copy{view_of(from), size(from, 0), size(from, 1),
+                     to.data_ptr(), size(to, 0),   size(to, 1)};
   };
   pad::launch({pad(padded.a[0]), pad(padded.b[0])}, context);
   return padded;
@@ -83,8 +79,8 @@ std::optional<Result> float16_product(const Call& call, const Context& context, 
   const auto swapped = [&](const Tensor& tensor) { return call.rows ? tensor : tensor.mT(); };
   c10::SymDimVector sizes = result_sizes(call, true);
   if (!call.rows) std::swap(sizes[sizes.size() - 1], sizes[sizes.size() - 2]);
-  const Tensor product =
-      matmul_to_float(call.rows ? as_matrix(call.x) : call.x.mT(), call.b[0].mT());
+  const Tensor x_rows = call.rows ? as_matrix(call.x) : call.x.mT();
+  const Tensor product = matmul_to_float(x_rows, call.b[0].mT());
   const Tensor t =
       swapped(call.rows ? product.view_symint(sizes) : product.expand_symint(sizes).contiguous());
   const Tensor narrow = swapped(call.x.new_empty_symint(sizes));
@@ -97,7 +93,10 @@ std::optional<Result> float16_product(const Call& call, const Context& context, 
   const Tensor y_outline =
       call.x.new_empty_symint(result_sizes(call), call.x.options().device(at::kMeta));
   if (!bind(bare, {y_outline, t}, bound)) return std::nullopt;
-  const fp16_fixup::Operands operands{bound.problem.x, lost.data_ptr<float>()};
+  const bool is_plain =
+      x_rows.dim() == 2 && bound.problem.vectors == x_rows.size(0) && !call.middle.defined();
+  const fp16_fixup::Operands operands{
+      bound.problem.x, is_plain ? transposed(view_of(x_rows)) : Matrix{}, lost.data_ptr<float>()};
   fp16_fixup::launch_narrow(bound.problem, operands, context);
   const Tensor y =
       call.rows ? expand_float16_rows(call, narrow, out) : call.a[0].matmul(narrow).contiguous();

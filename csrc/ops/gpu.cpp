@@ -71,25 +71,26 @@ Result flattened_product(const Call& call, const Tensor& out) {
   return {out.defined() ? out : shaped(y, false), shaped(saved, true)};
 }
 
-// B x comes from a product with only a few rows of A.
-Result through_base_gemm(const BaseGemm& gemm, const Call& call) {
+// B x comes from a product with only a few rows of A, which is one launch where the rows are
+// aligned.
+Result through_base_gemm(const BaseGemm& gemm, const Call& call, const Context& context) {
   constexpr int64_t kAlignedRows = kChunkBytes / 2;
   Call down = call;
   down.a = {call.a[0].narrow(0, 0, kAlignedRows)};
   down.weight = down.bias = Tensor();
   down.keep = true;
   const Result result{allocate(call, false), gpu_product(down).saved};
-  gemm.launch(view_of(as_matrix(result.saved)), result.y, context_on(call.x.device().index()));
+  gemm.launch(view_of(as_matrix(result.saved)), result.y, context);
   return {result.y, call.keep ? result.saved : Tensor()};
 }
 
 // Or else the base GEMM is cuBLAS's. Whichever of the two products runs second adds to the first's
 // result.
-Result base_and_adapter(const Call& call, const Tensor& out) {
+Result base_and_adapter(const Call& call, const Context& context, const Tensor& out) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   if (!out.defined()) {
-    const auto gemm = BaseGemm::plan(call, context_on(call.x.device().index()));
-    if (gemm) return through_base_gemm(*gemm, call);
+    const auto gemm = BaseGemm::plan(call, context);
+    if (gemm) return through_base_gemm(*gemm, call, context);
   }
   Call adapter = call;
   adapter.weight = Tensor();
@@ -129,16 +130,16 @@ Result gpu_product(const Call& call, const Tensor& out) {
   const c10::cuda::CUDAGuard device(call.x.device());
   if (out.defined()) out.mutable_data_ptr();  // Ends any copy-on-write sharing of its memory.
   if (needs_flattening(call, out)) return flattened_product(call, out);
-  // The layer family does not save B x.
-  if (call.keep && call.weight.defined()) return base_and_adapter(call, out);
   const Context context = context_on(call.x.device().index());
+  // The layer family does not save B x.
+  if (call.keep && call.weight.defined()) return base_and_adapter(call, context, out);
   Result result{out.defined() ? out : allocate(call, false),
                 call.keep ? allocate(call, true) : Tensor()};
   BoundProblem bound;
   if (bind(call, result, bound) && launch_planned(bound.problem, shape_of(bound.problem), context))
     return result;
   result = {};
-  if (call.weight.defined()) return base_and_adapter(call, out);
+  if (call.weight.defined()) return base_and_adapter(call, context, out);
   if (call.dropout > 0) return gpu_product(with_x_dropped(call), out);
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   return call.packed ? Result{slice_by_slice(call, out)} : cublas_product(call, context, out);

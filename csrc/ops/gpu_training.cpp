@@ -36,6 +36,11 @@ Call gradients_on_gpu(const Call& call, const Tensor& t, const Tensor& gradient,
   check_backward(call, t, gradient, needs);
   const c10::cuda::CUDAGuard device(gradient.device());
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  const int64_t rows = gradient.numel() / std::max<int64_t>(1, gradient.size(-1));
+  if (!backward::beats_cublas(rows, call.a[0].size(-1), type_of(call.a[0]),
+                              call.seed.defined() || call.index.defined())) {
+    return composite_gradients(call, t, gradient, needs);
+  }
   Context context = context_on(gradient.device().index());
   const Tensor dy = aligned_rows(gradient);
   const Tensor x = needs.b ? aligned_rows(call.x) : Tensor();
@@ -66,7 +71,7 @@ Call gradients_on_gpu(const Call& call, const Tensor& t, const Tensor& gradient,
                       static_cast<int>(problem.rows / order.numel())};
   }
   const std::optional<backward::Plan> plan = backward::plan(problem, context.device);
-  if (!plan || !backward::beats_cublas(problem)) {
+  if (!plan) {
     result = {};
     return composite_gradients(call, t, gradient, needs);
   }

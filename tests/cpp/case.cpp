@@ -38,7 +38,7 @@ Case::Case(Draw& draw, const Sizes& sizes) : draw_(draw), sizes_(sizes), tidy_(d
   problem_.x = x_.view();
   problem_.weight = weight_.view();
   draw_terms();
-  y_layout_ = arrangement();
+  y_layout_ = result_arrangement();
   saves_ = !sizes.weight && sizes.slices == 0 && draw.one_in(3);
   renew_outputs();
 }
@@ -67,6 +67,10 @@ Arrangement Case::arrangement() {
           draw_.one_in(2) ? draw_.between(1, 7) : 0};
 }
 
+Arrangement Case::result_arrangement() {
+  return sizes_.aligned_result ? Arrangement{true, 1, 8 * draw_.between(0, 1)} : arrangement();
+}
+
 DeviceMatrix Case::filled(DType type, int64_t batch, int64_t rows, int64_t cols,
                           std::optional<Arrangement> how) {
   DeviceMatrix matrix(type, batch, rows, cols, how.value_or(arrangement()));
@@ -90,7 +94,8 @@ void Case::draw_factors(int count) {
                      : i == largest || draw_.one_in(2)
                          ? sizes_.k
                          : round_up(draw_.between(1, sizes_.k), sizes_.aligned ? 8 : 1);
-    const int rows = list || i == 0 ? sizes_.n : draw_.size(sizes_.n);
+    const int rows =
+        list || i == 0 ? sizes_.n : round_up(draw_.size(sizes_.n), sizes_.aligned_result ? 8 : 1);
     // A hole's strides have nothing to do with the others'.
     const Factors& own = factors_.emplace_back(Factors{
         filled(factor_type_, list ? 1 : count, rows, rank, is_hole ? std::nullopt : a_layout),
@@ -125,7 +130,7 @@ void Case::draw_index(int count) {
 void Case::draw_terms() {
   const int64_t n = problem_.n;
   const bool as_matmul = sizes_.pairs == Pairs::kNone && !sizes_.half;
-  if (draw_.one_in(3)) add_ = filled(type_, sizes_.batch, n, sizes_.vectors);
+  if (draw_.one_in(3)) add_ = filled(type_, sizes_.batch, n, sizes_.vectors, result_arrangement());
   if (draw_.one_in(3)) bias_ = filled(draw_.one_in(2) ? type_ : factor_type_, 1, n, 1);
   if (draw_.one_in(3)) problem_.scale = 0.75;
   if (draw_.one_in(3)) {

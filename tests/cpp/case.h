@@ -23,6 +23,7 @@ struct Sizes {
   bool half = false;    // The vectors are in half precision.
   bool drops = false;
   bool aligned = false;  // The factors and x are contiguous rows, and all ranks multiples of 8.
+  bool aligned_result = false;  // So are y and `add`, and all slices' widths.
 };
 
 // What a dropout multiplies that element of x by.
@@ -49,6 +50,7 @@ class Case {
   };
 
   Arrangement arrangement();
+  Arrangement result_arrangement();
   DeviceMatrix filled(DType type, int64_t batch, int64_t rows, int64_t cols,
                       std::optional<Arrangement> how = std::nullopt);
   void draw_factors(int count);

@@ -29,7 +29,7 @@ TEST_F(Float16Fixup, RestoresWhatOverflowedOrUnderflowed) {
     t.fill([&](int64_t, int64_t vector) { return vector % 3 == 0 ? 0 : t_value; });
     Problem problem{.n = kRows, .k = kRank, .vectors = kVectors, .scale = 0.5, .saved = t.view()};
     problem.factor[kUp] = a.view();
-    const fp16_fixup::Operands operands{narrow.view(), static_cast<float*>(lost.view().data)};
+    const fp16_fixup::Operands operands{narrow.view(), {}, static_cast<float*>(lost.view().data)};
 
     fill_shared_memory_with_nan(device_);
     fp16_fixup::launch_narrow(problem, operands, {device_});
@@ -43,6 +43,25 @@ TEST_F(Float16Fixup, RestoresWhatOverflowedOrUnderflowed) {
     }
   }
   for (const Kernel& kernel : fp16_fixup::kernels()) EXPECT_NE(kernel.prepared, 0U);
+}
+
+// An element of T is tiny because large terms cancel, or because all of its terms are tiny.
+TEST_F(Float16Fixup, NotesOnlyALossBeyondTheSumsOwnError) {
+  constexpr int kCols = 21;
+  DeviceMatrix b(DType::kFloat16, 1, 1, kCols, {});
+  DeviceMatrix x(DType::kFloat16, 1, kCols, 2, {true});
+  DeviceMatrix t(DType::kFloat32, 1, 1, 2, {true});
+  DeviceMatrix narrow(DType::kFloat16, 1, 1, 2, {true});
+  DeviceMatrix lost(DType::kFloat32, 1, 2, 1, {});
+  b.fill([](int64_t, int64_t) { return 0x1p-10; });
+  x.fill([](int64_t, int64_t vector) { return vector == 0 ? 1 : 0x1p-20; });
+  t.fill([](int64_t, int64_t) { return 0x1p-26; });
+  const Problem problem{.k = 1, .m = kCols, .vectors = 2, .factor = {b.view()}, .saved = t.view()};
+  fp16_fixup::launch_narrow(
+      problem, {narrow.view(), x.view(), static_cast<float*>(lost.view().data)}, {device_});
+  lost.fetch();
+  EXPECT_EQ(lost.at(0, 0, 0), 0);
+  EXPECT_EQ(lost.at(0, 1, 0), 0x1p-26);
 }
 
 }  // namespace

@@ -47,6 +47,29 @@ Sizes aligned_adapters(Draw& d) {
           .aligned = true};
 }
 
+Sizes thin(Draw& d) {
+  const Pairs pairs = draw_pairs(d);
+  const bool is_long = d.one_in(8);  // It may have more than one window of the index.
+  const int slices = pairs != Pairs::kList && d.one_in(3) ? d.between(1, 3) : 0;
+  return {.n = 8 * d.size(is_long ? 2 : 200),
+          .k = 8 * d.size(is_long ? 1 : 8),
+          .m = 8 * d.size(is_long ? 2 : 200),
+          .vectors = is_long ? d.between(300, 9000) : d.size(300),
+          .pairs = pairs,
+          .slices = slices,
+          .half = true,
+          .drops = slices == 0 && d.one_in(4),
+          .aligned = true,
+          .aligned_result = true};
+}
+
+Sizes few_rows(Draw& d) {
+  Sizes sizes = thin(d);
+  sizes.vectors = d.size(d.one_in(4) ? few_rows::kMostVectors : 40);
+  sizes.drops = false;
+  return sizes;
+}
+
 Sizes many_rows(Draw& d) {
   const bool drops = d.one_in(4);
   return {.n = d.size(700),
@@ -159,6 +182,11 @@ class Kernels : public OnDevice {
     return rows;
   }
 
+  // Of a family with one launch.
+  static std::vector<int> instances_of(const Shape& /*shape*/, const auto& plan) {
+    return {plan.instance};
+  }
+
   static std::vector<int> instances_of(const Shape& /*shape*/, const layer::Plan& plan) {
     return {plan.down_instance, plan.base_instance};
   }
@@ -193,6 +221,10 @@ TEST_F(Kernels, Indexed) { check_cases(6, indexed); }
 // Aligned rows are rare by chance, and only they have kernels that search an index or take slices.
 TEST_F(Kernels, AlignedAdapters) { check_cases(11, aligned_adapters); }
 
+TEST_F(Kernels, FewRows) { check_cases(13, few_rows); }
+
+TEST_F(Kernels, Thin) { check_cases(12, thin); }
+
 TEST_F(Kernels, ManyRows) { check_cases(7, many_rows); }
 
 TEST_F(Kernels, ThousandsOfIndexedRows) { check_cases(8, thousands_of_rows, 6); }
@@ -216,6 +248,8 @@ TEST_F(Kernels, EveryInstanceRuns) {
   check_own_plans_until_all_have_run<small_batch::Family>(small_batch);
   check_own_plans_until_all_have_run<generic::Family>(indexed);
   check_until_all_have_run<gemv::Family>(gemv_sizes, random_gemv_plan);
+  check_until_all_have_run<thin::Family>(thin, random_thin_plan);
+  check_until_all_have_run<few_rows::Family>(few_rows, random_few_rows_plan);
   check_until_all_have_run<layer::Family>(layer, random_layer_plan);
   check_until_all_have_run<many_rows::Family>(
       [](Draw& d) { return d.one_in(2) ? aligned_adapters(d) : many_rows(d); },

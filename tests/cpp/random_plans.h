@@ -48,6 +48,24 @@ inline std::optional<many_rows::Plan> random_many_rows_plan(Draw& draw, const Sh
   return many_rows::plan_of(shape, device, config);
 }
 
+inline std::optional<thin::Plan> random_thin_plan(Draw& draw, const Shape& shape,
+                                                  const Device& device) {
+  return thin::plan_of(shape, device,
+                       {.tile_vectors = 8 * draw.size(16),
+                        .cluster = 1 << draw.between(0, draw.one_in(4) ? 4 : 2),
+                        .stages = draw.between(2, thin::kMostStages),
+                        .loads_ahead = draw.one_in(2)});
+}
+
+inline std::optional<few_rows::Plan> random_few_rows_plan(Draw& draw, const Shape& shape,
+                                                          const Device& device) {
+  return few_rows::plan_of(shape, device,
+                           {.tile_vectors = 8 << draw.between(0, 1),
+                            .cluster = 1 << draw.between(0, draw.one_in(4) ? 4 : 2),
+                            .cuts = draw.between(1, 3),
+                            .loads_early = draw.one_in(2)});
+}
+
 // Of any family that can compute the shape.
 inline AnyPlan random_plan(Draw& draw, const Shape& shape, const Device& device) {
   AnyPlan found = HandOver{};
@@ -60,6 +78,10 @@ inline AnyPlan random_plan(Draw& draw, const Shape& shape, const Device& device)
       take(gemv::Family{}, random_gemv_plan(draw, shape, device));
     } else if (lot < 20) {
       take(layer::Family{}, random_layer_plan(draw, shape, device));
+    } else if (lot < 26) {
+      take(few_rows::Family{}, random_few_rows_plan(draw, shape, device));
+    } else if (lot < 32) {
+      take(thin::Family{}, random_thin_plan(draw, shape, device));
     } else if (lot < 39) {
       take(many_rows::Family{}, random_many_rows_plan(draw, shape, device));
     } else {

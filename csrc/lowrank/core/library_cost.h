@@ -1,4 +1,4 @@
-// What the other ways of computing a product would take, for a planner to compare with.
+// What the planners compare their own times with: the memory's peak, and cuBLAS.
 #pragma once
 
 #include <algorithm>
@@ -6,6 +6,15 @@
 #include "lowrank/core/shape.h"
 
 namespace lowrank {
+
+// For the bytes of one problem, at the memory's peak.
+inline double floor_microseconds(const Shape& shape, const Device& device) {
+  const int64_t factors =
+      shape.groups() * shape.k * (shape.n + shape.m * std::max<int64_t>(1, shape.slices));
+  const int64_t vectors = shape.vectors * (shape.m + shape.n * (shape.has_add ? 2 : 1));
+  return device.microseconds_to_move(static_cast<double>(factors) * size_of(shape.factor_type) +
+                                     static_cast<double>(vectors) * size_of(shape.vector_type));
+}
 
 // For two cuBLAS calls: near the least that they take, since their time varies widely by shape.
 // The constants are from an H100.
@@ -29,7 +38,7 @@ inline double library_microseconds(const Shape& shape, const Device& device) {
   return (launches + at_peak / 0.865) * (aligned ? 1 : 1.3) + fixup;
 }
 
-// Whether x and y can stream past the factors, as in the many-rows family, faster than by cuBLAS.
+// Whether x and y can stream past the factors,  faster than by cuBLAS.
 // That needs B and x in rows, unless cuBLAS would have to loop over pairs or to convert x.
 inline bool suits_streaming(const Shape& shape, const Device& device) {
   if (!shape.suits_gemm(device)) return false;
@@ -40,13 +49,6 @@ inline bool suits_streaming(const Shape& shape, const Device& device) {
   if (is_plain && shape.k > kMostThinRank / 2 && shape.vectors > 256) return false;
   const bool in_rows = shape.factor[kDown].has_rows() && shape.x.has_rows();
   return shape.k <= kMostThinRank && (in_rows || shape.factor_type != shape.vector_type);
-}
-
-// Of such a product, on an H100.
-inline double streaming_microseconds(const Shape& shape, const Device& device) {
-  const int64_t bytes = shape.groups() * (shape.factor_bytes(kDown) + shape.factor_bytes(kUp)) +
-                        shape.vectors * (shape.n + shape.m) * size_of(shape.vector_type);
-  return (shape.indexed ? 7 : 6) + 1.5 * device.microseconds_to_move(static_cast<double>(bytes));
 }
 
 }  // namespace lowrank

@@ -116,6 +116,12 @@ Shape shape_of(const Problem& problem) {
   }
   shape.drops = problem.dropout.seed != nullptr;
   shape.has_add = problem.add.data != nullptr;
+  const auto is_whole = [&](int64_t rows) {
+    return rows * size_of(problem.y.type) % kChunkBytes == 0;
+  };
+  shape.aligned_result = has_aligned_columns(problem.y) && has_aligned_columns(problem.add) &&
+                         is_whole(problem.n) &&
+                         std::ranges::all_of(problem.slices, is_whole, &Slice::rows);
   shape.has_weight = problem.weight.data != nullptr;
   if (shape.has_weight) shape.weight = layout_of(problem.weight, problem.n, problem.m, false);
   for (const Phase phase : {kDown, kUp}) {

@@ -53,6 +53,8 @@ struct Shape {
   bool long_list = false;  // It takes more than one launch.
   bool has_weight = false;
   bool has_add = false;
+  bool aligned_result =
+      false;  // In Y and in `add`, each slice of a vector is whole, aligned chunks.
   bool drops = false;
   bool has_matmul_terms = false;  // `middle`, `diagonal` or `shift`.
   bool flat_batch = true;         // One stride leads from each problem to the next.

@@ -47,9 +47,11 @@ struct SortedIndex {
   static constexpr int pitch(const VectorTiling& tiling) { return 2 * (tiling.most_tiles + 1); }
 };
 
-// The pairs in use, at most. Vectors without one count as one more.
-inline int64_t most_groups(const Shape& shape, int64_t vectors) {
-  return std::min(shape.pairs + 1, ceil_div(vectors, shape.index_repeat) + 1);
+// For so many vectors that are grouped by pair, whatever the index holds. Those without a pair are
+// one more group.
+inline int64_t most_tiles(const Shape& shape, int64_t vectors, int tile_vectors) {
+  const int64_t groups = std::min(shape.pairs, ceil_div(vectors, shape.index_repeat)) + 1;
+  return std::min(vectors, (vectors + groups * (tile_vectors - 1)) / tile_vectors);
 }
 
 // For at most one window of vectors.
@@ -77,8 +79,7 @@ inline VectorTiling make_vector_tiling(const Shape& shape, Grouping grouping, in
     tiling.most_tiles = tiling.slots * static_cast<int>(ceil_div<int64_t>(count, tile_vectors));
     return tiling;
   }
-  tiling.most_tiles = static_cast<int>(
-      std::min(count, (count + most_groups(shape, count) * (tile_vectors - 1)) / tile_vectors));
+  tiling.most_tiles = static_cast<int>(most_tiles(shape, count, tile_vectors));
   // A block without a tile still takes a microsecond, and a large stack may be mostly unused.
   constexpr int64_t kSpareTiles = 64;
   tiling.grid_y =

@@ -83,10 +83,11 @@ class FragmentTerms {
  public:
   LOWRANK_DEVICE FragmentTerms(const EpilogueParams& epilogue, int row)
       : add_(epilogue.add), row_(row) {
-    if (epilogue.bias.data == nullptr) return;
+    if (!LOWRANK_RARELY(epilogue.bias.data != nullptr)) return;
+    int rows[kCount];
 #pragma unroll
-    for (int i = 0; i < kCount; ++i)
-      bias_[i] = read<float>(epilogue.bias, times(row + i, epilogue.bias.row_stride));
+    for (int i = 0; i < kCount; ++i) rows[i] = row + i;
+    bias_ = read_rows<float>(epilogue.bias, {}, rows);
   }
 
   // In two steps, so that the loads for several vectors can be in flight.
@@ -104,20 +105,21 @@ class FragmentTerms {
 
   LOWRANK_DEVICE void apply(const Scale<float>& scale, const Loaded& loaded,
                             float* products) const {
-    float terms[kCount];
+    float terms[kPerChunk<Y>];
     if constexpr (kCount == 1) {
       terms[0] = static_cast<float>(loaded);
     } else {
       unpack<Y>(loaded, terms);
     }
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) products[i] = scale.apply(products[i], terms[i] + bias_[i]);
+    for (int i = 0; i < kCount; ++i)
+      products[i] = scale.apply(products[i], terms[i] + bias_.values[i]);
   }
 
  private:
   const Matrix& add_;
   int row_;
-  float bias_[kCount] = {};
+  Fragment<float, kCount> bias_{};
 };
 
 }  // namespace lowrank

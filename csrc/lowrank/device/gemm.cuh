@@ -102,7 +102,9 @@ class TileGemm {
         Terms<F, kSplit> own[4];
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          own[i] = Terms<F, kSplit>::at(row_pieces[2 * band + i % 2].chunks, 2 * half + i / 2);
+          const uint4* chunks = row_pieces[2 * band + i % 2].chunks;
+          own[i] = kOctets > 1 ? Terms<F, kSplit>::copy_at(chunks, 2 * half + i / 2)
+                               : Terms<F, kSplit>::at(chunks, 2 * half + i / 2);
         }
 #pragma unroll
         for (int octet = 0; octet < kOctets; ++octet) {

@@ -44,6 +44,23 @@ __device__ inline int opaque(int value) {
   return value;
 }
 
+// No read of shared memory moves above this. ptxas would issue so many early that registers spill.
+__device__ inline void hold_back_reads() { __syncwarp(); }
+
+// The same two half-precision elements, in a register of their own. mma wants its first operand in
+// neighbouring registers, and ptxas would gather those from two loads again for every mma.
+template <class T>
+__device__ inline uint32_t fresh_copy(uint32_t pair) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (std::is_same_v<T, __half>) {
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(0x3c003c00), "r"(0x80008000));
+  } else {
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(0x3f803f80), "r"(0x80008000));
+  }
+#endif
+  return pair;
+}
+
 __device__ inline uint32_t thread_number() { return threadIdx.x; }
 
 // threadIdx.y. The shuffle tells the compiler that a warp never diverges on it.
@@ -90,11 +107,20 @@ __device__ inline void pin_shared(T*& pointer) {
 }
 
 // A chunk that is read once. It comes from L2, so it is safe before a dependent kernel's own wait.
-__device__ inline uint4 ld_streaming(const void* global) {
+// L2 evicts first what L1 does not allocate, so such a chunk never displaces other data there,
+// however often it is read. With `stays_in_l2` it does.
+__device__ inline uint4 ld_streaming(const void* global, bool stays_in_l2 = false) {
   uint4 chunk;
-  asm volatile("ld.relaxed.gpu.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(chunk.x), "=r"(chunk.y), "=r"(chunk.z), "=r"(chunk.w)
-               : "l"(global));
+#define LOWRANK_LOAD(hint)                                                             \
+  asm volatile("ld.relaxed.gpu.global" hint ".L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(chunk.x), "=r"(chunk.y), "=r"(chunk.z), "=r"(chunk.w)            \
+               : "l"(global))
+  if (stays_in_l2) {
+    LOWRANK_LOAD("");
+  } else {
+    LOWRANK_LOAD(".L1::no_allocate");
+  }
+#undef LOWRANK_LOAD
   return chunk;
 }
 
@@ -174,6 +200,20 @@ __device__ inline void cp_async_cg([[maybe_unused]] void* shared,
       "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
       "l"(global), "r"(bytes)
       : "memory");
+#endif
+}
+
+// The same for a chunk that is read once, and that L2 is to evict first.
+__device__ inline void cp_async_streaming([[maybe_unused]] void* shared,
+                                          [[maybe_unused]] const void* global,
+                                          [[maybe_unused]] int bytes) {
+#if __CUDA_ARCH__ >= 800
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(
+                   shared_address(shared)),
+               "l"(global), "r"(bytes), "l"(policy)
+               : "memory");
 #endif
 }
 
@@ -289,6 +329,17 @@ __device__ inline void mma(float (&sum)[4], uint4 a, uint32_t b0, uint32_t b1) {
   }
 #undef LOWRANK_MMA
 #endif
+}
+
+// mma's first operand, from 16 x 16 half-precision elements in shared memory. Lane i names the
+// chunk of row i % 16 that begins at column i / 16 * 8.
+__device__ inline uint4 ldmatrix(const void* shared) {
+  uint4 bits;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(bits.x), "=r"(bits.y), "=r"(bits.z), "=r"(bits.w)
+               : "r"(shared_address(shared))
+               : "memory");
+  return bits;
 }
 
 // Transposes the 8 x 8 half-precision elements that a warp holds in one register, in mma's layout.

@@ -34,6 +34,13 @@ struct Terms {
       return {word(pair)};
     }
   }
+
+  // The same, for a first operand that is gathered from two rows, and used by several mma.
+  static LOWRANK_DEVICE Terms copy_at(const uint4* chunks, int pair) {
+    Terms terms = at(chunks, pair);
+    if constexpr (!kHasLow) terms.high = ptx::fresh_copy<T>(terms.high);
+    return terms;
+  }
 };
 
 // mma's first operand, from the registers of its two terms.

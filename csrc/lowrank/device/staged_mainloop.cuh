@@ -26,29 +26,38 @@ class StagedMatrix {
       line += at;
 #pragma unroll
       for (int i = 0; i < kCount; ++i, line += kRowStep * loader.row_bytes) {
+        if (i > 0 && i % 2 == 0 && i * kRowStep >= rows) break;
         if (row + i * kRowStep < rows) ptx::cp_async_cg(to + i * kRowStep * kPitch, line, bytes);
       }
     };
-    const int thread = fresh_thread_id();
+    const int thread = fresh_thread_id() & (kGemmThreads - 1);
     copy_chunks.template operator()<kMaxStagedRows / kRowStep>(thread / kChunks, thread % kChunks);
-    if constexpr (kShifted) copy_chunks.template operator()<1>(thread, kChunks);
+    if (kShifted && thread < rows) copy_chunks.template operator()<1>(thread, kChunks);
   }
 
-  // A lane's four registers of mma's first operand. They begin at that row and column.
-  static LOWRANK_DEVICE uint4 read(const char* stage, int row, int col, int shift) {
-    uint32_t pairs[4];
+  // mma's first operand for each of kSteps steps, from that row and column on.
+  template <int kSteps>
+  static LOWRANK_DEVICE void read(const char* stage, const auto& loader, int top, int col,
+                                  uint4 (&held)[kSteps]) {
+    const unsigned lane = fresh_thread_id() & (kWarpSize - 1);
+    if constexpr (kShifted) {
+      const int row = top + lane / 4;
+      const auto* first = reinterpret_cast<const uint16_t*>(stage + row * kPitch +
+                                                            misalignment(loader.row_at(row))) +
+                          col + lane % 4 * 2;
+      const auto pair = [&](int step, int i) {
+        const uint16_t* halves = first + step * kBand + i / 2 * 8 + i % 2 * 8 * kPitch / 2;
+        return halves[0] | uint32_t{halves[1]} << 16;
+      };
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const char* from =
-          stage + offset(row, (col + i / 2 * 8) * int{sizeof(T)} + shift) + i % 2 * 8 * kPitch;
-      if constexpr (kShifted) {
-        const auto* halves = reinterpret_cast<const uint16_t*>(from);
-        pairs[i] = halves[0] | uint32_t{halves[1]} << 16;
-      } else {
-        pairs[i] = *reinterpret_cast<const uint32_t*>(from);
-      }
+      for (int step = 0; step < kSteps; ++step)
+        held[step] = {pair(step, 0), pair(step, 1), pair(step, 2), pair(step, 3)};
+    } else {
+      const int first = offset(top + lane % kBand, (col + lane / kBand * 8) * int{sizeof(T)});
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step)
+        held[step] = ptx::ldmatrix(stage + (first ^ step * kBand * int{sizeof(T)}));
     }
-    return {pairs[0], pairs[1], pairs[2], pairs[3]};
   }
 
  private:
@@ -73,16 +82,25 @@ class StagedVectors {
   static LOWRANK_DEVICE void copy(char* stage, const auto& loader, int count, int col, int cols) {
     constexpr int kChunks = kCols / kPerChunk<T>;
     constexpr int kSlotStep = kGemmThreads / kChunks;
-    const int thread = fresh_thread_id();
+    const int thread = fresh_thread_id() & (kGemmThreads - 1);
     const int own = thread % kChunks * kPerChunk<T>;
     const int bytes = max(0, min(cols - col - own, int{kPerChunk<T>})) * int{sizeof(T)};
     char* to = stage + offset(thread / kChunks, own);
+    const unsigned skipped = (col + own) * sizeof(T);
+    if (LOWRANK_RARELY(loader.listed != nullptr)) {
+#pragma unroll 1
+      for (int slot = thread / kChunks; slot < count;
+           slot += kSlotStep, to += kSlotStep * kCacheLineBytes) {
+        ptx::cp_async_cg(to, loader.row_at(slot) + skipped, bytes);
+      }
+      return;
+    }
+    const char* from = loader.data + times(thread / kChunks, loader.row_bytes) + skipped;
 #pragma unroll
-    for (int first = 0; first < kVectors; first += kSlotStep) {
-      const int slot = first + thread / kChunks;
-      if (slot >= count) break;
-      ptx::cp_async_cg(to + first * kCacheLineBytes,
-                       loader.row_at(slot) + static_cast<uint32_t>(col + own) * sizeof(T), bytes);
+    for (int first = 0; first < kVectors;
+         first += kSlotStep, from += kSlotStep * loader.row_bytes) {
+      if (first + thread / kChunks < count)
+        ptx::cp_async_cg(to + first * kCacheLineBytes, from, bytes);
     }
   }
 
@@ -167,18 +185,13 @@ LOWRANK_DEVICE void run_staged(TileGemm<F, X, kWarp>& gemm, int cols, const auto
     // With up to 64 rows, each group of four warps takes one half of the stage's columns.
     constexpr int kSteps = kCols / 2 / kBand;
     const WarpPlace own = gemm.place();
-    const int lane = fresh_thread_id() % kWarpSize;
-    const int row = (own.top < gemm.rows ? own.top : 0) + lane / 4;
-    const int shift = kShifted ? misalignment(matrix.row_at(row)) : 0;
+
 #pragma unroll 1
     for (int pass = 0; pass < 2 >> tiling.col_warps_log2; ++pass) {
       const int start = (own.part + pass) * (kCols / 2);
       uint4 held[kSteps];
-#pragma unroll
-      for (int step = 0; step < kSteps; ++step) {
-        held[step] = Matrix::read(first + stage + Vectors::kBytes, row,
-                                  start + step * kBand + lane % 4 * 2, shift);
-      }
+      Matrix::read(first + stage + Vectors::kBytes, matrix, own.top < gemm.rows ? own.top : 0,
+                   start, held);
       const Vectors vectors(first + stage, start);
       ptx::wgmma_fence();
 #pragma unroll

@@ -1,22 +1,27 @@
-// The kernel families, in the order in which they are asked to plan a problem.
+// The kernel families. Of those that offer a plan for a problem, the one that expects the least
+// time runs it.
 #pragma once
 
 #include <concepts>
 
+#include "lowrank/kernels/few_rows/family.h"
 #include "lowrank/kernels/gemv/family.h"
 #include "lowrank/kernels/generic/family.h"
 #include "lowrank/kernels/layer/family.h"
 #include "lowrank/kernels/many_rows/family.h"
 #include "lowrank/kernels/small_batch/family.h"
+#include "lowrank/kernels/thin/family.h"
 
 namespace lowrank {
 
 template <class F>
 concept KernelFamily =
     requires(Problem problem, Shape shape, Context context, typename F::Plan plan) {
-      // Empty unless the family can compute the shape, and expects to be the fastest way.
+      // Empty unless the family can compute the shape, and expects to beat cuBLAS.
       { F::plan(shape, context.device) } -> std::same_as<std::optional<typename F::Plan>>;
       { plan.workspace_bytes } -> std::convertible_to<int64_t>;
+      // What it expects to take, cold. With 0, the families after it are not asked.
+      { plan.microseconds } -> std::convertible_to<double>;
       F::launch(problem, shape, plan, context);
       // The kernel's name, and then a "key: value" line for each decision.
       { F::describe(shape, plan, context) } -> std::same_as<std::string>;
@@ -31,6 +36,8 @@ using Families = FamilyList<  //
     layer::Family,            //
     small_batch::Family,      //
     gemv::Family,             //
+    few_rows::Family,         //
+    thin::Family,             //
     many_rows::Family,        //
     generic::Family>;
 

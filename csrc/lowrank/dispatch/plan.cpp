@@ -25,12 +25,16 @@ const char* why_no_kernel(const Shape& shape) {
 }
 
 template <class... Family>
-AnyPlan first_plan(const Shape& shape, const Device& device, FamilyList<Family...> /*families*/) {
+AnyPlan quickest_of(const Shape& shape, const Device& device, FamilyList<Family...> /*families*/) {
   AnyPlan result = HandOver{why_no_kernel(shape)};
+  std::optional<double> least;
   const auto ask = [&]<class F>(F) {
     const auto plan = F::plan(shape, device);
-    if (plan) result = PlanOf<F>{*plan};
-    return plan.has_value();
+    if (plan && (!least || plan->microseconds < *least)) {
+      result = PlanOf<F>{*plan};
+      least = plan->microseconds;
+    }
+    return least == 0;
   };
   (void)(ask(Family{}) || ...);
   return result;
@@ -47,7 +51,7 @@ AnyPlan make_plan(const Shape& shape, const Device& device) {
       (only_product && std::min(shape.k, shape.m) == 0)) {
     return HandOver{"a size is 0"};
   }
-  return first_plan(shape, device, Families{});
+  return quickest_of(shape, device, Families{});
 }
 
 int64_t workspace_bytes(const AnyPlan& plan) {

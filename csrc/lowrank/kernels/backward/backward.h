@@ -45,7 +45,7 @@ struct Plan {
 
 // The kernels pass over dy and x again for every 16 ranks. That loses where cuBLAS has nothing to
 // convert, pad, drop or group.
-bool beats_cublas(const Problem& problem);
+bool beats_cublas(int64_t rows, int64_t k, DType factor, bool drops_or_groups);
 
 // Empty unless the kernels can compute it.
 std::optional<Plan> plan(const Problem& problem, const Device& device);

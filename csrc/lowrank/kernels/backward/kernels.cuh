@@ -49,7 +49,7 @@ __global__ __launch_bounds__(kGemmThreads,
         Terms<T, true> dy[4];
 #pragma unroll
         for (int i = 0; i < 4; ++i)
-          dy[i] = Terms<T, true>::at(&chunks[2 * band + i % 2], 2 * half + i / 2);
+          dy[i] = Terms<T, true>::copy_at(&chunks[2 * band + i % 2], 2 * half + i / 2);
 #pragma unroll
         for (int octet = 0; octet < 2; ++octet)
           mma_terms<BFloat16>(u[octet], dy, a[octet] + 2 * half);

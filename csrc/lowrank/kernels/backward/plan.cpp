@@ -15,10 +15,9 @@ int row_splits(const Problem& problem, const Device& device, int64_t blocks_of_a
 
 }  // namespace
 
-bool beats_cublas(const Problem& problem) {
-  return problem.k <= kRankStep || problem.k % kRankMultiple != 0 || problem.rows < 1024 ||
-         problem.factor[kUp].type != DType::kBFloat16 || problem.dropout.seed != nullptr ||
-         problem.sorted.order != nullptr;
+bool beats_cublas(int64_t rows, int64_t k, DType factor, bool drops_or_groups) {
+  return k <= kRankStep || k % kRankMultiple != 0 || rows < 1024 || factor != DType::kBFloat16 ||
+         drops_or_groups;
 }
 
 std::optional<Plan> plan(const Problem& problem, const Device& device) {

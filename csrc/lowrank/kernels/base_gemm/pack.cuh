@@ -1,6 +1,6 @@
 #pragma once
 
-#include "lowrank/device/split.cuh"
+#include "lowrank/device/elements.cuh"
 #include "lowrank/kernels/base_gemm/params.h"
 
 namespace lowrank::base_gemm {

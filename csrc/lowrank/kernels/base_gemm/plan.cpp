@@ -10,6 +10,10 @@ bool has_aligned_rows(const Matrix& matrix, int64_t cols) {
   return matrix.row_stride >= cols && has_aligned_columns(transposed(matrix));
 }
 
+int64_t tiles_of(const Problem& problem) {
+  return ceil_div<int64_t>(problem.rows, kTileSize) * ceil_div<int64_t>(problem.n, kTileSize);
+}
+
 // The constants are from an H200.
 bool beats_cublas(const Problem& problem, const Plan& plan, const Device& device) {
   constexpr double kStepMicroseconds = 0.7;
@@ -18,10 +22,9 @@ bool beats_cublas(const Problem& problem, const Plan& plan, const Device& device
   // cuBLAS has many tile sizes, and so fills nearly every wave.
   constexpr double kCublasFill = 0.97;
   const auto real = [](int64_t value) { return static_cast<double>(value); };
-  const int64_t tiles =
-      ceil_div<int64_t>(problem.rows, kTileSize) * ceil_div<int64_t>(problem.n, kTileSize);
+
   const double steps = real(problem.m) / kStepCols;
-  const double ours = real(ceil_div<int64_t>(tiles, plan.clusters)) *
+  const double ours = real(ceil_div<int64_t>(tiles_of(problem), plan.clusters)) *
                       (1.01 * steps + real(plan.packed_cols) / kStepCols + kStoreSteps);
   const double outputs = real(problem.rows * problem.n);
   const double theirs =
@@ -44,8 +47,8 @@ std::optional<Plan> plan(const Problem& problem, const Device& device) {
   }
   const int64_t cols = packed_terms(problem) * round_up(k, kRankMultiple) +
                        (problem.bias.data != nullptr ? kRankMultiple : 0);
-  const int64_t tiles = ceil_div<int64_t>(rows, kTileSize) * ceil_div<int64_t>(n, kTileSize);
-  Plan plan{.clusters = static_cast<int>(std::min<int64_t>(tiles, device.clusters[1])),
+
+  Plan plan{.clusters = static_cast<int>(std::min<int64_t>(tiles_of(problem), device.clusters[1])),
             .packed_cols = round_up(static_cast<int>(cols), kStepCols)};
   plan.workspace_bytes = (rows + n) * plan.packed_cols * 2;
   return beats_cublas(problem, plan, device) ? std::optional(plan) : std::nullopt;

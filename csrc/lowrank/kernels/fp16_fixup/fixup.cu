@@ -25,6 +25,29 @@ LOWRANK_DEVICE T* vector_of(const Matrix& matrix, BatchCoord coord, int64_t vect
   return static_cast<T*>(matrix.data) + coord.offset(matrix, 0, vector);
 }
 
+// Whether rounding an element of N to a subnormal stays within the error that its sum may have
+// anyway, eps |B| |x|. A few of the sum's terms bound that from below. Among many elements some are
+// this small by chance, and would make every call read A again.
+LOWRANK_DEVICE bool is_small_by_chance(const Params& params, BatchCoord coord, int64_t vector,
+                                       int rank, float scale) {
+  constexpr int kSamples = 8;
+  const Problem& problem = params.problem;
+  const Matrix& x = params.operands.x;
+  const Matrix& b = problem.factor[kDown];
+  if (x.data == nullptr) return false;
+  const Float16* xs = vector_of<Float16>(x, coord, vector);
+  const Float16* bs = static_cast<const Float16*>(b.data) + coord.offset(b, rank);
+  float size = 0;
+#pragma unroll
+  for (int i = 0; i < kSamples; ++i) {
+    const int64_t col = i * ceil_div<int64_t>(problem.m, kSamples);
+    if (col < problem.m)
+      size += fabsf(static_cast<float>(xs[col * x.row_stride]) *
+                    static_cast<float>(bs[col * b.col_stride]));
+  }
+  return size * fabsf(scale) >= kLeastNormal;
+}
+
 // A warp takes a vector. One that overflows is left out of N as a whole, since its large terms may
 // cancel the others.
 __global__ __launch_bounds__(kThreads) void narrow_kernel(const __grid_constant__ Params params) {
@@ -50,14 +73,23 @@ __global__ __launch_bounds__(kThreads) void narrow_kernel(const __grid_constant_
   }
   const bool overflows = __ballot_sync(kWholeWarp, too_large) != 0;
   float lost = 0;
+  constexpr int kNone = -1;
+  constexpr int kSeveral = -2;
+  int losing_rank = kNone;
 #pragma unroll 8
   for (int rank = lane_id(); rank < problem.k; rank += kWarpSize) {
     const float value = wide[rank] * scale;
     const auto rounded = static_cast<Float16>(overflows && isfinite(value) ? 0 : value);
     narrow[rank] = rounded;
-    if (overflows ? isfinite(value) : fabsf(value) < kLeastNormal)
-      lost += fabsf(value - static_cast<float>(rounded));
+    const float rest = fabsf(value - static_cast<float>(rounded));
+    if (overflows ? isfinite(value) : fabsf(value) < kLeastNormal && rest > 0) {
+      lost += rest;
+      losing_rank = losing_rank == kNone ? rank : kSeveral;
+    }
   }
+  if (losing_rank >= 0 && !overflows &&
+      is_small_by_chance(params, coord, vector, losing_rank, scale))
+    lost = 0;
   lost = warp_sum(lost);
   if (lane_id() == 0) params.operands.lost[number * problem.vectors + vector] = lost;
 }
@@ -158,7 +190,7 @@ void launch_narrow(const Problem& problem, const Operands& operands, const Conte
 
 void launch_mend(const Problem& problem, const Operands& operands, const Context& context) {
   const int64_t one_wave =
-      ceil_div<int64_t>(8 * int64_t{context.device.sms}, problem.batch[0] * problem.batch[1]);
+      ceil_div<int64_t>(4 * int64_t{context.device.sms}, problem.batch[0] * problem.batch[1]);
   const int64_t blocks = ceil_div<int64_t>(problem.n, int64_t{kWarps} * kRowsPerWarp);
   launch(kernels()[1], std::min(blocks, one_wave), problem, operands, context);
 }

@@ -14,6 +14,7 @@ namespace lowrank::fp16_fixup {
 // Of a problem whose `saved` is T. The ranks of a vector are adjacent in both T and N.
 struct Operands {
   Matrix narrow;
+  Matrix x;               // If it is there, what B X loses to rounding anyway is not mended.
   float* lost = nullptr;  // One for each vector of each problem.
 };
 

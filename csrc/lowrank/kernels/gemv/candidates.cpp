@@ -34,6 +34,8 @@ std::vector<int> tile_vector_counts(const Shape& shape, const Device& device) {
   if (shape.indexed || shape.slices > 0) {
     if (most > 1 && (shape.vectors > 1 || shape.slices > 0)) {
       sizes.push_back(static_cast<int>(std::clamp<int64_t>(shape.vectors, 2, most)));
+      if (sizes.back() > kManyVectors && shape.vectors <= kManyVectors * shape.groups())
+        sizes.push_back(kManyVectors);
     }
     if (shape.slices > 0) return sizes;
   } else if (most > 1 && shape.vectors > 1) {

@@ -21,7 +21,7 @@ LOWRANK_DEVICE Params without_cluster_fusion(Params params) {
 // A launch that begins with `phase`.
 LOWRANK_DEVICE Params without_batch(Params params, Phase phase) {
   params.first = params.last = phase;
-  params.batched = false;
+  params.batched = params.stays_in_l2 = false;
   return params;
 }
 
@@ -56,7 +56,9 @@ template <class Mainloops, class List>
 __global__
 __launch_bounds__(kThreads, large_blocks_per_sm(ptx::kHasTensorCores)) void any_launch_kernel(
     const __grid_constant__ Params given, const __grid_constant__ List list) {
-  const Params params = without_cluster_fusion(given);
+  Params params = without_cluster_fusion(given);
+  // Eager calls run this kernel, and a loop of them often has the same factors each time.
+  params.stays_in_l2 = true;
   Sync sync(params);
   // Each phase finds its own operands, or they would hold registers all through the other.
   using Operands = OperandsOf<Mainloops, List>;
@@ -103,9 +105,9 @@ __launch_bounds__(kThreads, large_blocks_per_sm(ptx::kHasTensorCores)) void grou
   const Params params = without_cluster_fusion(without_batch(given, kPhase));
   const FactorTable& table = groups.table;
   const Sync sync(params);
-  const auto run = [&](const VectorTile& tile) {
+  const auto run = [&](const VectorTile tile) {
     const GroupedOperands<typename Mainloops::Element> operands(params, table, tile);
-    run_tile<Mainloops, kPhase, kMainloop, false, false>(params, operands, sync.in_turn(tile.turn));
+    run_tile<Mainloops, kPhase, kMainloop, false, true>(params, operands, sync.in_turn(tile.turn));
   };
   for_each_vector_tile(groups.vectors, table.index, {}, run, [&] {
     // Each unread line of the parameters would cost the tile 85 cycles.

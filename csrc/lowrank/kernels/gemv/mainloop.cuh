@@ -57,6 +57,7 @@ struct RowTile : PlainView {
   int end;
   int chunks;
   int rotation;
+  bool stays_in_l2;
 
   LOWRANK_DEVICE RowTile(const FactorView& factor, const Tile& tile)
       : data(tile.corner - (kUnaligned ? misalignment(tile.corner) : 0)),
@@ -65,7 +66,8 @@ struct RowTile : PlainView {
         begin(kUnaligned ? misalignment(tile.corner) / int{sizeof(T)} : 0),
         end(begin + tile.cols),
         chunks(tile.cols > 0 ? static_cast<unsigned>(end + kValues - 1) / kValues : 0),
-        rotation(kUnaligned && chunks > 1 && (end & (kValues - 1)) != 0 ? 1 : 0) {}
+        rotation(kUnaligned && chunks > 1 && (end & (kValues - 1)) != 0 ? 1 : 0),
+        stays_in_l2(tile.stays_in_l2) {}
 
   LOWRANK_DEVICE int shift() const { return begin; }
 
@@ -100,10 +102,14 @@ struct ColumnTile : PlainView {
   int column;
   int step;
   int cols;  // 0 if the chunk is past the tile.
+  bool stays_in_l2;
 
   LOWRANK_DEVICE ColumnTile(const FactorView& factor, const Tile& tile, int chunk, int first,
                             int every)
-      : step_bytes(times(every, factor.col_bytes)), column(first), step(every) {
+      : step_bytes(times(every, factor.col_bytes)),
+        column(first),
+        step(every),
+        stays_in_l2(tile.stays_in_l2) {
     const char* top = tile.corner + times(first, factor.col_bytes);
     data = top - misalignment(top) + chunk * kChunkBytes;
     row = chunk * kPerChunk<T> - misalignment(top) / int{sizeof(T)};
@@ -121,7 +127,7 @@ struct ColumnTile : PlainView {
 #pragma unroll
     for (int j = 0; j < kCols; ++j, address += step_bytes) {
       if (j % 4 == 0 && done + j * step >= limit) break;
-      held[j] = j * step < left ? ptx::ld_streaming(address) : uint4{};
+      held[j] = j * step < left ? ptx::ld_streaming(address, stays_in_l2) : uint4{};
     }
   }
 };

@@ -114,8 +114,10 @@ class MmaRowMainloop : public RowTile<T, kUnaligned> {
       for (int j = 0; j < kSteps; ++j) {
         if (kBands == 1 && ends_before(j, start)) break;
         const unsigned at = (j == 0 ? this->wrap(position) : 4 * j) * kChunkBytes;
-        held_[s][j][0] = 4 * j < left && rows > 0 ? ptx::ld_streaming(upper + at) : uint4{};
-        held_[s][j][1] = 4 * j < left && rows > 1 ? ptx::ld_streaming(lower + at) : uint4{};
+        held_[s][j][0] =
+            4 * j < left && rows > 0 ? ptx::ld_streaming(upper + at, this->stays_in_l2) : uint4{};
+        held_[s][j][1] =
+            4 * j < left && rows > 1 ? ptx::ld_streaming(lower + at, this->stays_in_l2) : uint4{};
       }
     }
   }

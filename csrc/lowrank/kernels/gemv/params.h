@@ -53,6 +53,7 @@ struct Params {
   bool cluster_fused = false;
   bool batched = false;
   bool saves = false;
+  bool stays_in_l2 = false;         // The factors do. Each kernel sets it.
   std::array<bool, 2> has_extra{};  // By phase: `middle`; the terms added to the result.
   std::array<PhaseParams, 2> phase{};
   VectorsView x;

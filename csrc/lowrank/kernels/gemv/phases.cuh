@@ -48,7 +48,8 @@ LOWRANK_DEVICE void down_tile(const Params& params, const Operands& operands, co
     return tile_of < kUnaligned &&
            Loop::kByRows > (factor, tiling, params.cluster_fused ? block & (blocks - 1) : block);
   };
-  const Tile tile = tile_at(static_cast<int>(blockIdx.x));
+  Tile tile = tile_at(static_cast<int>(blockIdx.x));
+  tile.stays_in_l2 = params.stays_in_l2;
   if (LOWRANK_RARELY(tile.rows <= 0)) return sync.init_cluster(kDown);
   const SharedVectors<T> x(tiling, vectors);
   Loop loop(factor, tile, tiling);
@@ -134,7 +135,8 @@ LOWRANK_DEVICE void up_tile(const Params& params, const Operands& operands, cons
   const Vectors vectors = operands.vectors();
   const Tiling& tiling = params.phase[kUp].tiling;
   const FactorView factor = operands.factor(params, kUp);
-  const Tile tile = tile_of<kUnaligned>(factor, tiling, blockIdx.x);
+  Tile tile = tile_of<kUnaligned>(factor, tiling, blockIdx.x);
+  tile.stays_in_l2 = params.stays_in_l2;
   if (LOWRANK_RARELY(tile.rows <= 0)) {
     sync.init_cluster(kUp);
     if (params.cluster_fused) receive_partials<Value>(params, sync, vectors, tile.cols);

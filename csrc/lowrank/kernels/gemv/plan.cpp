@@ -28,13 +28,10 @@ std::optional<Plan> Family::plan(const Shape& shape, const Device& device) {
   const int most = streams ? kSearchWindow : kMostVectors;
   if (shape.has_weight || shape.drops || shape.vectors > most) return std::nullopt;
   const std::optional<Config> config = best_config(shape, device);
-  const std::optional<Plan> plan = config ? plan_of(shape, device, *config) : std::nullopt;
+  std::optional<Plan> plan = config ? plan_of(shape, device, *config) : std::nullopt;
   if (!plan) return std::nullopt;
-  const double ours = kernel_microseconds(shape, device, *plan);
-  const bool few = shape.vectors <= kTensorVectors * shape.groups() && is_half(shape.factor_type);
-  const bool is_best = streams ? few || ours <= streaming_microseconds(shape, device)
-                               : beats_cublas(shape, device, ours);
-  return is_best ? plan : std::nullopt;
+  plan->microseconds = kernel_microseconds(shape, device, *plan);
+  return streams || beats_cublas(shape, device, plan->microseconds) ? plan : std::nullopt;
 }
 
 }  // namespace lowrank::gemv

@@ -127,6 +127,7 @@ struct Plan {
   bool grouped = false;  // Blocks find their vectors by `groups`.
   VectorTiling groups;
   int64_t workspace_bytes = 0;
+  double microseconds = 0;
 
   constexpr int header_bytes() const { return grouped ? kSearchBytes : kHeaderBytes; }
   constexpr bool has_clusters() const { return cluster_log2 > 0; }

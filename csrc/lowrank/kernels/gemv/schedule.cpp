@@ -14,9 +14,7 @@ int resident_blocks(const Device& device, const Plan& plan) {
 Launches launches_of(const Shape& shape, const Plan& plan, const Device& device,
                      Schedule schedule) {
   const bool dependent = device.has_dependent_launch();
-  // Among eager calls a dependent launch hides the gap between launches. In a graph, after a plain
-  // kernel, it costs a single launch 0.2 us, but gains as much for the first of two.
-  const bool starts_early = dependent && schedule == Schedule::kCooperative;
+  const bool starts_early = dependent && starts_early_alone(schedule);
   const int cluster = 1 << plan.cluster_log2;
   if (plan.cluster_fused) {
     return {{Launch{plan.blocks(kUp), kDown, kDown, cluster, starts_early}}, 1};

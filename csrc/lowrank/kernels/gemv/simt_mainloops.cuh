@@ -31,7 +31,8 @@ class SimtRowMainloop : public RowTile<T, kUnaligned> {
           corner + static_cast<unsigned>(j == 0 ? this->wrap(position) : j * lanes_) * kChunkBytes;
 #pragma unroll
       for (int i = 0; i < kRows; ++i, address += row_step) {
-        if (inside && row + i * row_groups_ < this->rows) held_[j][i] = ptx::ld_streaming(address);
+        if (inside && row + i * row_groups_ < this->rows)
+          held_[j][i] = ptx::ld_streaming(address, this->stays_in_l2);
       }
     }
   }

@@ -13,6 +13,7 @@ struct Tile {
   int split;
   int start;
   int cols;
+  bool stays_in_l2 = false;
   const char* corner;  // The factor's element (row, start).
 };
 

@@ -2,6 +2,8 @@
 // rank and any GPU. Each of its two launches is a plain tiled product on the CUDA cores.
 #pragma once
 
+#include <limits>
+
 #include "lowrank/core/vector_tiling.h"
 
 namespace lowrank::generic {
@@ -28,6 +30,8 @@ struct Plan {
   VectorTiling vectors;
   int split_k = 1;  // Of the down phase. The up phase adds up the parts.
   int64_t workspace_bytes = 0;
+  static constexpr double microseconds =
+      std::numeric_limits<double>::infinity();  // It is the last resort.
 };
 
 }  // namespace lowrank::generic

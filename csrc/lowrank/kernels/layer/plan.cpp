@@ -19,18 +19,17 @@ bool can_compute(const Shape& shape, const Device& device) {
 }
 
 // With few vectors, x is cheap to read again, and so a block has few rows and all of their columns.
-GemmConfig direct_config(const Shape& shape, const Device& device, int vectors, int other_blocks) {
+GemmConfig direct_config(const Shape& shape, const Device& device, int vectors) {
   constexpr int64_t kShortRow = 2048;
   const int64_t bands = ceil_div<int64_t>(shape.n, kBand);
   const int64_t slots = 2 * int64_t{device.sms};
-  // A second wave of short tiles would mostly wait for its first loads. The first launch's blocks
-  // take up room too.
-  const bool crowded = bands + other_blocks > slots || shape.m <= kShortRow;
-  if (vectors == kOctet && bands > device.sms && crowded) {
-    const bool tall = bands > 2 * slots && shape.m <= 2 * kShortRow;
-    return {tall ? 4 * kBand : 2 * kBand, vectors, 1, 1, 2 * kBand};
+  // A second wave of tiles with short rows would mostly wait for its first loads.
+  const bool is_tall = bands > 2 * slots && shape.m <= 2 * kShortRow;
+  if (vectors == kOctet && (is_tall || (bands > device.sms && shape.m <= kShortRow))) {
+    return {is_tall ? 4 * kBand : 2 * kBand, vectors, 1, 1, 2 * kBand};
   }
-  const int64_t wanted = std::min(slots * 3 / 4 / bands, shape.m / 1024);
+  const int64_t wanted =
+      std::min(slots * (shape.m > 4 * kShortRow ? 4 : 3) / 4 / bands, shape.m / 1024);
   int split = power_of_2_within(wanted, 1, 8);
   while (device.usable_sms(floor_log2(split)) == 0) split /= 2;
   return {kBand, vectors, split, split};
@@ -61,7 +60,7 @@ std::optional<GemmConfig> staged_config(const Shape& shape, const Device& device
     best = config;
     least = bytes;
   };
-  for_each_staged_config(shape.m, vectors, Rows::kAligned, device, weigh);
+  for_each_staged_config(shape.m, vectors, Rows::kAligned, 8, device, weigh);
   return best;
 }
 
@@ -92,7 +91,9 @@ bool adapter_outlasts_weight(const Shape& shape, const Device& device) {
   const int64_t groups = std::max(shape.groups(), ceil_div<int64_t>(shape.vectors, kOctet));
   const int64_t products = ceil_div<int64_t>(shape.n, int64_t{kBand} * device.sms) * groups
                            << ceil_log2(ceil_div<int64_t>(shape.k, kBand));
-  return static_cast<double>(products) / 16 > device.microseconds_to_move(weight_bytes(shape)) + 5;
+  const double split = shape.factor_type == DType::kFloat32 && shape.k > 2 * kBand ? 1.5 : 1;
+  return split * static_cast<double>(products) / 16 >
+         device.microseconds_to_move(weight_bytes(shape)) + 5;
 }
 
 }  // namespace
@@ -140,11 +141,10 @@ Config default_config(const Shape& shape, const Device& device) {
   // A small W leaves DRAM idle anyway, and a prefetch would only delay B.
   constexpr double kLeastPrefetchedBytes = 20e6;
   const int vectors = std::max(kOctet, 1 << ceil_log2(shape.vectors));
-  const GemmConfig down = down_config(shape, device);
-  const auto down_blocks =
-      static_cast<int>(rank_and_vector_tiles(shape) * down.split_k * kBand / down.tile_rows);
-  Config config{down, direct_config(shape, device, vectors, down_blocks),
-                weight_bytes(shape) >= kLeastPrefetchedBytes ? 512 : 0};
+  const int prefetch_bytes =
+      power_of_2_within(shape.m / (vectors > kBand ? 8 : 4), 256, vectors > kBand ? 512 : 2048);
+  Config config{down_config(shape, device), direct_config(shape, device, vectors),
+                weight_bytes(shape) >= kLeastPrefetchedBytes ? prefetch_bytes : 0};
   const bool is_small = shape.n <= int64_t{2} * kBand * device.sms && shape.m <= 8192;
   if (vectors > kBand || (vectors == kBand && !is_small && device.has_wgmma())) {
     config.base = staged_config(shape, device, vectors).value_or(config.base);

@@ -66,6 +66,7 @@ struct Plan {
   int groups_offset = 0;
   int shared_bytes = 0;
   int64_t workspace_bytes = 0;
+  static constexpr double microseconds = 0;  // No other family takes a weight.
 };
 
 // What the planner would use, and the plan that follows from it, if that fits the device.

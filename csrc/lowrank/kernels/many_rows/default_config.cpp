@@ -1,6 +1,7 @@
 // The planner's rules. They aim at one wave of blocks, two to an SM.
 #include <cmath>
 
+#include "lowrank/core/library_cost.h"
 #include "lowrank/kernels/many_rows/plan.h"
 
 namespace lowrank::many_rows {
@@ -110,10 +111,14 @@ GemmConfig thin_up_config(const Shape& shape, const Device& device, const Config
   return best;
 }
 
-// Two blocks on an SM hide each other's waits, but share its instructions. The constants were
-// fitted to an H100 and an H200.
-double staged_microseconds(int64_t blocks, const GemmTiling& tiling, Rows rows,
-                           const Device& device) {
+// Of one launch, beyond its bytes. Two blocks on an SM hide each other's waits, but share its
+// instructions. The constants were fitted to an H100.
+double staged_microseconds(const Shape& shape, const Device& device, const Config& config,
+                           Phase phase, const GemmTiling& tiling) {
+  const int64_t blocks =
+      ceil_div<int64_t>(phase == kDown ? shape.total_rank : shape.n, tiling.tile_rows) *
+          vector_tiles(shape, config, tiling.tile_vectors)
+      << tiling.split_k_log2;
   const int64_t per_sm = ceil_div<int64_t>(blocks, device.usable_sms(tiling.cluster_log2));
   const int64_t waves =
       ceil_div<int64_t>(per_sm, std::clamp(device.blocks_per_sm(tiling.shared_bytes), 1, 2));
@@ -121,30 +126,28 @@ double staged_microseconds(int64_t blocks, const GemmTiling& tiling, Rows rows,
   const double passes = steps * ceil_div(tiling.tile_rows, kWgmmaRows);
   const double height = tiling.tile_rows / 64.0;
   const double width = tiling.tile_vectors / 64.0;
-  const double waiting = 1.24 + (tiling.stages == 2 ? 0.29 : 0.27) * passes;
-  const double working = steps * (0.21 * width + 0.04 * height) +
-                         (rows == Rows::kShifted ? 0.18 * passes : 0) +
-                         (tiling.cluster_log2 > 0 ? 0.37 * height * width : 0);
-  return static_cast<double>(waves) * waiting + static_cast<double>(per_sm) * working;
+  const double waiting = 1.93 + (tiling.stages == 2 ? 0.32 : 0.17) * passes +
+                         0.92 * height * width / (1 << tiling.cluster_log2);
+  return static_cast<double>(waves) * waiting +
+         static_cast<double>(per_sm) * steps * (0.195 * width + 0.085 * height);
 }
 
-bool choose_staged(const Shape& shape, const Device& device, Config& config) {
-  if (!device.has_wgmma() || !has_step(Step::kStagedDown, shape) ||
-      !has_step(Step::kStagedUp, shape))
-    return false;
+bool stages_both(const Shape& shape, const Device& device) {
+  return shape.k > kMostThinRank && device.has_wgmma() && has_step(Step::kStagedDown, shape) &&
+         has_step(Step::kStagedUp, shape);
+}
+
+void choose_staged(const Shape& shape, const Device& device, Config& config) {
   const int most =
       power_of_2_within(2 * group_size(shape, config) - 1, kWgmmaVectors, kMaxTileVectors);
   // Smaller tiles read the factor again, but give more blocks something to do.
-  const int least = config.grouping == Grouping::kRuns ? std::max(most / 2, kWgmmaVectors) : most;
+  const int least = config.grouping == Grouping::kRuns ? kWgmmaVectors : most;
   std::array<GemmConfig, 2> both;
   for (const Phase phase : {kDown, kUp}) {
     const Rows rows = phase == kUp ? Rows::kShifted : Rows::kAligned;
     double best = INFINITY;
     const auto weigh = [&](const GemmConfig& gemm, const GemmTiling& tiling) {
-      const int64_t blocks =
-          ceil_div<int64_t>(phase == kDown ? shape.total_rank : shape.n, gemm.tile_rows) *
-          gemm.split_k * vector_tiles(shape, config, gemm.tile_vectors);
-      const double time = staged_microseconds(blocks, tiling, rows, device);
+      const double time = staged_microseconds(shape, device, config, phase, tiling);
       // A fourth stage only keeps the other launch's blocks out.
       if (time >= best || gemm.stages > 3 ||
           (gemm.cluster > 1 && !allows_cluster(shape, device, config, gemm)))
@@ -153,11 +156,10 @@ bool choose_staged(const Shape& shape, const Device& device, Config& config) {
       best = time;
     };
     for (int vectors = most; vectors >= least; vectors /= 2) {
-      for_each_staged_config(shape.cols(phase), vectors, rows, device, weigh);
+      for_each_staged_config(shape.cols(phase), vectors, rows, 1 << kMaxClusterLog2, device, weigh);
     }
   }
   config.gemm = both;
-  return true;
 }
 
 }  // namespace
@@ -165,12 +167,30 @@ bool choose_staged(const Shape& shape, const Device& device, Config& config) {
 Config default_config(const Shape& shape, const Device& device) {
   Config config;
   choose_grouping(shape, config);
-  if (shape.k > kMostThinRank && choose_staged(shape, device, config)) return config;
+  if (stages_both(shape, device)) {
+    choose_staged(shape, device, config);
+    return config;
+  }
   config.gemm[kDown] = down_config(shape, device, config);
   config.gemm[kUp] = shape.k <= kMostThinRank
                          ? thin_up_config(shape, device, config)
                          : GemmConfig{4 * kBand, config.gemm[kDown].tile_vectors};
   return config;
+}
+
+double kernel_microseconds(const Shape& shape, const Device& device, const Config& config) {
+  const double floor = floor_microseconds(shape, device);
+  const std::optional<Plan> plan = plan_of(shape, device, config);
+  if (plan && stages_both(shape, device)) {
+    return 3.3 + 1.1 * floor +
+           staged_microseconds(shape, device, config, kDown, plan->tiling[kDown]) +
+           staged_microseconds(shape, device, config, kUp, plan->tiling[kUp]);
+  }
+  // The direct mainloop reads x again for every 16 ranks, and splits what is not bfloat16 each
+  // time.
+  const double steps = std::min(static_cast<double>(shape.k) / kBand, 4.0);
+  const double per_step = shape.factor_type == DType::kFloat32 ? 0.3 : 0.15;
+  return (shape.indexed ? 7 : 6) + (1.2 + per_step * steps) * floor;
 }
 
 }  // namespace lowrank::many_rows

@@ -61,7 +61,7 @@ void Family::launch(const Problem& problem, const Shape& shape, const Plan& plan
   DownParams down = down_params(problem, shape, plan.tiling[kDown], workspace);
   if (plan.tiling[kUp].stages > 0) down.t.rounded = workspace + plan.rounded_offset;
   UpParams up{.tiling = plan.tiling[kUp],
-              .whole_chunks = has_aligned_columns(problem.y) && has_aligned_columns(problem.add),
+              .whole_chunks = shape.aligned_result,
               .t = down.t,
               .y = problem.y,
               .saved = problem.saved,
@@ -70,7 +70,6 @@ void Family::launch(const Problem& problem, const Shape& shape, const Plan& plan
   int up_blocks = 0;
   for (const FactorTable::Span& span : std::span(table.span).first(table.slices)) {
     up_blocks += ceil_div(span.rows, up.tiling.tile_rows) << up.tiling.split_k_log2;
-    up.whole_chunks &= span.rows * size_of(problem.y.type) % kChunkBytes == 0;
   }
   int* order = reinterpret_cast<int*>(workspace + plan.sort_offset);
   const SortedIndex sorted{order, order + problem.vectors};

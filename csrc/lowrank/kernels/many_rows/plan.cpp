@@ -102,7 +102,10 @@ std::optional<Plan> Family::plan(const Shape& shape, const Device& device) {
   const bool takes_wide = shape.k > kMostThinRank && shape.vectors <= kMostWideVectors &&
                           (is_odd || shape.factor_type != shape.vector_type);
   if (!suits_streaming(shape, device) && !takes_wide) return std::nullopt;
-  return plan_of(shape, device, default_config(shape, device));
+  const Config config = default_config(shape, device);
+  std::optional<Plan> plan = plan_of(shape, device, config);
+  if (plan) plan->microseconds = kernel_microseconds(shape, device, config);
+  return plan;
 }
 
 }  // namespace lowrank::many_rows

@@ -1,5 +1,6 @@
-// The many-rows family is for more than 16 half-precision vectors, and for slices: x and y stream
-// past the factors. One launch computes T = B X and the next Y = A T, both on the tensor cores.
+// The many-rows family is for more than 16 half-precision vectors, at any rank and in any layout: x
+// and y stream past the factors. One launch computes T = B X and the next Y = A T, both on the
+// tensor cores.
 #pragma once
 
 #include <array>
@@ -89,6 +90,7 @@ struct Plan {
   int64_t rounded_offset = 0;
   int64_t sort_offset = 0;
   int64_t workspace_bytes = 0;
+  double microseconds = 0;
 };
 
 // Whether a step has a kernel for the shape's types, and can read its operands.
@@ -96,6 +98,8 @@ bool has_step(Step step, const Shape& shape);
 
 // What the planner would use, and the plan that follows from it, if that fits the device.
 Config default_config(const Shape& shape, const Device& device);
+// What it expects of that plan.
+double kernel_microseconds(const Shape& shape, const Device& device, const Config& config);
 std::optional<Plan> plan_of(const Shape& shape, const Device& device, const Config& config);
 
 }  // namespace lowrank::many_rows

@@ -43,6 +43,7 @@ struct Plan {
   std::array<Divisor, 2> row_tiles{};
   Divisor vector_tiles;
   static constexpr int64_t workspace_bytes = 0;
+  static constexpr double microseconds = 0;  // It takes only what it is the quickest for.
 };
 
 }  // namespace lowrank::small_batch

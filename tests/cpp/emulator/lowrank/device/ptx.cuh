@@ -45,6 +45,7 @@ inline uint32_t __funnelshift_r(uint32_t low, uint32_t high, uint32_t shift) {
 inline uint64_t __umul64hi(uint64_t a, uint64_t b) { return static_cast<__uint128_t>(a) * b >> 64; }
 inline uint32_t __umulhi(uint32_t a, uint32_t b) { return uint64_t{a} * b >> 32; }
 inline int __clz(int value) { return std::countl_zero(static_cast<uint32_t>(value)); }
+inline int atomicAdd(int* to, int value) { return std::exchange(*to, *to + value); }
 inline int __popc(uint32_t value) { return std::popcount(value); }
 inline int __syncthreads_count(bool vote) {
   return emulator::bar_sync(0, emulator::position().block_threads, vote ? 1 : 0);
@@ -104,6 +105,13 @@ T opaque(T value) {
   return value;
 }
 
+template <class T>
+uint32_t fresh_copy(uint32_t pair) {
+  return pair;
+}
+
+inline void hold_back_reads() {}
+
 inline uint32_t thread_number() { return emulator::position().x; }
 inline uint32_t uniform_thread_y() { return emulator::position().y; }
 
@@ -115,7 +123,7 @@ auto ld_relaxed_scalar(const void* pointer) {
   return bits;
 }
 
-inline uint4 ld_streaming(const void* pointer) {
+inline uint4 ld_streaming(const void* pointer, bool /*stays_in_l2*/ = false) {
   emulator::require_aligned(pointer);
   uint4 chunk;
   std::memcpy(&chunk, pointer, sizeof chunk);
@@ -132,6 +140,10 @@ inline void prefetch_l2(const void* pointer) { (void)*static_cast<const volatile
 inline void cp_async(void* shared, const void* global) { emulator::start_copy(shared, global, 16); }
 inline void cp_async_cg(void* shared, const void* global, int bytes) {
   emulator::start_copy(shared, global, bytes);
+}
+
+inline void cp_async_streaming(void* shared, const void* global, int bytes) {
+  cp_async_cg(shared, global, bytes);
 }
 
 template <int kPending>
@@ -177,6 +189,16 @@ void mma(float (&sum)[4], uint4 a, uint32_t b0, uint32_t b1) {
       sum[i] += value(lane / 4, far * 2 + i / 2, col) * value(lane % 4 * 2 + i % 2, 4 + far, col);
     }
   }
+}
+
+inline uint4 ldmatrix(const void* shared) {
+  emulator::require_aligned(shared);
+  const auto& lanes = emulator::exchange({reinterpret_cast<uintptr_t>(shared)});
+  const uint32_t lane = thread_number() % 32;
+  const auto pair = [&](int matrix) {
+    return reinterpret_cast<const uint32_t*>(lanes[8 * matrix + lane / 4][0])[lane % 4];
+  };
+  return {pair(0), pair(1), pair(2), pair(3)};
 }
 
 inline uint32_t movmatrix(uint32_t bits) {

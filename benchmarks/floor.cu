@@ -38,6 +38,11 @@ __global__ __launch_bounds__(kThreads) void read_only(const uint4* first, int64_
   if (mixed == 0x12345679U) sink[1] = mixed;  // Keeps the loads alive.
 }
 
+// The floor's loads would not do, since L2 evicts their lines before any others.
+__global__ void flush(const uint4* data, unsigned* sink) {
+  if (data[int64_t{blockIdx.x} * kThreads + threadIdx.x].x == 0x12345679U) sink[1] = 1;
+}
+
 __global__ void tick(unsigned* counter) { ++*counter; }
 
 }  // namespace
@@ -49,6 +54,11 @@ cudaError_t lowrank_read_only(const void* data, int64_t bytes, unsigned* sink,
   const int64_t blocks = std::min(kMostBlocks, (words + kThreads - 1) / kThreads);
   read_only<<<blocks, kThreads, 0, stream>>>(first, words / 2, first + words / 2, words - words / 2,
                                              sink);
+  return cudaGetLastError();
+}
+
+cudaError_t lowrank_flush(const void* data, int64_t bytes, unsigned* sink, cudaStream_t stream) {
+  flush<<<bytes / 16 / kThreads, kThreads, 0, stream>>>(static_cast<const uint4*>(data), sink);
   return cudaGetLastError();
 }
 

@@ -97,7 +97,7 @@ double Stopwatch::replay(int calls, const Call& call) {
   check_cuda(cudaGraphInstantiate(&runnable, graph));
   float least = 1e9;
   for (int round = 0; round < 3; ++round) {
-    check_cuda(lowrank_read_only(pool_ + kPoolBytes - kFlushBytes, kFlushBytes, sink_, stream));
+    check_cuda(lowrank_flush(pool_ + kPoolBytes - kFlushBytes, kFlushBytes, sink_, stream));
     check_cuda(cudaEventRecord(start_, stream));
     check_cuda(cudaGraphLaunch(runnable, stream));
     check_cuda(cudaEventRecord(stop_, stream));

@@ -41,8 +41,8 @@ alignas(kChunkBytes) int64_t aligned = 0;
 
 Shape draw_shape(Draw& draw) {
   const int most = draw.one_in(4) ? 16 : 2'000'000;
-  Problem problem =
-      dense_problem(draw.size(most), draw.size(std::min(most, 20000)), draw.size(most),
+  const int multiple = draw.one_in(3) ? 8 : 1;
+ Problem problem = dense_problem(multiple * draw.size(most), multiple * draw.size(std::min(most, 20000)), multiple * draw.size(most),
                     draw.one_in(2) ? 1 : draw.size(std::min(most, 2000)), draw.type());
   if (draw.one_in(3)) problem.factor[kDown] = {nullptr, 1, problem.k, {}, problem.x.type};
   if (draw.one_in(3)) problem.factor[kUp] = {nullptr, 1, problem.n + 15, {}, problem.x.type};
@@ -115,6 +115,14 @@ void expect_sound(int64_t cols, const GemmTiling& tiling, const Device& device) 
   EXPECT_EQ(tiling.tile_rows % 8, 0);
 }
 
+// Of a plan with one launch.
+void expect_fits(const auto& plan, const Device& device) {
+  EXPECT_TRUE(device.has_tensor_cores());
+  EXPECT_LE(plan.shared_bytes, device.shared_per_block);
+  EXPECT_GT(device.usable_sms(plan.tiling.cluster_log2), 0);
+  EXPECT_LE(plan.grid_y, kMaxGridYZ);
+}
+
 template <class Family>
 const typename Family::Plan* plan_if(const AnyPlan& plan) {
   const auto* own = std::get_if<PlanOf<Family>>(&plan);
@@ -139,6 +147,15 @@ TEST(Planner, EveryPlanCoversItsProblemAndFitsItsDevice) {
       expect_sound(shape.m, own->down, device);
       expect_sound(shape.m, own->base, device);
       EXPECT_LE(own->shared_bytes, device.shared_per_block);
+    }
+    if (const auto* own = plan_if<few_rows::Family>(plan)) {
+      expect_fits(*own, device);
+      EXPECT_GE(int64_t{own->tiling.block_cols} << own->tiling.cluster_log2, shape.m);
+      EXPECT_GE(int64_t{own->part_rows} * few_rows::kMostParts, shape.n);
+    }
+    if (const auto* own = plan_if<thin::Family>(plan)) {
+      expect_fits(*own, device);
+      EXPECT_GE(int64_t{own->grid_y} * own->windows * own->tiling.tile_vectors.value, shape.vectors);
     }
     if (const auto* own = plan_if<many_rows::Family>(plan)) {
       expect_sound(shape.m, own->tiling[kDown], device);
@@ -170,8 +187,9 @@ TEST(Planner, PicksTheKernelByVectorsAndType) {
 }
 
 TEST(Planner, OnlyAPlainThinProductGoesToCublasAndALayerPast64Rows) {
-  EXPECT_EQ(kernel_for(dense_problem(4096, 32, 4096, 100000, DType::kBFloat16)), "many-rows");
-  EXPECT_EQ(kernel_for(dense_problem(4096, 64, 4096, 100000, DType::kFloat16)), "many-rows");
+  EXPECT_EQ(kernel_for(dense_problem(4096, 32, 4096, 100000, DType::kBFloat16)), "thin");
+  EXPECT_EQ(kernel_for(dense_problem(4096, 64, 4096, 100000, DType::kFloat16)), "thin");
+ EXPECT_EQ(kernel_for(dense_problem(4096, 31, 4096, 100000, DType::kBFloat16)), "many-rows");
   EXPECT_EQ(kernel_for(dense_problem(4096, 64, 4096, 100000, DType::kBFloat16)), "aten");
   Problem problem = dense_problem(4096, 16, 4096, 64, DType::kBFloat16);
   problem.weight = {&aligned, 4096, 1, {}, DType::kBFloat16};

@@ -109,15 +109,18 @@ def test_each_side_of_the_layer_familys_limits(dtype, wide_factors, pairs):
 @pytest.mark.parametrize(
     ("k", "pairs", "kernels"),
     [
-        (16, 0, {16: "few", 257: "many-rows", 5000: "many-rows"}),
-        (32, 0, {16: "few", 257: "many-rows", 1000: "many-rows"}),
-        (64, 0, {16: "few", 256: "many-rows", 257: "aten"}),
-        (64, 3, {16: "few", 257: "many-rows", 2048: "many-rows"}),
-        (65, 0, {16: "few", 1100: "aten"}),
-        (1638, 0, {16: "few", 129: "aten"}),
-        (16, 16, {256: "few", 257: "many-rows", 1024: "many-rows", 1025: "many-rows"}),
-        (16, 2000, {256: "few", 1024: "many-rows", 4097: "many-rows"}),
-        (200, 4, {64: "few", 300: "many-rows", 3000: "many-rows"}),
+        (16, 0, {16: "gemv", 64: "few-rows", 257: "thin", 5000: "thin"}),
+        (32, 0, {16: "gemv", 257: "thin", 1000: "thin"}),
+        (64, 0, {16: "gemv", 256: "thin", 257: "aten"}),
+        (64, 3, {16: "gemv", 257: "thin", 2048: "thin"}),
+        (18, 0, {16: "gemv", 257: "many-rows", 5000: "many-rows"}),
+        (65, 0, {16: "gemv", 1100: "aten"}),
+        (1638, 0, {16: "gemv", 128: "many-rows", 129: "aten"}),
+        (16, 16, {256: "few-rows", 257: "thin", 4096: "thin", 4097: "thin"}),
+        (18, 16, {257: "many-rows", 1024: "many-rows", 1025: "many-rows"}),
+        (16, 511, {1024: "thin"}),
+        (16, 512, {1024: "many-rows", 4097: "many-rows"}),
+        (200, 4, {64: "gemv", 300: "many-rows", 3000: "many-rows"}),
     ],
     ids=str,
 )
@@ -128,7 +131,7 @@ def test_each_side_of_the_limits_in_rows(k, pairs, kernels):
         (x,) = randn((rows, 2048), device="cuda", dtype=torch.bfloat16)
         index = torch.randint(-1, pairs, (rows,), device="cuda") if pairs else None
         kernel = kernel_of(lowrank.explain_linear(x, A, B, index=index))
-        family = "few" if kernel in ("warp-shuffle", "tensor-core") else kernel
+        family = "gemv" if kernel in ("warp-shuffle", "tensor-core") else kernel
         assert family == kernels.get(rows, family)
         assert_within_bound(
             lowrank.linear(x, A, B, index=index), plain_linear, x, A, B, index=index

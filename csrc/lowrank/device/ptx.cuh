@@ -191,7 +191,8 @@ __device__ inline void cp_async(void* shared, const void* global) {
 #endif
 }
 
-// The same past L1, for sm_80 and later. It reads only so many bytes, and the rest become zeros.
+// The same past L1, for sm_80 and later. It reads only so many bytes, and the rest become zeros. It has no cache
+// hint, since ptxas before 13.4 can turn one into an illegal instruction.
 __device__ inline void cp_async_cg([[maybe_unused]] void* shared,
                                    [[maybe_unused]] const void* global,
                                    [[maybe_unused]] int bytes) {
@@ -203,19 +204,7 @@ __device__ inline void cp_async_cg([[maybe_unused]] void* shared,
 #endif
 }
 
-// The same for a chunk that is read once, and that L2 is to evict first.
-__device__ inline void cp_async_streaming([[maybe_unused]] void* shared,
-                                          [[maybe_unused]] const void* global,
-                                          [[maybe_unused]] int bytes) {
-#if __CUDA_ARCH__ >= 800
-  uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(
-                   shared_address(shared)),
-               "l"(global), "r"(bytes), "l"(policy)
-               : "memory");
-#endif
-}
+
 
 __device__ inline void cp_async_commit() {
 #if __CUDA_ARCH__ >= 800
@@ -280,7 +269,13 @@ __device__ inline void mbarrier_expect_tx(uint64_t* mbarrier, uint32_t bytes) {
 // The scope is the cluster, because that is where st.async releases. `turn` counts the uses before.
 __device__ inline void mbarrier_wait(uint64_t* mbarrier, int turn = 0) {
   using namespace cuda::ptx;
+#if __cccl_ptx_isa >= 860
+  // It acquires only shared memory. To acquire all would also empty L1, under the other blocks' loads.
+  LOWRANK_SM90(while (!mbarrier_try_wait_parity(sem_relaxed, scope_cluster, mbarrier, turn & 1)){});
+  LOWRANK_SM90(fence_sync_restrict(sem_acquire, space_cluster, scope_cluster));
+#else
   LOWRANK_SM90(while (!mbarrier_try_wait_parity(sem_acquire, scope_cluster, mbarrier, turn & 1)){});
+#endif
 }
 
 // Writes 4, 8 or 16 bytes to that block of the cluster, at the place that `shared` has in this one.

@@ -50,6 +50,9 @@ class Slabs {
     return true;
   }
 
+  // Whether the slab's rows reach into that band. With thousands of pairs, most have only one.
+  LOWRANK_DEVICE bool has_band(int band) const { return band == 0 || next_ - kSlabRows + band * kBand < end_; }
+
   // This quad's row among that octet of the slab's, or kNoRow.
   LOWRANK_DEVICE int row(int octet) const {
     return __shfl_sync(kWholeWarp, octet < 4 ? rows_[0] : rows_[1], octet % 4 * 8 + quad_id());

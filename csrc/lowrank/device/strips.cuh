@@ -97,8 +97,7 @@ struct StagedA {
     return offset(lane / 8 * 8 + lane / 4 % 2, lane % 4 * kLaneRanks);
   }
 
-  // With kOnce, few blocks read the same rows.
-  template <int kThreads, bool kOnce>
+  template <int kThreads>
   static LOWRANK_DEVICE void copy(char* shared, const FoundFactor& a, int top, int rows) {
     constexpr int kChunks = kRowBytes / kChunkBytes;
     constexpr int kRowStep = kThreads / kChunks;
@@ -115,7 +114,7 @@ struct StagedA {
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i, from += step, to += kRowStep * kRowBytes) {
         if (i * kRowStep < left)
-          (kOnce ? ptx::cp_async_streaming : ptx::cp_async_cg)(to, from, bytes);
+          ptx::cp_async_cg(to, from, bytes);
       }
     }
   }

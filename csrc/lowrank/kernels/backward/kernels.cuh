@@ -41,7 +41,7 @@ __global__ __launch_bounds__(kGemmThreads,
     if (params.gradient.data != nullptr) ThinSlab(0).fill(params, row, first_rank);
     __syncthreads();
 #pragma unroll
-    for (int band = 0; band < kSlabBands; ++band) {
+    for (int band = 0; band < kSlabBands && slabs.has_band(band); ++band) {
       if (params.gradient.data != nullptr) gradient.add(band, chunks + 2 * band, 1);
       float u[2][4] = {};
 #pragma unroll
@@ -98,7 +98,7 @@ __global__ __launch_bounds__(kGemmThreads, kSteps == 1 ? 2 : 1) void x_pass_kern
       ThinSlab(step).fill(params, own_row, step * kRankStep);
     __syncthreads();
 #pragma unroll
-    for (int band = 0; band < kSlabBands; ++band) {
+    for (int band = 0; band < kSlabBands && slabs.has_band(band); ++band) {
       float dx[2][8];
       b.multiply(band, params.product == nullptr ? 0 : steps, dx);
 #pragma unroll

@@ -8,6 +8,8 @@ namespace lowrank::few_rows {
 std::vector<Config> candidates_for(const Shape& shape, const Device& device) {
   std::vector<Config> all;
   for (const int vectors : {16, 8}) {
+    // An index gives some pairs more than their share.
+    if (vectors == 8 && shape.indexed && shape.vectors > std::max<int64_t>(8, 5 * shape.groups())) continue;
     for (int cluster = 1; cluster <= 1 << kMaxClusterLog2; cluster *= 2) {
       for (const int cuts : {1, 2, 4, 8}) {
         for (const bool early : {false, true}) {

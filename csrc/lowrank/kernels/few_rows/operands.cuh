@@ -151,7 +151,7 @@ LOWRANK_DEVICE int copy_b(const Params& params, const PairList& list, int pair) 
 #pragma unroll
     for (int row = 0; row < kRanks; row += kWarps) {
       if (row + warp_id() >= b.rank) continue;
-      ptx::cp_async_streaming(to + row * line_bytes + (at ^ line_swizzle<F>(warp_id())),
+      ptx::cp_async_cg(to + row * line_bytes + (at ^ line_swizzle<F>(warp_id())),
                               from + row * b.row_bytes + (is_inside ? at : 0),
                               is_inside ? kChunkBytes : 0);
     }
@@ -165,7 +165,7 @@ template <class F, int kRanks>
 LOWRANK_DEVICE void copy_a(const Params& params, const PairList& list, int pair) {
   const Share share(params);
   const FoundFactor a = find_factor<F>(params, list, pair, kUp);
-  StagedA<F, kRanks>::template copy<kThreads, true>(shared_at<char>(params.tiling.a_offset), a,
+  StagedA<F, kRanks>::template copy<kThreads>(shared_at<char>(params.tiling.a_offset), a,
                                                     share.top, share.rows);
   ptx::cp_async_commit();
   if (thread_id() == kThreads - 1)

@@ -57,8 +57,9 @@ __global__
 __launch_bounds__(kThreads, large_blocks_per_sm(ptx::kHasTensorCores)) void any_launch_kernel(
     const __grid_constant__ Params given, const __grid_constant__ List list) {
   Params params = without_cluster_fusion(given);
-  // Eager calls run this kernel, and a loop of them often has the same factors each time.
-  params.stays_in_l2 = true;
+  // Eager calls run this kernel, and a loop of them often has the same factors each time. float64 has no other
+  // kernel for graphs, where factors are cold.
+  params.stays_in_l2 = sizeof(typename Mainloops::Element) < 8;
   Sync sync(params);
   // Each phase finds its own operands, or they would hold registers all through the other.
   using Operands = OperandsOf<Mainloops, List>;

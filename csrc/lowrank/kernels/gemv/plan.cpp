@@ -15,8 +15,9 @@ bool beats_cublas(const Shape& shape, const Device& device, double ours) {
   // A few vectors of a short product are limited by the host, where one launch saves 20 us.
   const bool host_bound =
       shape.vectors <= kTensorVectors && shape.factor_type != DType::kFloat64 && ours < 20;
-  // For many vectors the model's cheapest plan takes about a tenth longer than it expects.
-  const double margin = shape.vectors > kTensorVectors ? 1.1 : 1;
+  // For many vectors the model's cheapest plan takes about a tenth longer than it expects. For a few in
+  // half precision it is cuBLAS that does.
+  const double margin = shape.vectors > kTensorVectors ? 1.1 : is_half(shape.factor_type) && shape.batch == 1 ? 0.9 : 1;
   return ours * margin <= library_microseconds(shape, device) + (host_bound ? 2 : 0);
 }
 

@@ -18,9 +18,8 @@ struct StagedLines {
   }
 
   // Line i begins start_of(i) bytes after `first`, and there are at most kLines. Zeros follow its
-  // first `cols`. The lines past the last are left as they are. With kOnce no other block reads
-  // them.
-  template <int kLines, bool kOnce>
+  // first `cols`. The lines past the last are left as they are.
+  template <int kLines>
   static LOWRANK_DEVICE void copy(char* stage, const char* first, int lines, int cols,
                                   auto start_of) {
     constexpr int kChunks = kLineBytes / kChunkBytes;
@@ -42,7 +41,7 @@ struct StagedLines {
       for (int i = 0; i < kAtOnce; ++i) {
         const int further = done + i * kStep;
         if (line + further < lines)
-          (kOnce ? ptx::cp_async_streaming : ptx::cp_async_cg)(to + further * kLineBytes, from[i],
+          ptx::cp_async_cg(to + further * kLineBytes, from[i],
                                                                bytes);
       }
     }
@@ -104,7 +103,7 @@ class Pipeline {
 
   LOWRANK_DEVICE void copy_vectors(char* stage, const char* first, const int64_t* starts,
                                    int cols) const {
-    StagedLines<X, kCols>::template copy<kMostTileVectors, true>(
+    StagedLines<X, kCols>::template copy<kMostTileVectors>(
         stage, first, Tile::get().count, cols,
         [&](int slot, int further) { return starts[slot + further]; });
   }
@@ -113,7 +112,7 @@ class Pipeline {
     const FoundFactor b = Tile::get().b;
     copy_vectors(stage, params_.x + times(col, sizeof(X)), Tile::get().x_starts,
                  params_.cols - col);
-    StagedLines<F, kCols>::template copy<kRanks, false>(
+    StagedLines<F, kCols>::template copy<kRanks>(
         stage + params_.tiling.factor_offset, b.data + times(col, sizeof(F)), b.rank,
         params_.cols - col,
         [&](int row, int further) { return times(row, b.row_bytes) + further * b.row_bytes; });
@@ -127,7 +126,7 @@ class Pipeline {
       copy_vectors(stage, static_cast<const char*>(add) + times(tile.first_row + top, sizeof(X)),
                    tile.add_starts, rows);
     }
-    StagedA<F, kRanks>::template copy<kThreads, false>(stage + params_.tiling.factor_offset, tile.a,
+    StagedA<F, kRanks>::template copy<kThreads>(stage + params_.tiling.factor_offset, tile.a,
                                                        top, rows);
   }
 

@@ -142,9 +142,7 @@ inline void cp_async_cg(void* shared, const void* global, int bytes) {
   emulator::start_copy(shared, global, bytes);
 }
 
-inline void cp_async_streaming(void* shared, const void* global, int bytes) {
-  cp_async_cg(shared, global, bytes);
-}
+
 
 template <int kPending>
 void cp_async_wait() {

@@ -93,7 +93,6 @@ std::vector<GemmConfig> neighbours(const GemmConfig& own, int64_t rows, const De
     add(times(height), vectors * 2 / halves, split, cluster);
     for (const int together : {1, cluster, times(split)}) {
       add(height, vectors, times(split), together);
-
       add(times(height), vectors, times(split), together);
       add(height, times(vectors), times(split), together);
     }

@@ -42,7 +42,9 @@ alignas(kChunkBytes) int64_t aligned = 0;
 Shape draw_shape(Draw& draw) {
   const int most = draw.one_in(4) ? 16 : 2'000'000;
   const int multiple = draw.one_in(3) ? 8 : 1;
- Problem problem = dense_problem(multiple * draw.size(most), multiple * draw.size(std::min(most, 20000)), multiple * draw.size(most),
+  Problem problem =
+      dense_problem(multiple * draw.size(most), multiple * draw.size(std::min(most, 20000)),
+                    multiple * draw.size(most),
                     draw.one_in(2) ? 1 : draw.size(std::min(most, 2000)), draw.type());
   if (draw.one_in(3)) problem.factor[kDown] = {nullptr, 1, problem.k, {}, problem.x.type};
   if (draw.one_in(3)) problem.factor[kUp] = {nullptr, 1, problem.n + 15, {}, problem.x.type};
@@ -155,7 +157,8 @@ TEST(Planner, EveryPlanCoversItsProblemAndFitsItsDevice) {
     }
     if (const auto* own = plan_if<thin::Family>(plan)) {
       expect_fits(*own, device);
-      EXPECT_GE(int64_t{own->grid_y} * own->windows * own->tiling.tile_vectors.value, shape.vectors);
+      EXPECT_GE(int64_t{own->grid_y} * own->windows * own->tiling.tile_vectors.value,
+                shape.vectors);
     }
     if (const auto* own = plan_if<many_rows::Family>(plan)) {
       expect_sound(shape.m, own->tiling[kDown], device);
@@ -189,7 +192,7 @@ TEST(Planner, PicksTheKernelByVectorsAndType) {
 TEST(Planner, OnlyAPlainThinProductGoesToCublasAndALayerPast64Rows) {
   EXPECT_EQ(kernel_for(dense_problem(4096, 32, 4096, 100000, DType::kBFloat16)), "thin");
   EXPECT_EQ(kernel_for(dense_problem(4096, 64, 4096, 100000, DType::kFloat16)), "thin");
- EXPECT_EQ(kernel_for(dense_problem(4096, 31, 4096, 100000, DType::kBFloat16)), "many-rows");
+  EXPECT_EQ(kernel_for(dense_problem(4096, 31, 4096, 100000, DType::kBFloat16)), "many-rows");
   EXPECT_EQ(kernel_for(dense_problem(4096, 64, 4096, 100000, DType::kBFloat16)), "aten");
   Problem problem = dense_problem(4096, 16, 4096, 64, DType::kBFloat16);
   problem.weight = {&aligned, 4096, 1, {}, DType::kBFloat16};

@@ -38,7 +38,7 @@ inline double library_microseconds(const Shape& shape, const Device& device) {
   return (launches + at_peak / 0.865) * (aligned ? 1 : 1.3) + fixup;
 }
 
-// Whether x and y can stream past the factors,  faster than by cuBLAS.
+// Whether x and y can stream past the factors faster than by cuBLAS.
 // That needs B and x in rows, unless cuBLAS would have to loop over pairs or to convert x.
 inline bool suits_streaming(const Shape& shape, const Device& device) {
   if (!shape.suits_gemm(device)) return false;

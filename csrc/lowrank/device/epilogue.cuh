@@ -77,7 +77,8 @@ LOWRANK_DEVICE Acc<T> terms_of(const EpilogueParams& epilogue, BatchCoord coord,
 }
 
 // The same for kCount neighbouring rows of many vectors, without a diagonal. The bias is read once.
-// With more than one row they are a whole, aligned chunk of `add`.
+// With more than one row they are a whole, aligned chunk of `add`, or half of one that the caller
+// loads.
 template <class Y, int kCount>
 class FragmentTerms {
  public:

@@ -191,8 +191,8 @@ __device__ inline void cp_async(void* shared, const void* global) {
 #endif
 }
 
-// The same past L1, for sm_80 and later. It reads only so many bytes, and the rest become zeros. It has no cache
-// hint, since ptxas before 13.4 can turn one into an illegal instruction.
+// The same past L1, for sm_80 and later. It reads only so many bytes, and the rest become zeros. It
+// has no cache hint, since ptxas before 13.4 can turn one into an illegal instruction.
 __device__ inline void cp_async_cg([[maybe_unused]] void* shared,
                                    [[maybe_unused]] const void* global,
                                    [[maybe_unused]] int bytes) {
@@ -203,8 +203,6 @@ __device__ inline void cp_async_cg([[maybe_unused]] void* shared,
       : "memory");
 #endif
 }
-
-
 
 __device__ inline void cp_async_commit() {
 #if __CUDA_ARCH__ >= 800
@@ -270,7 +268,8 @@ __device__ inline void mbarrier_expect_tx(uint64_t* mbarrier, uint32_t bytes) {
 __device__ inline void mbarrier_wait(uint64_t* mbarrier, int turn = 0) {
   using namespace cuda::ptx;
 #if __cccl_ptx_isa >= 860
-  // It acquires only shared memory. To acquire all would also empty L1, under the other blocks' loads.
+  // It acquires only shared memory. To acquire all would also empty L1, under the other blocks'
+  // loads.
   LOWRANK_SM90(while (!mbarrier_try_wait_parity(sem_relaxed, scope_cluster, mbarrier, turn & 1)){});
   LOWRANK_SM90(fence_sync_restrict(sem_acquire, space_cluster, scope_cluster));
 #else

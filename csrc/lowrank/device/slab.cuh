@@ -51,7 +51,9 @@ class Slabs {
   }
 
   // Whether the slab's rows reach into that band. With thousands of pairs, most have only one.
-  LOWRANK_DEVICE bool has_band(int band) const { return band == 0 || next_ - kSlabRows + band * kBand < end_; }
+  LOWRANK_DEVICE bool has_band(int band) const {
+    return band == 0 || next_ - kSlabRows + band * kBand < end_;
+  }
 
   // This quad's row among that octet of the slab's, or kNoRow.
   LOWRANK_DEVICE int row(int octet) const {

@@ -185,7 +185,6 @@ LOWRANK_DEVICE void run_staged(TileGemm<F, X, kWarp>& gemm, int cols, const auto
     // With up to 64 rows, each group of four warps takes one half of the stage's columns.
     constexpr int kSteps = kCols / 2 / kBand;
     const WarpPlace own = gemm.place();
-
 #pragma unroll 1
     for (int pass = 0; pass < 2 >> tiling.col_warps_log2; ++pass) {
       const int start = (own.part + pass) * (kCols / 2);

@@ -113,8 +113,7 @@ struct StagedA {
     for (int left = rows - row; left > 0; left -= kAtOnce * kRowStep) {
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i, from += step, to += kRowStep * kRowBytes) {
-        if (i * kRowStep < left)
-          ptx::cp_async_cg(to, from, bytes);
+        if (i * kRowStep < left) ptx::cp_async_cg(to, from, bytes);
       }
     }
   }
@@ -127,8 +126,8 @@ LOWRANK_DEVICE uint4 as_terms(const float (&values)[kLaneRanks], int first, int 
     return Terms<float, true>::of(
         {first + i < rank ? values[i] : 0, first + i + 1 < rank ? values[i + 1] : 0});
   };
-  const auto [low, high] = std::array{pair(0), pair(2)};
-  return {low.high, low.low, high.high, high.low};
+  const auto [front, back] = std::array{pair(0), pair(2)};
+  return {front.high, front.low, back.high, back.low};
 }
 
 // Y = A T. A warp holds the T of its vectors in registers.

@@ -22,7 +22,6 @@ bool beats_cublas(const Problem& problem, const Plan& plan, const Device& device
   // cuBLAS has many tile sizes, and so fills nearly every wave.
   constexpr double kCublasFill = 0.97;
   const auto real = [](int64_t value) { return static_cast<double>(value); };
-
   const double steps = real(problem.m) / kStepCols;
   const double ours = real(ceil_div<int64_t>(tiles_of(problem), plan.clusters)) *
                       (1.01 * steps + real(plan.packed_cols) / kStepCols + kStoreSteps);
@@ -47,7 +46,6 @@ std::optional<Plan> plan(const Problem& problem, const Device& device) {
   }
   const int64_t cols = packed_terms(problem) * round_up(k, kRankMultiple) +
                        (problem.bias.data != nullptr ? kRankMultiple : 0);
-
   Plan plan{.clusters = static_cast<int>(std::min<int64_t>(tiles_of(problem), device.clusters[1])),
             .packed_cols = round_up(static_cast<int>(cols), kStepCols)};
   plan.workspace_bytes = (rows + n) * plan.packed_cols * 2;

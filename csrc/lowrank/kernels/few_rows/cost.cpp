@@ -9,7 +9,8 @@ std::vector<Config> candidates_for(const Shape& shape, const Device& device) {
   std::vector<Config> all;
   for (const int vectors : {16, 8}) {
     // An index gives some pairs more than their share.
-    if (vectors == 8 && shape.indexed && shape.vectors > std::max<int64_t>(8, 5 * shape.groups())) continue;
+    if (vectors == 8 && shape.indexed && shape.vectors > std::max<int64_t>(8, 5 * shape.groups()))
+      continue;
     for (int cluster = 1; cluster <= 1 << kMaxClusterLog2; cluster *= 2) {
       for (const int cuts : {1, 2, 4, 8}) {
         for (const bool early : {false, true}) {
@@ -28,8 +29,7 @@ double kernel_microseconds(const Shape& shape, const Device& device, const Plan&
   const int64_t groups = shape.indexed ? std::max<int64_t>(1, shape.groups()) : plan.grid_y;
   const int64_t group = ceil_div(shape.vectors, groups);
   const auto turns = static_cast<double>(ceil_div<int64_t>(group, tiling.tile_vectors));
-  const int64_t clusters =
-      groups * std::max(shape.slices, ceil_div<int64_t>(shape.n, plan.part_rows));
+  const int64_t clusters = groups * expected_parts(shape, plan);
   const int64_t per_sm =
       ceil_div<int64_t>(clusters, device.usable_sms(tiling.cluster_log2) >> tiling.cluster_log2);
   const int resident = std::clamp(device.blocks_per_sm(plan.shared_bytes), 1, kBlocksPerSm);

@@ -34,9 +34,10 @@ class Turn {
     const int own = warp_ * kStepCols + in_quad_ * kLaneCols;
     const int line_bytes = params_.tiling.block_cols * int{sizeof(F)};
     const char* x[2];
-    for (int i = 0; i < 2; ++i)
+    for (int i = 0; i < 2; ++i) {
       x[i] =
           params_.x + times(vectors_[i], params_.x_bytes) + times(share.first_col + own, sizeof(X));
+    }
     int b = (kHeaderBytes + quad_ * line_bytes + own * int{sizeof(F)}) ^ line_swizzle<F>(quad_);
     DownSums<F, X, kRanks, 1> sums;
     int done = 0;

@@ -80,7 +80,7 @@ void Family::launch(const Problem& problem, const Shape& /*shape*/, const Plan& 
 }
 
 std::string Family::describe(const Shape& shape, const Plan& plan, const Context& context) {
-  const int64_t parts = std::max(shape.slices, ceil_div<int64_t>(shape.n, plan.part_rows));
+  const int64_t parts = expected_parts(shape, plan);
   std::ostringstream text;
   text << "few-rows\nschedule: one plain launch\nB v: " << plan.tiling.block_cols
        << " columns a block\nA (B v): " << (plan.part_rows >> plan.tiling.cluster_log2)

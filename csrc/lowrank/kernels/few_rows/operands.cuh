@@ -87,7 +87,8 @@ struct Share {
   int rows;
 
   LOWRANK_DEVICE explicit Share(const Params& params) {
-    // Or all that follows from it would be computed ahead of a block's turns.
+    // Without opaque(), all that follows from it would be held in registers through a block's
+    // turns.
     const int block = ptx::opaque(static_cast<int>(blockIdx.x));
     const Part& part = params.parts[blockIdx.z];
     first_col = block * params.tiling.block_cols;
@@ -142,18 +143,17 @@ LOWRANK_DEVICE int copy_b(const Params& params, const PairList& list, int pair) 
   const int line_bytes = params.tiling.block_cols * int{sizeof(F)};
   const char* from = b.data + times(warp_id(), b.row_bytes) + times(share.first_col, sizeof(F));
   char* to = shared_at<char>(kHeaderBytes + warp_id() * line_bytes);
+  const int end = ((share.cols + kStepCols - 1) & -kStepCols) * int{sizeof(F)};
 #pragma unroll 1
-  for (int at = lane_id() * kChunkBytes;
-       at < ((share.cols + kStepCols - 1) & -kStepCols) * int{sizeof(F)};
-       at += kWarpSize * kChunkBytes) {
+  for (int at = lane_id() * kChunkBytes; at < end; at += kWarpSize * kChunkBytes) {
     // Zeros fill the last strip.
     const bool is_inside = at < share.cols * int{sizeof(F)};
 #pragma unroll
     for (int row = 0; row < kRanks; row += kWarps) {
       if (row + warp_id() >= b.rank) continue;
       ptx::cp_async_cg(to + row * line_bytes + (at ^ line_swizzle<F>(warp_id())),
-                              from + row * b.row_bytes + (is_inside ? at : 0),
-                              is_inside ? kChunkBytes : 0);
+                       from + row * b.row_bytes + (is_inside ? at : 0),
+                       is_inside ? kChunkBytes : 0);
     }
   }
   ptx::cp_async_commit();
@@ -165,8 +165,8 @@ template <class F, int kRanks>
 LOWRANK_DEVICE void copy_a(const Params& params, const PairList& list, int pair) {
   const Share share(params);
   const FoundFactor a = find_factor<F>(params, list, pair, kUp);
-  StagedA<F, kRanks>::template copy<kThreads>(shared_at<char>(params.tiling.a_offset), a,
-                                                    share.top, share.rows);
+  StagedA<F, kRanks>::template copy<kThreads>(shared_at<char>(params.tiling.a_offset), a, share.top,
+                                              share.rows);
   ptx::cp_async_commit();
   if (thread_id() == kThreads - 1)
     Header::get().scale = scale_for<float>(params.epilogue, pair, a.rank, a.scale).factor;

@@ -50,6 +50,12 @@ std::optional<Plan> plan_of(const Shape& shape, const Device& device, const Conf
   return plan;
 }
 
+int64_t expected_parts(const Shape& shape, const Plan& plan) {
+  const int64_t others = std::max<int64_t>(1, shape.slices - 1);
+  return ceil_div<int64_t>(shape.widest, plan.part_rows) +
+         others * ceil_div(shape.n - shape.widest, others * plan.part_rows);
+}
+
 std::optional<Plan> Family::plan(const Shape& shape, const Device& device) {
   // The gemv family is as quick for what one of its tiles holds.
   const bool is_one_tile = !shape.indexed && shape.slices == 0 &&

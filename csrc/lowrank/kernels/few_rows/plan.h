@@ -71,6 +71,9 @@ struct Plan {
 // Empty unless the kernels can compute the shape in that way.
 std::optional<Plan> plan_of(const Shape& shape, const Device& device, const Config& config);
 
+// If the slices other than the widest are of one width.
+int64_t expected_parts(const Shape& shape, const Plan& plan);
+
 // The configs that the planner weighs, and the time that it expects of a plan.
 std::vector<Config> candidates_for(const Shape& shape, const Device& device);
 double kernel_microseconds(const Shape& shape, const Device& device, const Plan& plan);

@@ -119,6 +119,7 @@ double factor_microseconds(const Shape& shape, const Device& device) {
 CostTerms cost_terms(const Shape& shape, const Device& device, const Plan& plan) {
   // Once DRAM has this much to do, it does not matter how much more there is.
   constexpr double kMostLateMicroseconds = 1.2;
+  constexpr double kMostSparseMicroseconds = 3;
   constexpr double kHidingMicroseconds = 4;
   const Load up = load_of(shape, device, plan, kUp);
   const double early_bytes =
@@ -137,6 +138,15 @@ CostTerms cost_terms(const Shape& shape, const Device& device, const Plan& plan)
   terms[kIndexLookup] = plan.grouped ? 2 : shape.indexed ? 1 : 0;
   terms[kIndexedFusion] = plan.cluster_fused && shape.indexed ? 1 : 0;
   terms[kLargestCluster] = plan.cluster_log2 == kMaxClusterLog2 ? 1 : 0;
+  if (!plan.cluster_fused && up.blocks <= device.sms) {
+    terms[kSparseABytes] = std::min(kMostSparseMicroseconds,
+                                    device.microseconds_to_move(real(shape.factor_bytes(kUp))));
+  }
+  const bool is_crowded =
+      std::min(up.blocks, load_of(shape, device, plan, kDown).blocks) > device.sms;
+  terms[kCrowdedClusters] =
+      is_crowded && shape.factor[kUp].column_major && plan.tiling[kUp].cluster_split_log2 == 3 ? 1
+                                                                                               : 0;
   terms[kGatherSteps] = plan.gather_log2;
   for (const Phase phase : {kDown, kUp}) add_phase(shape, device, plan, phase, terms);
   return terms;

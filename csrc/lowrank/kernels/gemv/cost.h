@@ -16,16 +16,19 @@ enum Term : uint8_t {
   kRereadBytes,     // Of the factors, if each of several vectors has blocks of its own.
   kShortLineBytes,  // The part of each 32-byte sector or DRAM burst that a narrow tile wastes.
   kLateABytes,      // Of A, that are not yet on their way while B X is awaited.
+  kSparseABytes,    // Of A, if no SM has a second block to hide the first one's waits.
   kClusterBBytes,   // That every cluster of a cluster-fused plan reads for itself.
   // Counts, so a weight is in microseconds. Those of a phase are added up over both.
   kExposedLatency,  // From 1 down to 0, as the factors' bytes grow and hide it.
   kIndexLookup,
-  kIndexedFusion,   // 1 if a cluster-fused plan waits for an index.
-  kLargestCluster,  // 1 if the clusters have 16 blocks.
-  kGatherSteps,     // Shuffles that add up the parts of B X.
-  kBlocksOnAnSm,    // With those that have no tile.
-  kIndexedBlocks,   // The busy ones, where each first reads the index.
-  kBlockSpread,     // The root of the busy blocks for each SM: the last of many ends later.
+  kIndexedFusion,    // 1 if a cluster-fused plan waits for an index.
+  kLargestCluster,   // 1 if the clusters have 16 blocks.
+  kCrowdedClusters,  // 1 if clusters of 8 that share a column-major A must wait for whole SMs to be
+                     // free.
+  kGatherSteps,      // Shuffles that add up the parts of B X.
+  kBlocksOnAnSm,     // With those that have no tile.
+  kIndexedBlocks,    // The busy ones, where each first reads the index.
+  kBlockSpread,      // The root of the busy blocks for each SM: the last of many ends later.
   kLaterWaves,
   kLaterRounds,   // Of a thread's loads, in all waves.
   kChunksOnAnSm,  // That a thread multiplies, times the blocks on the busiest SM.

@@ -22,7 +22,10 @@ void enter_kernel(Kernel& kernel) {
   constexpr Instance kOne = kInstances[kNumber];
   constexpr Variant kVariant = kVariants[kOne.variant];
   if constexpr (kVariant.type == kType) {
-    using Mainloops = MainloopsFor<ElementOf<kType>, kVariant.vectors, kOne.entry != kPhases>;
+    constexpr bool kLean =
+        kOne.entry != kPhases || (kVariant.lookup == Lookup::kGrouped &&
+                                  kVariant.vectors == kManyVectors && kOne.phase == kUp);
+    using Mainloops = MainloopsFor<ElementOf<kType>, kVariant.vectors, kLean>;
     using List = std::conditional_t<kVariant.lookup == Lookup::kIndexed, PairList, NoList>;
     if constexpr (kVariant.lookup == Lookup::kGrouped) {
       kernel.function = ptx::handle_of<grouped_kernel<Mainloops, kOne.phase, kOne.mainloop>>();

@@ -57,8 +57,8 @@ __global__
 __launch_bounds__(kThreads, large_blocks_per_sm(ptx::kHasTensorCores)) void any_launch_kernel(
     const __grid_constant__ Params given, const __grid_constant__ List list) {
   Params params = without_cluster_fusion(given);
-  // Eager calls run this kernel, and a loop of them often has the same factors each time. float64 has no other
-  // kernel for graphs, where factors are cold.
+  // Eager calls run this kernel, and a loop of them often has the same factors each time. float64
+  // has no other kernel for graphs, where factors are cold.
   params.stays_in_l2 = sizeof(typename Mainloops::Element) < 8;
   Sync sync(params);
   // Each phase finds its own operands, or they would hold registers all through the other.
@@ -80,8 +80,9 @@ __global__ __launch_bounds__(kBlocksPerSm* kThreads,
   params.phase[kDown].tiling.cluster_split_log2 = params.phase[kUp].tiling.cluster_split_log2 = 0;
   const Sync sync(params);
   const OperandsOf<Mainloops, List> operands(params, list, sync.first());
-  if (sync.first() == kDown) return run_phase<Mainloops, kDown>(params, operands, sync);
-  run_phase<Mainloops, kUp>(params, operands, sync);
+  // Everything waits for the down phase, so that is the one in a straight line.
+  if (LOWRANK_RARELY(sync.first() == kUp)) return run_phase<Mainloops, kUp>(params, operands, sync);
+  run_phase<Mainloops, kDown>(params, operands, sync);
 }
 
 // A launch of the PDL schedule.

@@ -242,10 +242,10 @@ struct MmaMainloops {
   static constexpr int kVectors = 8 * kOctets;
   static constexpr bool kRoundsToTf32 = true;
   template <Mainloop kMainloop, bool kUnaligned>
-  using Rows =
-      MmaRowMainloop<T, kOctets,
-                     kUnaligned && (kLean || kMainloop == Mainloop::kFewRows) ? kLess : kHeld,
-                     kMainloop, kUnaligned>;
+  using Rows = MmaRowMainloop<
+      T, kOctets,
+      (kMainloop == Mainloop::kFewRows ? kUnaligned || kLean : kUnaligned && kLean) ? kLess : kHeld,
+      kMainloop, kUnaligned>;
   using Columns = MmaColumnMainloop<T, kOctets, kLess>;
 };
 

@@ -15,10 +15,25 @@ bool beats_cublas(const Shape& shape, const Device& device, double ours) {
   // A few vectors of a short product are limited by the host, where one launch saves 20 us.
   const bool host_bound =
       shape.vectors <= kTensorVectors && shape.factor_type != DType::kFloat64 && ours < 20;
-  // For many vectors the model's cheapest plan takes about a tenth longer than it expects. For a few in
-  // half precision it is cuBLAS that does.
-  const double margin = shape.vectors > kTensorVectors ? 1.1 : is_half(shape.factor_type) && shape.batch == 1 ? 0.9 : 1;
+  // For many vectors the model's cheapest plan takes about a tenth longer than it expects. For a
+  // few in half precision it is cuBLAS that does.
+  const double margin = shape.vectors > kTensorVectors                   ? 1.1
+                        : is_half(shape.factor_type) && shape.batch == 1 ? 0.9
+                                                                         : 1;
   return ours * margin <= library_microseconds(shape, device) + (host_bound ? 2 : 0);
+}
+
+// The model ranks this family's tiles. Beside other families it expects too little where a block
+// takes its pair's vectors in several turns, or many vectors are moved element by element.
+double optimism(const Shape& shape, const Plan& plan) {
+  if (plan.grouped) {
+    const int64_t group = ceil_div(shape.vectors, std::max<int64_t>(1, shape.groups()));
+    const int64_t turns =
+        plan.groups.grouping == Grouping::kSearch ? ceil_div<int64_t>(group, plan.tile_vectors) : 1;
+    return 0.6 + 0.5 * static_cast<double>(turns);
+  }
+  const bool is_unaligned = plan.tiling[kDown].unaligned || plan.tiling[kUp].unaligned;
+  return shape.vectors <= kTensorVectors ? 1 : is_unaligned ? 1.35 : 1.1;
 }
 
 }  // namespace
@@ -31,8 +46,9 @@ std::optional<Plan> Family::plan(const Shape& shape, const Device& device) {
   const std::optional<Config> config = best_config(shape, device);
   std::optional<Plan> plan = config ? plan_of(shape, device, *config) : std::nullopt;
   if (!plan) return std::nullopt;
-  plan->microseconds = kernel_microseconds(shape, device, *plan);
-  return streams || beats_cublas(shape, device, plan->microseconds) ? plan : std::nullopt;
+  const double ours = kernel_microseconds(shape, device, *plan);
+  plan->microseconds = ours * optimism(shape, *plan);
+  return streams || beats_cublas(shape, device, ours) ? plan : std::nullopt;
 }
 
 }  // namespace lowrank::gemv

@@ -24,12 +24,13 @@ GemmConfig direct_config(const Shape& shape, const Device& device, int vectors) 
   const int64_t bands = ceil_div<int64_t>(shape.n, kBand);
   const int64_t slots = 2 * int64_t{device.sms};
   // A second wave of tiles with short rows would mostly wait for its first loads.
-  const bool is_tall = bands > 2 * slots && shape.m <= 2 * kShortRow;
-  if (vectors == kOctet && (is_tall || (bands > device.sms && shape.m <= kShortRow))) {
+  const bool is_tall = bands > 2 * slots;
+  const bool has_short_rows = bands > slots ? shape.m <= 2 * kShortRow : shape.m <= kShortRow;
+  if (vectors == kOctet && bands > device.sms && has_short_rows)
     return {is_tall ? 4 * kBand : 2 * kBand, vectors, 1, 1, 2 * kBand};
-  }
-  const int64_t wanted =
-      std::min(slots * (shape.m > 4 * kShortRow ? 4 : 3) / 4 / bands, shape.m / 1024);
+  // Only long rows are worth splitting until every slot has a block.
+  const int64_t blocks = shape.m > 4 * kShortRow ? slots : slots * 3 / 4;
+  const int64_t wanted = std::min(blocks / bands, shape.m / 1024);
   int split = power_of_2_within(wanted, 1, 8);
   while (device.usable_sms(floor_log2(split)) == 0) split /= 2;
   return {kBand, vectors, split, split};
@@ -85,14 +86,14 @@ double weight_bytes(const Shape& shape) {
   return static_cast<double>(shape.n * shape.m * size_of(shape.vector_type));
 }
 
-// On an H100, a block's adapter warps take about a microsecond for 16 mma, loads included, and a
-// separate call for the adapter adds at least 5.
+// On an H100, a block's adapter warps take about a microsecond for 16 mma, loads included, and
+// longer for long float32 rows. A separate call for the adapter adds at least 5.
 bool adapter_outlasts_weight(const Shape& shape, const Device& device) {
   const int64_t groups = std::max(shape.groups(), ceil_div<int64_t>(shape.vectors, kOctet));
   const int64_t products = ceil_div<int64_t>(shape.n, int64_t{kBand} * device.sms) * groups
                            << ceil_log2(ceil_div<int64_t>(shape.k, kBand));
-  const double split = shape.factor_type == DType::kFloat32 && shape.k > 2 * kBand ? 1.5 : 1;
-  return split * static_cast<double>(products) / 16 >
+  const double slower = shape.factor_type == DType::kFloat32 && shape.k > 2 * kBand ? 1.5 : 1;
+  return slower * static_cast<double>(products) / 16 >
          device.microseconds_to_move(weight_bytes(shape)) + 5;
 }
 
@@ -141,6 +142,7 @@ Config default_config(const Shape& shape, const Device& device) {
   // A small W leaves DRAM idle anyway, and a prefetch would only delay B.
   constexpr double kLeastPrefetchedBytes = 20e6;
   const int vectors = std::max(kOctet, 1 << ceil_log2(shape.vectors));
+  // An eighth of each row. The staged mainloop needs less, since it asks for several steps at once.
   const int prefetch_bytes =
       power_of_2_within(shape.m / (vectors > kBand ? 8 : 4), 256, vectors > kBand ? 512 : 2048);
   Config config{down_config(shape, device), direct_config(shape, device, vectors),

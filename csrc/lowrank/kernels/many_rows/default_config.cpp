@@ -189,8 +189,8 @@ double kernel_microseconds(const Shape& shape, const Device& device, const Confi
   // The direct mainloop reads x again for every 16 ranks, and splits what is not bfloat16 each
   // time.
   const double steps = std::min(static_cast<double>(shape.k) / kBand, 4.0);
-  const double per_step = shape.factor_type == DType::kFloat32 ? 0.3 : 0.15;
-  return (shape.indexed ? 7 : 6) + (1.2 + per_step * steps) * floor;
+  const double per_step = shape.factor_type == DType::kBFloat16 ? 0.25 : 0.4;
+  return (shape.indexed ? 7 : 6) + (1.4 + per_step * steps) * floor;
 }
 
 }  // namespace lowrank::many_rows

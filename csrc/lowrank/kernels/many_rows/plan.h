@@ -96,10 +96,10 @@ struct Plan {
 // Whether a step has a kernel for the shape's types, and can read its operands.
 bool has_step(Step step, const Shape& shape);
 
-// What the planner would use, and the plan that follows from it, if that fits the device.
+// What the planner would use, the plan that follows from it if that fits the device, and the time
+// that it expects.
 Config default_config(const Shape& shape, const Device& device);
-// What it expects of that plan.
-double kernel_microseconds(const Shape& shape, const Device& device, const Config& config);
 std::optional<Plan> plan_of(const Shape& shape, const Device& device, const Config& config);
+double kernel_microseconds(const Shape& shape, const Device& device, const Config& config);
 
 }  // namespace lowrank::many_rows

@@ -16,7 +16,6 @@ LOWRANK_DEVICE void project_down(const Params& params, Pipeline<F, X, kRanks>& p
   }
   if (in_cluster && tiling.loads_ahead) ptx::cluster_arrive_relaxed();
   DownSums<F, X, kRanks, kBands> sums;
-
   pipeline.template for_each_step<kDown>(
       [&](char* stage, int col) { add_step(sums, params, stage, col); });
   if (!tiling.loads_ahead) {

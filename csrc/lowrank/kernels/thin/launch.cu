@@ -42,7 +42,6 @@ void Family::launch(const Problem& problem, const Shape& shape, const Plan& plan
                       .dropout = problem.dropout,
                       .epilogue = epilogue_params(problem),
                       .saved = problem.saved};
-
   // The planner takes no list of more than one part.
   for_each_list_part(problem, table.index, table.pairs, [&] {
     launch_kernel(kernels()[plan.instance], launch_shape(shape, plan, context), context,

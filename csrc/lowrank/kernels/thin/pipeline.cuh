@@ -40,9 +40,7 @@ struct StagedLines {
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
         const int further = done + i * kStep;
-        if (line + further < lines)
-          ptx::cp_async_cg(to + further * kLineBytes, from[i],
-                                                               bytes);
+        if (line + further < lines) ptx::cp_async_cg(to + further * kLineBytes, from[i], bytes);
       }
     }
   }
@@ -126,8 +124,8 @@ class Pipeline {
       copy_vectors(stage, static_cast<const char*>(add) + times(tile.first_row + top, sizeof(X)),
                    tile.add_starts, rows);
     }
-    StagedA<F, kRanks>::template copy<kThreads>(stage + params_.tiling.factor_offset, tile.a,
-                                                       top, rows);
+    StagedA<F, kRanks>::template copy<kThreads>(stage + params_.tiling.factor_offset, tile.a, top,
+                                                rows);
   }
 
   const Params& params_;

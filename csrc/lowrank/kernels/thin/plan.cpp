@@ -14,7 +14,7 @@ int64_t run_length(const Shape& shape) {
 }
 
 std::optional<Plan> plan_of(const Shape& shape, const Device& device, const Config& config) {
-  const int cluster_log2 = floor_log2(config.cluster);
+  const uint8_t cluster_log2 = floor_log2(config.cluster);
   const std::optional<int> instance = find_thin_instance(shape, device);
   if (!instance || (counts_index(shape) && shape.pairs > kMostPairs) ||
       device.usable_sms(cluster_log2) == 0)
@@ -27,8 +27,7 @@ std::optional<Plan> plan_of(const Shape& shape, const Device& device, const Conf
                        .tile_vectors = Divisor(config.tile_vectors),
                        .run = static_cast<int>(run_length(shape)),
                        .factor_offset = config.tile_vectors * cols * 2,
-                       .cluster_log2 = floor_log2(config.cluster),
-
+                       .cluster_log2 = cluster_log2,
                        .col_warps_log2 = floor_log2(col_warps),
                        .stages = static_cast<uint8_t>(config.stages),
                        .counts = counts_index(shape),
@@ -47,7 +46,6 @@ std::optional<Plan> plan_of(const Shape& shape, const Device& device, const Conf
   if (tiling.counts) {
     plan.windows = ceil_div(tiling.vectors, tiling.run);
     tiles = most_tiles(shape, tiling.run, config.tile_vectors);
-
   } else {
     tiling.tiles_per_run = ceil_div(tiling.run, config.tile_vectors);
     tiles = int64_t{ceil_div(tiling.vectors, tiling.run)} * tiling.tiles_per_run;

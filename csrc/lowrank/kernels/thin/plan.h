@@ -1,4 +1,4 @@
-// The thin family is a product of rank up to 64 with half-precision vectors, in one launch. A
+// The thin family is a product of rank up to 64 with many half-precision vectors, in one launch. A
 // cluster takes a tile of vectors that share a pair. Its blocks share the columns of B, add up
 // T = B X through their shared memory, and then share the rows of A.
 #pragma once
@@ -34,11 +34,9 @@ constexpr int step_cols(DType factor, int ranks) {
 
 // The free parameters.
 struct Config {
-  int tile_vectors = 16;  // A multiple of 8.
-  int cluster = 1;
-
-  int stages = kMostStages;
-
+  int tile_vectors = 16;     // A multiple of 8.
+  int cluster = 1;           // A power of 2.
+  int stages = kMostStages;  // From 2 up.
   // Whether the sums have shared memory of their own, so that A is loaded while they are added.
   bool loads_ahead = true;
 
@@ -58,7 +56,6 @@ struct Tiling {
   int sums_offset = 0;
   int inbox_offset = 0;
   uint8_t cluster_log2 = 0;
-
   uint8_t col_warps_log2 = 0;
   uint8_t stages = 0;
   bool counts = false;

@@ -142,8 +142,6 @@ inline void cp_async_cg(void* shared, const void* global, int bytes) {
   emulator::start_copy(shared, global, bytes);
 }
 
-
-
 template <int kPending>
 void cp_async_wait() {
   emulator::wait_for_copies(kPending);

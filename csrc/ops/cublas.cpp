@@ -4,6 +4,7 @@
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/mm.h>
 
+#include "lowrank/core/library_cost.h"
 #include "lowrank/core/math.h"
 #include "lowrank/kernels/fp16_fixup/fixup.h"
 #include "lowrank/kernels/pad/pad.h"
@@ -22,6 +23,8 @@ Call with_aligned_rank(const Call& call, const Context& context) {
   if (rank == whole_chunks(rank) || call.middle.defined() || call.a[0].dim() > 2 ||
       call.b[0].dim() > 2)
     return padded;
+  const int64_t m = call.b[0].size(1);
+  if (!padding_pays(call.x.numel() / m, 2 * rank * (call.a[0].size(0) + m))) return padded;
   // A factor is copied along its contiguous dimension.
   const auto pad = [&](Tensor& factor) {
     const bool turned = factor.stride(1) != 1;
@@ -84,8 +87,7 @@ std::optional<Result> float16_product(const Call& call, const Context& context, 
   const Tensor t =
       swapped(call.rows ? product.view_symint(sizes) : product.expand_symint(sizes).contiguous());
   const Tensor narrow = swapped(call.x.new_empty_symint(sizes));
-  const Tensor lost = t.new_empty({t.numel() / call.a[0].size(-1)});
-  // The kernels read neither x nor the terms, so those must not keep dimensions from merging.
+  // The kernels need neither x nor the terms, so those must not keep dimensions from merging.
   Call bare = call;
   bare.x = narrow;
   bare.add = bare.bias = Tensor();
@@ -93,6 +95,8 @@ std::optional<Result> float16_product(const Call& call, const Context& context, 
   const Tensor y_outline =
       call.x.new_empty_symint(result_sizes(call), call.x.options().device(at::kMeta));
   if (!bind(bare, {y_outline, t}, bound)) return std::nullopt;
+  const Tensor lost = t.new_empty({bound.problem.batch[0] * bound.problem.batch[1],
+                                   fp16_fixup::notes_for(bound.problem.vectors)});
   const bool is_plain =
       x_rows.dim() == 2 && bound.problem.vectors == x_rows.size(0) && !call.middle.defined();
   const fp16_fixup::Operands operands{

@@ -5,6 +5,8 @@
 #include <c10/cuda/CUDAGuard.h>
 #include <torch/library.h>
 
+#include <limits>
+
 #include "lowrank/kernels/backward/backward.h"
 #include "lowrank/kernels/dropout_mask/dropout_mask.h"
 #include "lowrank/kernels/row_norms/row_norms.h"
@@ -65,7 +67,11 @@ Call gradients_on_gpu(const Call& call, const Tensor& t, const Tensor& gradient,
   Tensor starts;
   if (call.index.defined() && problem.rows > 0) {
     Tensor sorted;
-    std::tie(sorted, order) = call.index.flatten().sort(true, 0, false);
+    // The sort makes a pass for every few bits of its keys.
+    const bool is_short = problem.pairs < std::numeric_limits<int16_t>::max();
+    const Tensor keys =
+        call.index.flatten().clamp(-2, problem.pairs).to(is_short ? at::kShort : at::kLong);
+    std::tie(sorted, order) = keys.sort(true, 0, false);
     starts = at::searchsorted(sorted, at::arange(-1, problem.pairs + 1, sorted.options()));
     problem.sorted = {order.const_data_ptr<int64_t>(), starts.const_data_ptr<int64_t>(),
                       static_cast<int>(problem.rows / order.numel())};

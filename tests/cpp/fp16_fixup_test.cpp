@@ -23,7 +23,7 @@ TEST_F(Float16Fixup, RestoresWhatOverflowedOrUnderflowed) {
     DeviceMatrix a(DType::kFloat16, 1, kRows, kRank, {});
     DeviceMatrix t(DType::kFloat32, 1, kRank, kVectors, {true});
     DeviceMatrix narrow(DType::kFloat16, 1, kRank, kVectors, {true});
-    DeviceMatrix lost(DType::kFloat32, 1, kVectors, 1, {});
+    DeviceMatrix lost(DType::kFloat32, 1, fp16_fixup::notes_for(kVectors), 1, {});
     DeviceMatrix y(DType::kFloat16, 1, kRows, kVectors, {true});
     a.fill([&](int64_t, int64_t) { return a_value; });
     t.fill([&](int64_t, int64_t vector) { return vector % 3 == 0 ? 0 : t_value; });
@@ -52,7 +52,7 @@ TEST_F(Float16Fixup, NotesOnlyALossBeyondTheSumsOwnError) {
   DeviceMatrix x(DType::kFloat16, 1, kCols, 2, {true});
   DeviceMatrix t(DType::kFloat32, 1, 1, 2, {true});
   DeviceMatrix narrow(DType::kFloat16, 1, 1, 2, {true});
-  DeviceMatrix lost(DType::kFloat32, 1, 2, 1, {});
+  DeviceMatrix lost(DType::kFloat32, 1, fp16_fixup::notes_for(2), 1, {});
   b.fill([](int64_t, int64_t) { return 0x1p-10; });
   x.fill([](int64_t, int64_t vector) { return vector == 0 ? 1 : 0x1p-20; });
   t.fill([](int64_t, int64_t) { return 0x1p-26; });

@@ -138,6 +138,28 @@ def test_each_side_of_the_limits_in_rows(k, pairs, kernels):
         )
 
 
+@needs_hopper
+@pytest.mark.parametrize(("rows", "kernel"), [(200, "few-rows"), (5000, "thin")])
+def test_one_adapter_with_nearly_all_rows(rows, kernel):
+    shapes = (rows, 2048), (24, 2048, 16), (24, 16, 2048)
+    x, A, B = randn(*shapes, device="cuda", dtype=torch.bfloat16)
+    index = torch.full((rows,), 7, device="cuda")
+    index[::50] = torch.arange(rows // 50, device="cuda") % 25 - 1
+    assert kernel_of(lowrank.explain_linear(x, A, B, index=index)) == kernel
+    assert_within_bound(lowrank.linear(x, A, B, index=index), plain_linear, x, A, B, index=index)
+
+
+@needs_gpu
+@pytest.mark.parametrize("rows", [128, 129])
+def test_a_large_odd_rank_is_copied_only_for_many_rows(rows):
+    x, A, B = randn((rows, 4096), (4096, 1531), (1531, 4096), device="cuda", dtype=torch.float16)
+    assert_within_bound(lowrank.linear(x, A, B), plain_linear, x, A, B)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    lowrank.linear(x, A, B)
+    assert (torch.cuda.max_memory_allocated() - before > A.nbytes) == (rows > 128)
+
+
 @needs_gpu
 @pytest.mark.parametrize("rows", [1, 32, 300])
 @pytest.mark.parametrize("has_weight", [False, True])

@@ -16,6 +16,12 @@ inline double floor_microseconds(const Shape& shape, const Device& device) {
                                      static_cast<double>(vectors) * size_of(shape.vector_type));
 }
 
+// Whether cuBLAS is quicker on copies of half-precision factors that pad an odd rank. With few
+// vectors and large factors, the copies take longer than they save.
+constexpr bool padding_pays(int64_t vectors, int64_t factor_bytes) {
+  return vectors > 128 || factor_bytes < 24'000'000;
+}
+
 // For two cuBLAS calls: near the least that they take, since their time varies widely by shape.
 // The constants are from an H100.
 inline double library_microseconds(const Shape& shape, const Device& device) {
@@ -35,7 +41,7 @@ inline double library_microseconds(const Shape& shape, const Device& device) {
   const bool aligned = size == 8 || (shape.factor[kDown].aligned && shape.factor[kUp].aligned);
   const double fixup =
       shape.factor_type != DType::kFloat16 ? 0 : 2.7 + (shape.batch > 1 ? at_peak / 4 : 0);
-  return (launches + at_peak / 0.865) * (aligned ? 1 : 1.3) + fixup;
+  return (launches + at_peak / 0.865) * (aligned ? 1 : shape.batch == 1 ? 1.7 : 1.3) + fixup;
 }
 
 // Whether x and y can stream past the factors faster than by cuBLAS.

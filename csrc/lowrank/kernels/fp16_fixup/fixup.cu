@@ -5,8 +5,7 @@
 namespace lowrank::fp16_fixup {
 namespace {
 
-constexpr int kThreads = 256;
-constexpr int kWarps = kThreads / kWarpSize;
+constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kRowsPerWarp = 2;
 constexpr float kLargest = 65504;
 constexpr float kLeastNormal = 0x1p-14F;
@@ -40,7 +39,7 @@ LOWRANK_DEVICE bool is_small_by_chance(const Params& params, BatchCoord coord, i
   float size = 0;
 #pragma unroll
   for (int i = 0; i < kSamples; ++i) {
-    const int64_t col = i * ceil_div<int64_t>(problem.m, kSamples);
+    const int64_t col = i * ((problem.m + kSamples - 1) >> floor_log2(kSamples));
     if (col < problem.m)
       size += fabsf(static_cast<float>(xs[col * x.row_stride]) *
                     static_cast<float>(bs[col * b.col_stride]));
@@ -48,50 +47,84 @@ LOWRANK_DEVICE bool is_small_by_chance(const Params& params, BatchCoord coord, i
   return size * fabsf(scale) >= kLeastNormal;
 }
 
-// A warp takes a vector. One that overflows is left out of N as a whole, since its large terms may
-// cancel the others.
-__global__ __launch_bounds__(kThreads) void narrow_kernel(const __grid_constant__ Params params) {
+// By a warp. Lane 0 returns what the vector lost. One that overflows is left out of N as a whole,
+// since its large terms may cancel the others.
+LOWRANK_DEVICE float narrow_vector(const Params& params, BatchCoord coord, int64_t vector) {
+  constexpr int kAtOnce = 16;
+  constexpr int kNone = -1;
+  constexpr int kSeveral = -2;
   const Problem& problem = params.problem;
-  const int64_t number = params.first_problem + blockIdx.y;
-  const BatchCoord coord = batch_coord(number, problem.batch[1]);
-  const int64_t vector = int64_t{blockIdx.x} * kWarps + warp_id();
-  ptx::griddepcontrol_wait();
-  if (vector >= problem.vectors) return;
-  float* __restrict__ wide = vector_of<float>(problem.saved, coord, vector);
-  Float16* __restrict__ narrow = vector_of<Float16>(params.operands.narrow, coord, vector);
+  const int k = static_cast<int>(problem.k);
+  float* wide = vector_of<float>(problem.saved, coord, vector);
+  Float16* narrow = vector_of<Float16>(params.operands.narrow, coord, vector);
   const float scale = scale_of<Float16>(params.epilogue, 0);
   if (problem.middle.data != nullptr) {
-    for (int rank = lane_id(); rank < problem.k; rank += kWarpSize) {
+    for (int rank = lane_id(); rank < k; rank += kWarpSize) {
       wide[rank] *= read<Float16>(problem.middle, coord.offset(problem.middle, rank));
     }
   }
   bool too_large = false;
-#pragma unroll 8
-  for (int rank = lane_id(); rank < problem.k; rank += kWarpSize) {
-    const float value = wide[rank] * scale;
-    too_large |= fabsf(value) > kLargest && isfinite(value);
-  }
-  const bool overflows = __ballot_sync(kWholeWarp, too_large) != 0;
   float lost = 0;
-  constexpr int kNone = -1;
-  constexpr int kSeveral = -2;
   int losing_rank = kNone;
-#pragma unroll 8
-  for (int rank = lane_id(); rank < problem.k; rank += kWarpSize) {
-    const float value = wide[rank] * scale;
-    const auto rounded = static_cast<Float16>(overflows && isfinite(value) ? 0 : value);
-    narrow[rank] = rounded;
-    const float rest = fabsf(value - static_cast<float>(rounded));
-    if (overflows ? isfinite(value) : fabsf(value) < kLeastNormal && rest > 0) {
-      lost += rest;
-      losing_rank = losing_rank == kNone ? rank : kSeveral;
+#pragma unroll 1
+  for (int first = lane_id(); first < k; first += kAtOnce * kWarpSize) {
+    float values[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i)
+      values[i] = first + i * kWarpSize < k ? wide[first + i * kWarpSize] : 0;
+#pragma unroll
+    for (int i = 0; i < kAtOnce && first + i * kWarpSize < k; ++i) {
+      const float value = values[i] * scale;
+      const auto rounded = static_cast<Float16>(value);
+      narrow[first + i * kWarpSize] = rounded;
+      too_large |= fabsf(value) > kLargest && isfinite(value);
+      if (!LOWRANK_RARELY(fabsf(value) < kLeastNormal && value != static_cast<float>(rounded)))
+        continue;
+      lost += fabsf(value - static_cast<float>(rounded));
+      losing_rank = losing_rank == kNone ? first + i * kWarpSize : kSeveral;
     }
   }
-  if (losing_rank >= 0 && !overflows &&
-      is_small_by_chance(params, coord, vector, losing_rank, scale))
+  if (LOWRANK_RARELY(__ballot_sync(kWholeWarp, too_large) != 0)) {
     lost = 0;
-  lost = warp_sum(lost);
-  if (lane_id() == 0) params.operands.lost[number * problem.vectors + vector] = lost;
+    for (int rank = lane_id(); rank < k; rank += kWarpSize) {
+      const float value = wide[rank] * scale;
+      if (!isfinite(value)) continue;
+      narrow[rank] = Float16{};
+      lost += fabsf(value);
+    }
+  } else if (losing_rank >= 0 && is_small_by_chance(params, coord, vector, losing_rank, scale)) {
+    lost = 0;
+  }
+  return warp_sum(lost);
+}
+
+// The largest of the values that lane 0 of each warp has.
+LOWRANK_DEVICE float block_max(float value) {
+  float* by_warp = shared_at<float>(0);
+  if (lane_id() == 0) by_warp[warp_id()] = value;
+  __syncthreads();
+  return __shfl_sync(kWholeWarp, warp_max(by_warp[lane_id() % kWarps]), 0);
+}
+
+// A problem's notes are what each vector lost, and then the most that any of each block's lost.
+LOWRANK_DEVICE float* notes_of(const Params& params, int64_t number) {
+  return params.operands.lost + number * notes_for(params.problem.vectors);
+}
+
+__global__ __launch_bounds__(kThreads) void narrow_kernel(const __grid_constant__ Params params) {
+  const Problem& problem = params.problem;
+  const int64_t number = params.first_problem + blockIdx.y;
+  const int64_t vector = int64_t{blockIdx.x} * kWarps + warp_id();
+  float* notes = notes_of(params, number);
+  ptx::griddepcontrol_wait();
+  ptx::griddepcontrol_launch_dependents();
+  float lost = 0;
+  if (vector < problem.vectors) {
+    lost = narrow_vector(params, batch_coord(number, problem.batch[1]), vector);
+    if (lane_id() == 0) notes[vector] = lost;
+  }
+  lost = block_max(lost);
+  if (thread_id() == 0) notes[problem.vectors + blockIdx.x] = lost;
 }
 
 // By a warp, for a few rows of A from `top` on.
@@ -142,19 +175,14 @@ LOWRANK_DEVICE void mend_rows(const Params& params, BatchCoord coord, const floa
 __global__ __launch_bounds__(kThreads) void mend_kernel(const __grid_constant__ Params params) {
   const Problem& problem = params.problem;
   const int64_t number = params.first_problem + blockIdx.y;
-  const float* lost = params.operands.lost + number * problem.vectors;
+  const float* lost = notes_of(params, number);
   ptx::griddepcontrol_wait();
   ptx::griddepcontrol_launch_dependents();
   float most_lost = 0;
-#pragma unroll 8
-  for (int vector = thread_id(); vector < problem.vectors; vector += kThreads)
-    most_lost = max(most_lost, lost[vector]);
-  float* by_warp = shared_at<float>(0);
-  most_lost = warp_max(most_lost);
-  if (lane_id() == 0) by_warp[warp_id()] = most_lost;
-  __syncthreads();
-  most_lost = warp_max(by_warp[lane_id() % kWarps]);
-  most_lost = __shfl_sync(kWholeWarp, most_lost, 0);
+#pragma unroll 2
+  for (int64_t at = problem.vectors + thread_id(); at < notes_for(problem.vectors); at += kThreads)
+    most_lost = max(most_lost, lost[at]);
+  most_lost = block_max(warp_max(most_lost));
   if (most_lost == 0) return;
 #pragma unroll 1
   for (int64_t top = (int64_t{blockIdx.x} * kWarps + warp_id()) * kRowsPerWarp; top < problem.n;
@@ -190,7 +218,7 @@ void launch_narrow(const Problem& problem, const Operands& operands, const Conte
 
 void launch_mend(const Problem& problem, const Operands& operands, const Context& context) {
   const int64_t one_wave =
-      ceil_div<int64_t>(4 * int64_t{context.device.sms}, problem.batch[0] * problem.batch[1]);
+      ceil_div<int64_t>(2 * int64_t{context.device.sms}, problem.batch[0] * problem.batch[1]);
   const int64_t blocks = ceil_div<int64_t>(problem.n, int64_t{kWarps} * kRowsPerWarp);
   launch(kernels()[1], std::min(blocks, one_wave), problem, operands, context);
 }

@@ -6,16 +6,25 @@
 //   mend     Y += A (what N lost), where that could show
 #pragma once
 
+#include "lowrank/core/math.h"
 #include "lowrank/core/problem.h"
 #include "lowrank/runtime/launch.h"
 
 namespace lowrank::fp16_fixup {
 
+// A block narrows a vector with each of its warps.
+inline constexpr int kWarps = 8;
+
+// The floats of `lost` that one problem needs.
+constexpr int64_t notes_for(int64_t vectors) {
+  return vectors + ceil_div<int64_t>(vectors, kWarps);
+}
+
 // Of a problem whose `saved` is T. The ranks of a vector are adjacent in both T and N.
 struct Operands {
   Matrix narrow;
-  Matrix x;               // If it is there, what B X loses to rounding anyway is not mended.
-  float* lost = nullptr;  // One for each vector of each problem.
+  Matrix x;  // If it is there, what B X loses to rounding anyway is not mended.
+  float* lost = nullptr;
 };
 
 // It also multiplies `saved` by `middle`.

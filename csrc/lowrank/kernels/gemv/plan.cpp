@@ -30,7 +30,7 @@ double optimism(const Shape& shape, const Plan& plan) {
     const int64_t group = ceil_div(shape.vectors, std::max<int64_t>(1, shape.groups()));
     const int64_t turns =
         plan.groups.grouping == Grouping::kSearch ? ceil_div<int64_t>(group, plan.tile_vectors) : 1;
-    return 0.6 + 0.5 * static_cast<double>(turns);
+    return 0.55 + 0.5 * static_cast<double>(turns);
   }
   const bool is_unaligned = plan.tiling[kDown].unaligned || plan.tiling[kUp].unaligned;
   return shape.vectors <= kTensorVectors ? 1 : is_unaligned ? 1.35 : 1.1;

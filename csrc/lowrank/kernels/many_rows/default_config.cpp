@@ -190,7 +190,10 @@ double kernel_microseconds(const Shape& shape, const Device& device, const Confi
   // time.
   const double steps = std::min(static_cast<double>(shape.k) / kBand, 4.0);
   const double per_step = shape.factor_type == DType::kBFloat16 ? 0.25 : 0.4;
-  return (shape.indexed ? 7 : 6) + (1.4 + per_step * steps) * floor;
+  // A block of the up kernel waits a microsecond for each strip of a pair's A.
+  const double strips =
+      static_cast<double>(shape.groups() * shape.n) / (kStripRows * 2 * device.sms);
+  return (shape.indexed ? 7 : 6.3) + strips + (1.4 + per_step * steps) * floor;
 }
 
 }  // namespace lowrank::many_rows

@@ -92,7 +92,8 @@ bool adapter_outlasts_weight(const Shape& shape, const Device& device) {
   const int64_t groups = std::max(shape.groups(), ceil_div<int64_t>(shape.vectors, kOctet));
   const int64_t products = ceil_div<int64_t>(shape.n, int64_t{kBand} * device.sms) * groups
                            << ceil_log2(ceil_div<int64_t>(shape.k, kBand));
-  const double slower = shape.factor_type == DType::kFloat32 && shape.k > 2 * kBand ? 1.5 : 1;
+  const double slower =
+      shape.factor_type == DType::kFloat32 && shape.k > kMostThinRank / 2 ? 1.5 : 1;
   return slower * static_cast<double>(products) / 16 >
          device.microseconds_to_move(weight_bytes(shape)) + 5;
 }

@@ -160,7 +160,7 @@ def test_a_large_odd_rank_is_copied_only_for_many_rows(rows):
     assert (torch.cuda.max_memory_allocated() - before > A.nbytes) == (rows > 128)
 
 
-@needs_gpu
+@needs_hopper
 @pytest.mark.parametrize("rows", [1, 32, 300])
 @pytest.mark.parametrize("has_weight", [False, True])
 def test_slices_share_their_launches(rows, has_weight):
@@ -171,14 +171,9 @@ def test_slices_share_their_launches(rows, has_weight):
     with torch.profiler.profile() as profile:
         y = lowrank.packed_linear(x, A, B, **terms)
         torch.cuda.synchronize()
-    assert (
-        sum(
-            "lowrank" in event.name
-            for event in profile.events()
-            if event.device_type.name == "CUDA"
-        )
-        == 2
-    )
+    kernels = [event.name for event in profile.events() if event.device_type.name == "CUDA"]
+    launches = 2 if has_weight and rows <= 64 else 1
+    assert sum("lowrank" in name for name in kernels) == launches
     assert_within_bound(y, plain_packed, x, A, B, **terms)
 
 

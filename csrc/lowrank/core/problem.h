@@ -101,6 +101,7 @@ struct Problem {
 
   constexpr int64_t rows(Phase phase) const { return phase == kDown ? k : n; }
   constexpr int64_t cols(Phase phase) const { return phase == kDown ? m : k; }
+  constexpr int64_t saved_rows() const { return saved.data == nullptr ? 0 : k; }
 };
 
 }  // namespace lowrank

@@ -104,4 +104,12 @@ inline void fill_factor_table(const Problem& problem, FactorTable& table) {
   }
 }
 
+// Clearing a table takes as long as all else in a launch, so each thread has one for good. It is
+// valid until that thread's next call.
+inline FactorTable& factor_table(const Problem& problem) {
+  thread_local FactorTable table;
+  fill_factor_table(problem, table);
+  return table;
+}
+
 }  // namespace lowrank

@@ -54,9 +54,7 @@ std::span<const Kernel> Family::kernels() { return kernel_table<Instantiate, kIn
 
 void Family::launch(const Problem& problem, const Shape& /*shape*/, const Plan& plan,
                     const Context& context) {
-  // Clearing a table takes as long as all else here, so each thread has one for good.
-  thread_local FactorTable table;
-  fill_factor_table(problem, table);
+  FactorTable& table = factor_table(problem);
   const int size = size_of(problem.x.type);
   Params params{.index = table.index,
                 .vectors = static_cast<int>(problem.vectors),
@@ -67,7 +65,7 @@ void Family::launch(const Problem& problem, const Shape& /*shape*/, const Plan& 
                 .x_bytes = problem.x.col_stride * size,
                 .add = static_cast<const char*>(problem.add.data),
                 .add_bytes = problem.add.col_stride * size,
-                .saved_rows = problem.saved.data == nullptr ? 0 : static_cast<int>(problem.k),
+                .saved_rows = static_cast<int>(problem.saved_rows()),
                 .y = problem.y,
                 .epilogue = epilogue_params(problem),
                 .saved = problem.saved};

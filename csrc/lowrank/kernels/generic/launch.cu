@@ -27,8 +27,7 @@ std::span<const Kernel> Family::kernels() { return kernel_table<Instantiate, kIn
 
 void Family::launch(const Problem& problem, const Shape& shape, const Plan& plan,
                     const Context& context) {
-  FactorTable table;
-  fill_factor_table(problem, table);
+  FactorTable& table = factor_table(problem);
   Params params{.plan = plan,
                 .n = static_cast<int>(problem.n),
                 .k = static_cast<int>(problem.k),

@@ -42,9 +42,7 @@ std::span<const Kernel> Family::kernels() { return kernel_table<Instantiate, kIn
 
 void Family::launch(const Problem& problem, const Shape& shape, const Plan& plan,
                     const Context& context) {
-  // Clearing a table takes as long as all else here, so each thread has one for good.
-  thread_local FactorTable table;
-  fill_factor_table(problem, table);
+  FactorTable& table = factor_table(problem);
   const DownParams down = down_params(problem, shape, plan.down, context.workspace);
   const int first_wave_rows = 2 * kBand * context.device.sms;
   const Params params{

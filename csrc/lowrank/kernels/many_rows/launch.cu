@@ -54,9 +54,7 @@ std::span<const Kernel> Family::kernels() { return kernel_table<Instantiate, kIn
 
 void Family::launch(const Problem& problem, const Shape& shape, const Plan& plan,
                     const Context& context) {
-  // Clearing a table takes as long as all else here, so each thread has one for good.
-  thread_local FactorTable table;
-  fill_factor_table(problem, table);
+  FactorTable& table = factor_table(problem);
   char* const workspace = static_cast<char*>(context.workspace);
   DownParams down = down_params(problem, shape, plan.tiling[kDown], workspace);
   if (plan.tiling[kUp].stages > 0) down.t.rounded = workspace + plan.rounded_offset;
@@ -65,7 +63,7 @@ void Family::launch(const Problem& problem, const Shape& shape, const Plan& plan
               .t = down.t,
               .y = problem.y,
               .saved = problem.saved,
-              .saved_rows = static_cast<int>(problem.k),
+              .saved_rows = static_cast<int>(problem.saved_rows()),
               .epilogue = epilogue_params(problem)};
   int up_blocks = 0;
   for (const FactorTable::Span& span : std::span(table.span).first(table.slices)) {

@@ -30,12 +30,10 @@ std::span<const Kernel> Family::kernels() { return kernel_table<Instantiate, kIn
 
 void Family::launch(const Problem& problem, const Shape& shape, const Plan& plan,
                     const Context& context) {
-  // Clearing a table takes as long as all else here, so each thread has one for good.
-  thread_local FactorTable table;
-  fill_factor_table(problem, table);
+  FactorTable& table = factor_table(problem);
   const Params params{.tiling = plan.tiling,
                       .cols = static_cast<int>(problem.m),
-                      .saved_rows = problem.saved.data == nullptr ? 0 : static_cast<int>(problem.k),
+                      .saved_rows = static_cast<int>(problem.saved_rows()),
                       .x = static_cast<const char*>(problem.x.data),
                       .vector_bytes = problem.x.col_stride * size_of(problem.x.type),
                       .y = problem.y,

@@ -19,6 +19,12 @@ inline constexpr bool kHasTensorCores = false;
 inline constexpr bool kHasTensorCores = true;
 #endif
 
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 900
+inline constexpr bool kHasClusters = false;
+#else
+inline constexpr bool kHasClusters = true;
+#endif
+
 // Only a build for sm_90a has wgmma.
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 inline constexpr bool kHasWgmma = true;

@@ -48,9 +48,7 @@ Device query_in_this_thread(int ordinal) {
       .shared_per_block = get(cudaDevAttrMaxSharedMemoryPerBlockOptin),
       .arch = attributes.ptxVersion,
       .gigabytes_per_second = static_cast<int>(std::max(kilobits / 8'000'000, kLeastGigabytes)),
-      // Before sm_90 the cluster functions of ptx.cuh compile to traps. They are never reached, but
-      // with them the grid barrier hangs (CUDA 13.0), and without them some kernels spill.
-      .cooperative = get(cudaDevAttrCooperativeLaunch) != 0 && attributes.ptxVersion >= 90,
+      .cooperative = get(cudaDevAttrCooperativeLaunch) != 0,
       .sm90a = attributes.maxThreadsPerBlock == kSm90aBlockLimit};
   if (device.has_clusters()) count_clusters(device);
   return device;

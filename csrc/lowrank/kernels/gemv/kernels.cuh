@@ -18,6 +18,11 @@ LOWRANK_DEVICE Params without_cluster_fusion(Params params) {
   return params;
 }
 
+LOWRANK_DEVICE Params without_cluster_split(Params params) {
+  params.phase[kDown].tiling.cluster_split_log2 = params.phase[kUp].tiling.cluster_split_log2 = 0;
+  return params;
+}
+
 // A launch that begins with `phase`.
 LOWRANK_DEVICE Params without_batch(Params params, Phase phase) {
   params.first = params.last = phase;
@@ -57,6 +62,9 @@ __global__
 __launch_bounds__(kThreads, large_blocks_per_sm(ptx::kHasTensorCores)) void any_launch_kernel(
     const __grid_constant__ Params given, const __grid_constant__ List list) {
   Params params = without_cluster_fusion(given);
+  // Before sm_90 the cluster functions are traps. Even where none is reached, CUDA 13.0 compiles a
+  // kernel that has them so that its grid barrier hangs.
+  if constexpr (!ptx::kHasClusters) params = without_cluster_split(params);
   // Eager calls run this kernel, and a loop of them often has the same factors each time. float64
   // has no other kernel for graphs, where factors are cold.
   params.stays_in_l2 = sizeof(typename Mainloops::Element) < 8;
@@ -75,9 +83,8 @@ template <class Mainloops, class List>
 __global__ __launch_bounds__(kBlocksPerSm* kThreads,
                              1) void cluster_fused_kernel(const __grid_constant__ Params given,
                                                           const __grid_constant__ List list) {
-  Params params = without_batch(given, kDown);
+  Params params = without_cluster_split(without_batch(given, kDown));
   params.cluster_fused = true;
-  params.phase[kDown].tiling.cluster_split_log2 = params.phase[kUp].tiling.cluster_split_log2 = 0;
   const Sync sync(params);
   const OperandsOf<Mainloops, List> operands(params, list, sync.first());
   // Everything waits for the down phase, so that is the one in a straight line.

@@ -81,6 +81,7 @@ using emulator::mbarrier_wait;
 using emulator::shared_memory;
 
 inline constexpr bool kHasTensorCores = true;
+inline constexpr bool kHasClusters = true;
 inline constexpr bool kHasWgmma = false;  // The same kernels run on mma.
 
 template <auto kFunction, class... Parameter>

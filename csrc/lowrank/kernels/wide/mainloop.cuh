@@ -1,0 +1,289 @@
+// A block's last warp keeps the stages filled. The warps before it read 16 rows of the factor each
+// into registers, and multiply them by all of the tile's vectors.
+#pragma once
+
+#include <cuda/std/utility>
+
+#include "lowrank/device/elements.cuh"
+#include "lowrank/device/tma.cuh"
+#include "lowrank/kernels/wide/params.h"
+
+namespace lowrank::wide {
+
+// A block's part of the product.
+struct Tile {
+  int part;  // Its place in the cluster.
+  int top;
+  int first_vector;
+  int vectors;
+  int first_step;
+  int steps;
+
+  LOWRANK_DEVICE explicit Tile(const Tiling& tiling)
+      : part(static_cast<int>(blockIdx.x) & ((1 << tiling.split_log2) - 1)),
+        top((static_cast<int>(blockIdx.x) >> tiling.split_log2) * tiling.tile_rows),
+        first_vector(static_cast<int>(blockIdx.y) * tiling.tile_vectors),
+        vectors(min(tiling.tile_vectors, tiling.vectors - first_vector)),
+        first_step(part * tiling.steps >> tiling.split_log2),
+        steps(((part + 1) * tiling.steps >> tiling.split_log2) - first_step) {}
+};
+
+// A place in the ring of stages.
+class Stage {
+ public:
+  LOWRANK_DEVICE explicit Stage(const Tiling& tiling) : tiling_(tiling) {}
+
+  LOWRANK_DEVICE unsigned offset() const { return offset_; }
+  LOWRANK_DEVICE uint64_t* mbarrier() const { return shared_at<uint64_t>(0) + number_; }
+  LOWRANK_DEVICE void wait_until_full() const { tma::wait(mbarrier(), turn_); }
+  LOWRANK_DEVICE void release() const { ptx::bar_arrive(1 + number_, all_threads()); }
+  LOWRANK_DEVICE void wait_until_released() const { ptx::bar_sync(1 + number_, all_threads()); }
+
+  // Within the first turn.
+  LOWRANK_DEVICE void step_ahead() {
+    ++number_;
+    offset_ += tiling_.stage_bytes;
+  }
+
+  LOWRANK_DEVICE void advance() {
+    step_ahead();
+    if (number_ < tiling_.stages) return;
+    number_ = 0;
+    offset_ = kGemmHeaderBytes;
+    turn_ ^= 1;
+  }
+
+ private:
+  LOWRANK_DEVICE int all_threads() const { return tiling_.threads + kWarpSize; }
+
+  const Tiling& tiling_;
+  int number_ = 0;
+  unsigned offset_ = kGemmHeaderBytes;
+  int turn_ = 0;
+};
+
+// A quad of lanes has two neighbouring rows of the tile. This is the first.
+template <Rows kRows>
+LOWRANK_DEVICE int first_row_of(unsigned quad) {
+  return kRows == Rows::kAligned ? 2 * quad : quad / 32 * 64 + quad % 8 * kBoxes + quad / 8 % 4 * 2;
+}
+
+template <Instance kOne>
+class Mainloop {
+ public:
+  using Sums = float[kOne.vectors / kOctet][4];
+
+  LOWRANK_DEVICE Mainloop(const Params& params, const Tile& tile)
+      : params_(params), tiling_(params.tiling), tile_(tile) {}
+
+  // By the last warp. A is on its way before it waits for T.
+  LOWRANK_DEVICE void load() const {
+    const int ahead = min(tiling_.stages, tile_.steps);
+    const auto fill_ring = [&](auto fill) {
+      if (!ptx::elect()) return;
+      Stage stage(tiling_);
+#pragma unroll 1
+      for (int step = 0; step < ahead; ++step, stage.step_ahead()) fill(stage, step);
+    };
+    const auto load_both = [&](const Stage& stage, int step) {
+      load_factor(stage, step);
+      load_vectors(stage, step);
+    };
+    if constexpr (kOne.phase == kDown) {
+      ptx::griddepcontrol_wait();
+      ptx::griddepcontrol_launch_dependents();
+      fill_ring(load_both);
+    } else {
+      ptx::griddepcontrol_launch_dependents();
+      fill_ring([&](const Stage& stage, int step) { load_factor(stage, step); });
+      fill_ring([&](const Stage& stage, int step) {
+        if (step == 0) ptx::griddepcontrol_wait();
+        load_vectors(stage, step);
+      });
+    }
+    Stage stage(tiling_);
+#pragma unroll 1
+    for (int step = ahead; step < tile_.steps; ++step, stage.advance()) {
+      stage.wait_until_released();
+      if (ptx::elect()) load_both(stage, step);
+    }
+  }
+
+  // By the other warps. Each octet's sums are two vectors of a quad's first row, and of its second.
+  LOWRANK_DEVICE void multiply(Sums& sums) const {
+    const Reader reader(params_);
+    const uint32_t shared = ptx::wgmma_address(shared_at<char>(0));
+    int left = tile_.steps;
+    int cols = tiling_.cols - col_of(0);
+    ptx::pin(left);
+    Stage stage(tiling_);
+#pragma unroll 1
+    do {
+      stage.wait_until_full();
+      uint4 held[kBands];
+      reader.read(shared_at<char>(stage.offset()), cols, held);
+      multiply_stage(sums, held, shared + stage.offset() / kChunkBytes);
+      if (left > tiling_.stages) stage.release();
+      stage.advance();
+      cols -= kCols;
+    } while (--left > 0);
+    if (!Reader::swaps_rows()) return;
+#pragma unroll
+    for (auto& four : sums) {
+      cuda::std::swap(four[0], four[2]);
+      cuda::std::swap(four[1], four[3]);
+    }
+  }
+
+ private:
+  static constexpr int kCols = kOne.step_cols();
+  static constexpr int kBands = kCols / kBand;  // Of columns.
+  static constexpr int kPanels = kCols / kOne.panel_cols();
+  static constexpr int kLineCols = kCacheLineBytes / 2;
+  static constexpr int kPitch = kOne.shifted_pitch();
+
+  // The factor is in swizzled panels too. ldmatrix takes 8 rows at once, which are in different
+  // banks if half of the quads take their second row first.
+  class AlignedReader {
+   public:
+    static LOWRANK_DEVICE bool swaps_rows() { return quad_id() >= 4; }
+
+    LOWRANK_DEVICE explicit AlignedReader(const Params& params)
+        : panel_bytes_(params.tiling.tile_rows * kCacheLineBytes) {
+      const int quad = lane_id() % 8;
+      const int own = warp_id() * kBand + 2 * quad + (lane_id() / 8 + quad / 4) % 2;
+      const int row = own < params.tiling.tile_rows ? own : own % 8;
+      first_ = params.tiling.factor_offset + row * kCacheLineBytes + (lane_id() / kBand ^ row % 8) * kChunkBytes;
+      ptx::pin(first_);
+    }
+
+    LOWRANK_DEVICE void read(const char* stage, int /*cols*/, uint4 (&held)[kBands]) const {
+#pragma unroll
+      for (int band = 0; band < kBands; ++band) {
+        held[band] =
+            ptx::ldmatrix(stage + band / 4 * panel_bytes_ + (first_ ^ band % 4 * 2 * kChunkBytes));
+      }
+    }
+
+   private:
+    int panel_bytes_;
+    int first_;
+  };
+
+  // A warp reads two boxes. The first has even rows, which start on a whole register.
+  class ShiftedReader {
+   public:
+    static LOWRANK_DEVICE bool swaps_rows() { return false; }
+
+    LOWRANK_DEVICE explicit ShiftedReader(const Params& params)
+        : shift_(params.row_stride % 2 * 16) {
+      const int line = min(warp_id() / 4 * 8 + quad_id(), params.tiling.tile_rows / kBoxes - 1);
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const int box = warp_id() % 4 * 2 + i;
+        first_[i] = params.tiling.factor_offset + box * params.tiling.box_pitch + line * kPitch +
+                    (box * params.row_stride % 8 / 2 + lane_in_quad()) * 4;
+        ptx::pin(first_[i]);
+      }
+    }
+
+    // What follows a row's last column is the next row, which may hold NaN.
+    LOWRANK_DEVICE void read(const char* stage, int cols, uint4 (&held)[kBands]) const {
+      const auto* even = reinterpret_cast<const uint32_t*>(stage + first_[0]);
+      const auto* odd = reinterpret_cast<const uint32_t*>(stage + first_[1]);
+#pragma unroll
+      for (int band = 0; band < kBands; ++band, even += 8, odd += 8) {
+        held[band] = {even[0], __funnelshift_r(odd[0], odd[1], shift_), even[4],
+                      __funnelshift_r(odd[4], odd[5], shift_)};
+      }
+      if (!LOWRANK_RARELY(cols < kCols)) return;
+      const auto mask = [&](int col) {
+        return __funnelshift_lc(0xffffffffU, 0, max(0, cols - col - 2 * lane_in_quad()) * 16);
+      };
+#pragma unroll
+      for (int band = 0; band < kBands; ++band) {
+        const uint32_t near = mask(band * kBand);
+        const uint32_t far = mask(band * kBand + 8);
+        held[band] = masked(held[band], {near, near, far, far});
+      }
+    }
+
+   private:
+    int shift_;
+    int first_[2];
+  };
+
+  using Reader = std::conditional_t<kOne.rows == Rows::kAligned, AlignedReader, ShiftedReader>;
+
+  LOWRANK_DEVICE int col_of(int step) const { return (tile_.first_step + step) * kCols; }
+
+  // It also tells the stage's mbarrier of the vectors' bytes.
+  LOWRANK_DEVICE void load_factor(const Stage& stage, int step) const {
+    constexpr int kRowBytes = kOne.rows == Rows::kAligned ? 2 * kCols : kPitch;
+    const int vectors = kOne.phase == kDown ? tiling_.tile_vectors : tile_.vectors;
+    ptx::mbarrier_expect_tx(stage.mbarrier(),
+                            tiling_.tile_rows * kRowBytes + vectors * kPanels * kCacheLineBytes);
+    char* to = shared_at<char>(stage.offset() + tiling_.factor_offset);
+    if constexpr (kOne.rows == Rows::kAligned) {
+#pragma unroll
+      for (int col = 0; col < kCols; col += kLineCols, to += tiling_.tile_rows * kCacheLineBytes)
+        tma::load(to, params_.factor, tile_.top, col_of(step) + col, stage.mbarrier());
+    } else {
+#pragma unroll
+      for (int box = 0; box < kBoxes; ++box, to += tiling_.box_pitch) {
+        tma::load(to, params_.factor, tile_.top / kBoxes,
+                  (box * params_.row_stride & ~7) + col_of(step), stage.mbarrier());
+      }
+    }
+  }
+
+  LOWRANK_DEVICE void load_vectors(const Stage& stage, int step) const {
+    char* to = shared_at<char>(stage.offset());
+#pragma unroll
+    for (int i = 0; i < kPanels; ++i, to += tiling_.tile_vectors * kCacheLineBytes) {
+      if constexpr (kOne.phase == kDown) {
+        tma::load(to, params_.x, tile_.first_vector, col_of(step) + i * kLineCols,
+                  stage.mbarrier());
+      } else {
+        const int panel = (tile_.first_step + step) * kPanels + i;
+        const int64_t line = times(panel, tiling_.vectors) + tile_.first_vector;
+        tma::load_bytes(to, params_.t + line * kCacheLineBytes, tile_.vectors * kCacheLineBytes,
+                        stage.mbarrier());
+      }
+    }
+  }
+
+  // One wgmma takes two chunks of each vector.
+  LOWRANK_DEVICE void multiply_stage(Sums& sums, const uint4 (&held)[kBands],
+                                     uint32_t vectors) const {
+    constexpr bool kWidens = kOne.vector_size() == 4;
+    constexpr int kCount = 4 * kPanels;
+    uint4 rows[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if constexpr (kWidens) {
+        const float2 first = widen_pair<Float16>(i % 2 == 0 ? held[i / 2].x : held[i / 2].z);
+        const float2 second = widen_pair<Float16>(i % 2 == 0 ? held[i / 2].y : held[i / 2].w);
+        const float four[] = {first.x, second.x, first.y, second.y};
+        rows[i] = pack(four);
+      } else {
+        rows[i] = held[i];
+      }
+      ptx::finish_before_wgmma(rows[i]);
+    }
+    const int panel = tiling_.tile_vectors * kCacheLineBytes / kChunkBytes;
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      ptx::wgmma<std::conditional_t<kWidens, ptx::Tf32, ElementOf<kOne.type>>>(
+          sums, rows[i], vectors + i / 4 * panel + i % 4 * 2);
+    }
+    ptx::wgmma_commit_and_wait(sums);
+  }
+
+  const Params& params_;
+  const Tiling& tiling_;
+  const Tile& tile_;
+};
+
+}  // namespace lowrank::wide

@@ -87,12 +87,6 @@ class Draw(random.Random):
             Spec(*sizes, pairs=pairs, repeat=repeat, add=self.randint(0, 1))
         )
 
-    def wide(self) -> Spec:
-        n, m, half = self.width(), self.width(), self.choice([BFLOAT16, FLOAT16])
-        k = self.size(72, min(n, m) // 2, self.choice([1, 8]))
-        vectors = self.choice([self.size(17, 128), self.size(17, 128), self.size(5, 600)])
-        return Spec(n, k, m, vectors, half, half)
-
     def many_rows(self) -> Spec:
         n, m = self.width(), self.width()
         if self.random() < 0.3:
@@ -108,7 +102,7 @@ class Draw(random.Random):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "family", choices=["gemv", "adapters", "layer", "few_rows", "thin", "wide", "many_rows"]
+        "family", choices=["gemv", "adapters", "layer", "few_rows", "thin", "many_rows"]
     )
     parser.add_argument("--count", type=int, default=400)
     parser.add_argument("--seed", type=int, default=0)

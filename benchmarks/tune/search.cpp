@@ -151,19 +151,6 @@ void search_many_rows(Timings<many_rows::Family> time) {
   });
 }
 
-void search_wide(Timings<wide::Family> time) {
-  using wide::Config;
-  climb(time, wide::default_config(time.shape, time.device), [&](Config own, Phase phase) {
-    std::vector<Config> all;
-    for (int flags : {0, 4}) all.push_back({own.tile, flags});
-    for (const wide::TileConfig& tile : wide::candidates_for(time.shape, time.device, phase)) {
-      own.tile[phase] = tile;
-      all.push_back(own);
-    }
-    return all;
-  });
-}
-
 // For a family with few configs. Those that it expects to take half as long again as the best are
 // left out.
 template <class Family, class Config>
@@ -200,7 +187,6 @@ void search(Stopwatch& stopwatch, const Spec& spec, const std::string& family) {
   if (family == "gemv") return search_gemv({stopwatch, spec});
   if (family == "layer") return search_layer({stopwatch, spec});
   if (family == "many_rows") return search_many_rows({stopwatch, spec});
-  if (family == "wide") return search_wide({stopwatch, spec});
   const Shape shape = spec.shape();
   const Device& device = stopwatch.device();
   if (family == "few_rows")
@@ -209,7 +195,7 @@ void search(Stopwatch& stopwatch, const Spec& spec, const std::string& family) {
   if (family == "thin")
     return search_in_order<thin::Family>({stopwatch, spec}, thin::candidates_for(shape, device));
   if (family == "each") return compare_families(stopwatch, shape, Families{});
-  throw std::invalid_argument("expected gemv, layer, few_rows, thin, wide, many_rows or each, but got " +
+  throw std::invalid_argument("expected gemv, layer, few_rows, thin, many_rows or each, but got " +
                               family);
 }
 

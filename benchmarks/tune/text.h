@@ -85,11 +85,6 @@ void fields(few_rows::Config& c, auto visit) {
   visit(c.tile_vectors, c.cluster, c.cuts, c.loads_early);
 }
 
-void fields(wide::Config& c, auto visit) {
-  for (wide::TileConfig& tile : c.tile) visit(tile.rows, tile.vectors, tile.split_k, tile.stages);
-  visit(c.flags);
-}
-
 void fields(layer::Config& c, auto visit) {
   fields(c.down, visit);
   fields(c.base, visit);

@@ -66,20 +66,6 @@ inline std::optional<few_rows::Plan> random_few_rows_plan(Draw& draw, const Shap
                             .loads_early = draw.one_in(2)});
 }
 
-inline std::optional<wide::Plan> random_wide_plan(Draw& draw, const Shape& shape,
-                                                  const Device& device) {
-  const auto tile = [&] {
-    return wide::TileConfig{.rows = 8 * draw.between(1, 16),
-                            .vectors = 8 * draw.between(1, 16),
-                            .split_k = 1 << draw.between(0, draw.one_in(4) ? 4 : 2),
-                            .stages = draw.size(wide::kMostStages)};
-  };
-  // A small problem's inbox takes the stages' place only where an SM has little shared memory.
-  Device smaller = device;
-  if (draw.one_in(2)) smaller.shared_per_sm = draw.between(8, 100) << 10;
-  return wide::plan_of(shape, smaller, {{tile(), tile()}});
-}
-
 // Of any family that can compute the shape.
 inline AnyPlan random_plan(Draw& draw, const Shape& shape, const Device& device) {
   AnyPlan found = HandOver{};
@@ -87,7 +73,7 @@ inline AnyPlan random_plan(Draw& draw, const Shape& shape, const Device& device)
     if (plan) found = PlanOf<Family>{*plan};
   };
   for (int attempt = 0; attempt < 400 && std::holds_alternative<HandOver>(found); ++attempt) {
-    const int lot = draw.between(0, 59);
+    const int lot = draw.between(0, 39);
     if (lot < 6) {
       take(gemv::Family{}, random_gemv_plan(draw, shape, device));
     } else if (lot < 20) {
@@ -98,8 +84,6 @@ inline AnyPlan random_plan(Draw& draw, const Shape& shape, const Device& device)
       take(thin::Family{}, random_thin_plan(draw, shape, device));
     } else if (lot < 39) {
       take(many_rows::Family{}, random_many_rows_plan(draw, shape, device));
-    } else if (lot < 59) {
-      take(wide::Family{}, random_wide_plan(draw, shape, device));
     } else {
       take(generic::Family{}, generic::Family::plan(shape, device));
     }

@@ -11,7 +11,6 @@
 #include "lowrank/kernels/many_rows/family.h"
 #include "lowrank/kernels/small_batch/family.h"
 #include "lowrank/kernels/thin/family.h"
-#include "lowrank/kernels/wide/family.h"
 
 namespace lowrank {
 
@@ -39,7 +38,6 @@ using Families = FamilyList<  //
     gemv::Family,             //
     few_rows::Family,         //
     thin::Family,             //
-    wide::Family,             //
     many_rows::Family,        //
     generic::Family>;
 

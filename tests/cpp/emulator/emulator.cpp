@@ -27,6 +27,11 @@ constexpr int kSms = 6;
 constexpr int kSharedPerSm = 228 << 10;
 constexpr size_t kStackBytes = size_t{32} << 10;
 
+[[noreturn]] void fail(const char* message) {
+  std::fprintf(stderr, "emulator: %s\n", message);
+  std::abort();
+}
+
 // Memory that is full of NaN and ends at a page that faults.
 class Fenced {
  public:
@@ -201,11 +206,6 @@ void arrive_at(Gate& gate) {
 
 }  // namespace
 
-void fail(const char* message) {
-  std::fprintf(stderr, "emulator: %s\n", message);
-  std::abort();
-}
-
 const Position& position() { return current->position; }
 
 char* shared_memory() { return current->block->shared.data(); }
@@ -243,10 +243,6 @@ void mbarrier_expect_tx(uint64_t* mbarrier, uint32_t bytes) {
   Mbarrier& own = mbarrier_of(*current->block, mbarrier);
   own.expecting = true;
   count(own, bytes);
-}
-
-void count_bytes(uint64_t* mbarrier, uint32_t bytes) {
-  count(mbarrier_of(*current->block, mbarrier), -int64_t{bytes});
 }
 
 void mbarrier_wait(uint64_t* mbarrier, int turn) {

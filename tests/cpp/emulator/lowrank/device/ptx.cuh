@@ -82,8 +82,7 @@ using emulator::shared_memory;
 
 inline constexpr bool kHasTensorCores = true;
 inline constexpr bool kHasClusters = true;
-// The staged mainloop then takes its path for sm_80, which a test on an H100 would not.
-inline constexpr bool kHasWgmma = false;
+inline constexpr bool kHasWgmma = false;  // The same kernels run on mma.
 
 template <auto kFunction, class... Parameter>
 emulator::Entry entry_of(void (*)(Parameter...)) {
@@ -113,11 +112,6 @@ uint32_t fresh_copy(uint32_t pair) {
 }
 
 inline void hold_back_reads() {}
-inline void converge_warp() { emulator::exchange({}); }
-inline bool elect() {
-  converge_warp();
-  return emulator::position().x % 32 == 0;
-}
 
 inline uint32_t thread_number() { return emulator::position().x; }
 inline uint32_t uniform_thread_y() { return emulator::position().y; }
@@ -141,10 +135,6 @@ inline uint4 ld_cached_line(const void* pointer) { return ld_streaming(pointer);
 inline uint4 ld_relaxed(const void* pointer) { return ld_streaming(pointer); }
 inline void prefetch_bulk_l2(const void* pointer, uint32_t bytes) {
   ld_streaming(static_cast<const char*>(pointer) + bytes - 16);
-}
-inline void st_global(void* pointer, uint32_t bits) {
-  emulator::require_aligned(pointer, sizeof bits);
-  std::memcpy(pointer, &bits, sizeof bits);
 }
 inline void prefetch_l2(const void* pointer) { (void)*static_cast<const volatile char*>(pointer); }
 
@@ -217,23 +207,9 @@ inline uint32_t movmatrix(uint32_t bits) {
   return element(lane % 4 * 2) | element(lane % 4 * 2 + 1) << 16;
 }
 
-inline uint32_t wgmma_address(const void* shared) {
-  return (static_cast<const char*>(shared) - shared_memory()) / 16;
-}
-
-template <class T, int kOctets>
-void wgmma(float (&sums)[kOctets][4], uint4 a, uint32_t b) {
-  const uint32_t lane = thread_number() % 32;
-  for (int octet = 0; octet < kOctets; ++octet) {
-    const auto bits = [&](int chunk) {
-      const int offset = (b + chunk) * 16 + (8 * octet + lane / 4) * 128;
-      return reinterpret_cast<const uint32_t*>(emulator::swizzled(offset))[lane % 4];
-    };
-    mma<T>(sums[octet], a, bits(0), bits(1));
-  }
-}
-
-inline void finish_before_wgmma(uint4& /*a*/) {}
+uint32_t wgmma_address(const void* shared);
+template <class T>
+void wgmma(float (*sums)[4], uint4 a, uint32_t b);
 inline void fence_proxy_async() {}
 inline void wgmma_fence() {}
 void wgmma_commit_and_wait(auto& /*sums*/) {}

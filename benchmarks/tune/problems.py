@@ -65,7 +65,7 @@ class Draw(random.Random):
         )
 
     def layer(self) -> Spec:
-        vectors = self.choice([1, self.size(2, 16), self.size(2, 16), self.size(17, 64)])
+        vectors = self.choice([self.size(1, 8), self.size(1, 16), self.size(9, 64), self.size(17, 64)])
         pairs = self.choice([0, 0, self.size(1, min(vectors, 16))])
         k, factors = self.choice([8, 16, 16, 32, 64]), self.choice([FLOAT32, BFLOAT16])
         return Spec(self.width(), k, self.width(), vectors, factors, pairs=pairs, weight=1)
@@ -82,10 +82,17 @@ class Draw(random.Random):
         vectors = self.size(32, 16384)
         pairs = self.choice([0, self.size(2, min(64, vectors))])
         repeat = self.choice([1, 1, max(1, vectors // max(1, pairs))])
-        sizes = self.width(), self.choice([8, 16, 16, 32, 64]), self.width(), vectors
+        k = self.choice([8, 16, 16, 32, 64, self.size(2, 64, 2)])
+        sizes = self.width(), k, self.width(), vectors
         return self._with_half_vectors(
             Spec(*sizes, pairs=pairs, repeat=repeat, add=self.randint(0, 1))
         )
+
+    def wide(self) -> Spec:
+        n, m, half = self.width(), self.width(), self.choice([BFLOAT16, FLOAT16])
+        k = self.size(72, min(n, m) // 2, self.choice([1, 8]))
+        vectors = self.choice([self.size(17, 128), self.size(17, 128), self.size(3, 600)])
+        return Spec(n, k, m, vectors, half, half)
 
     def many_rows(self) -> Spec:
         n, m = self.width(), self.width()
@@ -102,7 +109,7 @@ class Draw(random.Random):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "family", choices=["gemv", "adapters", "layer", "few_rows", "thin", "many_rows"]
+        "family", choices=["gemv", "adapters", "layer", "few_rows", "thin", "wide", "many_rows"]
     )
     parser.add_argument("--count", type=int, default=400)
     parser.add_argument("--seed", type=int, default=0)

@@ -120,14 +120,19 @@ void climb(auto& time, Config best, auto others) {
 
 void search_layer(Timings<layer::Family> time) {
   using layer::Config;
-  climb(time, layer::default_config(time.shape, time.device), [&](Config own, Phase phase) {
+  climb(time, layer::default_config(time.shape, time.device), [&](const Config& own, Phase phase) {
     std::vector<Config> all;
-    for (const int bytes : {0, 256, 512, 1024, 2048}) all.push_back({own.down, own.base, bytes});
-    GemmConfig& gemm = phase == kDown ? own.down : own.base;
-    for (const GemmConfig& other : neighbours(gemm, time.shape.rows(phase), time.device)) {
-      gemm = other;
-      all.push_back(own);
+    const auto another = [&]() -> Config& { return all.emplace_back(own); };
+    for (const int bytes : {0, 256, 512, 1024, 2048}) another().prefetch_bytes = bytes;
+    if (phase == kDown) {
+      for (const GemmConfig& other : neighbours(own.down, time.shape.k, time.device))
+        another().down = other;
+      return all;
     }
+    for (const TmaConfig& tile : layer::staged_candidates(time.shape, time.device))
+      another().staged = tile;
+    for (const GemmConfig& other : neighbours(own.direct, time.shape.n, time.device))
+      another() = {own.down, other, {.stages = 0}, own.prefetch_bytes};
     return all;
   });
 }
@@ -145,6 +150,18 @@ void search_many_rows(Timings<many_rows::Family> time) {
          neighbours(own.gemm[phase], time.shape.rows(phase), time.device)) {
       own.gemm[phase] = other;
       if (own.grouping == Grouping::kSorted) own.gemm[1 - phase].tile_vectors = other.tile_vectors;
+      all.push_back(own);
+    }
+    return all;
+  });
+}
+
+void search_wide(Timings<wide::Family> time) {
+  using wide::Config;
+  climb(time, wide::default_config(time.shape, time.device), [&](Config own, Phase phase) {
+    std::vector<Config> all;
+    for (const TmaConfig& tile : wide::candidates_for(time.shape, time.device, phase)) {
+      own.tile[phase] = tile;
       all.push_back(own);
     }
     return all;
@@ -187,6 +204,7 @@ void search(Stopwatch& stopwatch, const Spec& spec, const std::string& family) {
   if (family == "gemv") return search_gemv({stopwatch, spec});
   if (family == "layer") return search_layer({stopwatch, spec});
   if (family == "many_rows") return search_many_rows({stopwatch, spec});
+  if (family == "wide") return search_wide({stopwatch, spec});
   const Shape shape = spec.shape();
   const Device& device = stopwatch.device();
   if (family == "few_rows")
@@ -195,7 +213,7 @@ void search(Stopwatch& stopwatch, const Spec& spec, const std::string& family) {
   if (family == "thin")
     return search_in_order<thin::Family>({stopwatch, spec}, thin::candidates_for(shape, device));
   if (family == "each") return compare_families(stopwatch, shape, Families{});
-  throw std::invalid_argument("expected gemv, layer, few_rows, thin, many_rows or each, but got " +
+  throw std::invalid_argument("expected gemv, layer, few_rows, thin, wide, many_rows or each, but got " +
                               family);
 }
 

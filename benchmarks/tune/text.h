@@ -85,9 +85,16 @@ void fields(few_rows::Config& c, auto visit) {
   visit(c.tile_vectors, c.cluster, c.cuts, c.loads_early);
 }
 
+void fields(TmaConfig& c, auto visit) { visit(c.rows, c.vectors, c.split_k, c.stages); }
+
+void fields(wide::Config& c, auto visit) {
+  for (TmaConfig& tile : c.tile) fields(tile, visit);
+}
+
 void fields(layer::Config& c, auto visit) {
   fields(c.down, visit);
-  fields(c.base, visit);
+  fields(c.direct, visit);
+  fields(c.staged, visit);
   visit(c.prefetch_bytes);
 }
 

@@ -22,7 +22,7 @@ struct Sizes {
   bool weight = false;  // Its rows and those of x are then aligned.
   bool half = false;    // The vectors are in half precision.
   bool drops = false;
-  bool aligned = false;  // The factors and x are contiguous rows, and all ranks multiples of 8.
+  bool aligned = false;  // The factors and x are contiguous rows, and lower ranks multiples of 8.
   bool aligned_result = false;  // So are y and `add`, and all slices' widths.
 };
 

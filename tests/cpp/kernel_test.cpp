@@ -81,6 +81,17 @@ Sizes many_rows(Draw& d) {
           .drops = drops};
 }
 
+// The rows of A start anywhere, unless the rank is a multiple of 8.
+Sizes wide(Draw& d) {
+  return {.n = 8 * d.size(50),
+          .k = d.one_in(3) ? 8 * d.size(80) : d.size(640),
+          .m = 8 * d.size(d.one_in(4) ? 300 : 60),
+          .vectors = 1 + d.size(200),
+          .half = true,
+          .aligned = true,
+          .aligned_result = true};
+}
+
 Sizes thousands_of_rows(Draw& d) {
   return {d.size(9), d.size(9), d.size(9), d.between(500, 5000), 1, Pairs::kStack, 0, false, true};
 }
@@ -95,6 +106,14 @@ Sizes layer(Draw& d) {
           .slices = pairs != Pairs::kList && d.one_in(3) ? d.between(1, 4) : 0,
           .weight = true,
           .half = true};
+}
+
+// The staged kernels need an aligned result.
+Sizes aligned_layer(Draw& d) {
+  Sizes sizes = layer(d);
+  sizes.n = 8 * d.size(60);
+  sizes.aligned_result = true;
+  return sizes;
 }
 
 // Only aligned rows have kernels for an index.
@@ -191,6 +210,10 @@ class Kernels : public OnDevice {
     return {plan.down_instance, plan.base_instance};
   }
 
+  static std::vector<int> instances_of(const Shape& /*shape*/, const wide::Plan& plan) {
+    return {plan.instance[kDown], plan.instance[kUp]};
+  }
+
   static std::vector<int> instances_of(const Shape& /*shape*/, const many_rows::Plan& plan) {
     const bool sorts = plan.vectors[kDown].grouping == Grouping::kSorted;
     return {plan.instance[kDown], plan.instance[kUp],
@@ -225,11 +248,24 @@ TEST_F(Kernels, FewRows) { check_cases(13, few_rows); }
 
 TEST_F(Kernels, Thin) { check_cases(12, thin); }
 
+// The rows of A are not whole chunks.
+TEST_F(Kernels, ThinWithAnyRank) {
+  check_cases(16, [](Draw& d) {
+    Sizes sizes = thin(d);
+    sizes.k = d.size(sizes.k);
+    return sizes;
+  }, 2);
+}
+
+TEST_F(Kernels, Wide) { check_cases(14, wide); }
+
 TEST_F(Kernels, ManyRows) { check_cases(7, many_rows); }
 
 TEST_F(Kernels, ThousandsOfIndexedRows) { check_cases(8, thousands_of_rows, 6); }
 
 TEST_F(Kernels, Layer) { check_cases(9, layer); }
+
+TEST_F(Kernels, AlignedLayer) { check_cases(15, aligned_layer); }
 
 TEST_F(Kernels, Slices) {
   check_cases(10, [](Draw& d) {
@@ -250,7 +286,8 @@ TEST_F(Kernels, EveryInstanceRuns) {
   check_until_all_have_run<gemv::Family>(gemv_sizes, random_gemv_plan);
   check_until_all_have_run<thin::Family>(thin, random_thin_plan);
   check_until_all_have_run<few_rows::Family>(few_rows, random_few_rows_plan);
-  check_until_all_have_run<layer::Family>(layer, random_layer_plan);
+  check_until_all_have_run<wide::Family>(wide, random_wide_plan);
+  check_until_all_have_run<layer::Family>(aligned_layer, random_layer_plan);
   check_until_all_have_run<many_rows::Family>(
       [](Draw& d) { return d.one_in(2) ? aligned_adapters(d) : many_rows(d); },
       random_many_rows_plan);

@@ -117,6 +117,16 @@ void expect_sound(int64_t cols, const GemmTiling& tiling, const Device& device) 
   EXPECT_EQ(tiling.tile_rows % 8, 0);
 }
 
+void expect_sound(const TmaTiling& tiling, const Device& device) {
+  EXPECT_TRUE(device.has_wgmma());
+  EXPECT_LE(tiling.shared_bytes, device.shared_per_block);
+  EXPECT_GT(device.usable_sms(tiling.split_log2), 0);
+  EXPECT_GE(tiling.steps, 1 << tiling.split_log2);
+  EXPECT_GE(1 << (tiling.share_log2 + tiling.split_log2), tiling.tile_rows);
+  EXPECT_LE(tiling.tile_rows, kMostTmaRows);
+  EXPECT_LE(tiling.stages, kMostTmaStages);
+}
+
 // Of a plan with one launch.
 void expect_fits(const auto& plan, const Device& device) {
   EXPECT_TRUE(device.has_tensor_cores());
@@ -147,8 +157,12 @@ TEST(Planner, EveryPlanCoversItsProblemAndFitsItsDevice) {
     }
     if (const auto* own = plan_if<layer::Family>(plan)) {
       expect_sound(shape.m, own->down, device);
-      expect_sound(shape.m, own->base, device);
+      own->is_staged() ? expect_sound(own->staged, device)
+                       : expect_sound(shape.m, own->direct, device);
       EXPECT_LE(own->shared_bytes, device.shared_per_block);
+    }
+    if (const auto* own = plan_if<wide::Family>(plan)) {
+      for (const TmaTiling& tiling : own->tiling) expect_sound(tiling, device);
     }
     if (const auto* own = plan_if<few_rows::Family>(plan)) {
       expect_fits(*own, device);

@@ -17,6 +17,19 @@ inline GemmConfig random_gemm(Draw& draw) {
           .stages = draw.one_in(2) ? 0 : draw.between(2, 4)};
 }
 
+inline TmaConfig random_tma(Draw& draw) {
+  return {.rows = 8 * draw.between(1, 16),
+          .vectors = 8 * draw.between(1, 16),
+          .split_k = 1 << draw.between(0, draw.one_in(4) ? 4 : 2),
+          .stages = draw.size(kMostTmaStages)};
+}
+
+// A small problem's inbox takes the stages' place only where an SM has little shared memory.
+inline Device sometimes_smaller(Draw& draw, Device device) {
+  if (draw.one_in(2)) device.shared_per_sm = draw.between(8, 100) << 10;
+  return device;
+}
+
 inline std::optional<gemv::Plan> random_gemv_plan(Draw& draw, const Shape& shape,
                                                   const Device& device) {
   if (shape.has_weight || shape.drops) return std::nullopt;
@@ -34,9 +47,11 @@ inline std::optional<gemv::Plan> random_gemv_plan(Draw& draw, const Shape& shape
 
 inline std::optional<layer::Plan> random_layer_plan(Draw& draw, const Shape& shape,
                                                     const Device& device) {
-  layer::Config config{random_gemm(draw), random_gemm(draw), 512 * draw.between(0, 2)};
-  config.down.stages = 0;
-  return layer::plan_of(shape, device, config);
+  layer::Config config{random_gemm(draw), random_gemm(draw), random_tma(draw),
+                       512 * draw.between(0, 2)};
+  config.down.stages = config.direct.stages = 0;
+  if (!draw.one_in(4)) config.staged.stages = 0;
+  return layer::plan_of(shape, sometimes_smaller(draw, device), config);
 }
 
 inline std::optional<many_rows::Plan> random_many_rows_plan(Draw& draw, const Shape& shape,
@@ -66,6 +81,11 @@ inline std::optional<few_rows::Plan> random_few_rows_plan(Draw& draw, const Shap
                             .loads_early = draw.one_in(2)});
 }
 
+inline std::optional<wide::Plan> random_wide_plan(Draw& draw, const Shape& shape,
+                                                  const Device& device) {
+  return wide::plan_of(shape, sometimes_smaller(draw, device), {{random_tma(draw), random_tma(draw)}});
+}
+
 // Of any family that can compute the shape.
 inline AnyPlan random_plan(Draw& draw, const Shape& shape, const Device& device) {
   AnyPlan found = HandOver{};
@@ -73,7 +93,7 @@ inline AnyPlan random_plan(Draw& draw, const Shape& shape, const Device& device)
     if (plan) found = PlanOf<Family>{*plan};
   };
   for (int attempt = 0; attempt < 400 && std::holds_alternative<HandOver>(found); ++attempt) {
-    const int lot = draw.between(0, 39);
+    const int lot = draw.between(0, 59);
     if (lot < 6) {
       take(gemv::Family{}, random_gemv_plan(draw, shape, device));
     } else if (lot < 20) {
@@ -84,6 +104,8 @@ inline AnyPlan random_plan(Draw& draw, const Shape& shape, const Device& device)
       take(thin::Family{}, random_thin_plan(draw, shape, device));
     } else if (lot < 39) {
       take(many_rows::Family{}, random_many_rows_plan(draw, shape, device));
+    } else if (lot < 59) {
+      take(wide::Family{}, random_wide_plan(draw, shape, device));
     } else {
       take(generic::Family{}, generic::Family::plan(shape, device));
     }

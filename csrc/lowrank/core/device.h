@@ -9,6 +9,7 @@ namespace lowrank {
 inline constexpr int kWarpSize = 32;
 // A chunk is what one thread's widest load moves, and the unit of every alignment here.
 inline constexpr int kChunkBytes = 16;
+inline constexpr int kWordBytes = 4;
 inline constexpr int kCacheLineBytes = 128;
 inline constexpr int kMaxClusterLog2 = 4;
 inline constexpr int64_t kMaxGridYZ = 65535;

@@ -77,8 +77,9 @@ struct GemmTiling {
 };
 
 // Of L1, for two launches that overlap. The direct mainloop needs the rest for its loads in flight.
+inline constexpr int kDirectSharedPercent = 40;
 inline int shared_percent(const GemmTiling& first, const GemmTiling& second) {
-  return first.stages > 0 || second.stages > 0 ? 100 : 40;
+  return first.stages > 0 || second.stages > 0 ? 100 : kDirectSharedPercent;
 }
 
 inline std::string describe(const GemmTiling& tiling) {

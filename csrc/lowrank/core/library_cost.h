@@ -22,6 +22,11 @@ constexpr bool padding_pays(int64_t vectors, int64_t factor_bytes) {
   return vectors > 128 || factor_bytes < 24'000'000;
 }
 
+// Of two cuBLAS calls, of which a long B's is split and then summed.
+inline double library_launch_microseconds(const Shape& shape) {
+  return 4.5 + 2.5 * std::min(1.0, static_cast<double>(shape.m) / 4096);
+}
+
 // For two cuBLAS calls: near the least that they take, since their time varies widely by shape.
 // The constants are from an H100.
 inline double library_microseconds(const Shape& shape, const Device& device) {
@@ -30,8 +35,7 @@ inline double library_microseconds(const Shape& shape, const Device& device) {
   const double elements = real(shape.batch) * real(shape.n + shape.m);
   const double at_peak =
       device.microseconds_to_move(elements * real(shape.k + shape.vectors) * size);
-  // Two launches, of which a long B's is split and then summed.
-  const double launches = 4.5 + 2.5 * std::min(1.0, real(shape.m) / 4096);
+  const double launches = library_launch_microseconds(shape);
   if (size == 4) {  // No tensor cores, and a cast at each end for half-precision vectors.
     constexpr double kFlopsPerSmMicrosecond = 380e3;
     const double flops = 2 * elements * real(shape.k * shape.vectors);
@@ -42,6 +46,21 @@ inline double library_microseconds(const Shape& shape, const Device& device) {
   const double fixup =
       shape.factor_type != DType::kFloat16 ? 0 : 2.7 + (shape.batch > 1 ? at_peak / 4 : 0);
   return (launches + at_peak / 0.865) * (aligned ? 1 : shape.batch == 1 ? 1.7 : 1.3) + fixup;
+}
+
+// What they usually take for one half-precision product of a large rank on sm_90, with the copies
+// that pad an odd rank and the guard for float16's range.
+inline double wide_library_microseconds(const Shape& shape, const Device& device) {
+  constexpr double kFlopsPerSmMicrosecond = 6.5e6;
+  const int64_t factor_bytes = shape.factor_bytes(kDown) + shape.factor_bytes(kUp);
+  const double flops = static_cast<double>(factor_bytes) * static_cast<double>(shape.vectors);
+  double time = 1.3 * library_launch_microseconds(shape) + 0.86 * floor_microseconds(shape, device) +
+                flops / (kFlopsPerSmMicrosecond * device.sms);
+  if (shape.factor_type == DType::kFloat16) time = 1.09 * time + 3;
+  if (shape.factor[kUp].aligned) return time;
+  return padding_pays(shape.vectors, factor_bytes)
+             ? time + 2 + 2 * device.microseconds_to_move(static_cast<double>(factor_bytes))
+             : 1.7 * time;
 }
 
 // Whether x and y can stream past the factors faster than by cuBLAS.

@@ -53,6 +53,18 @@ __device__ inline int opaque(int value) {
 // No read of shared memory moves above this. ptxas would issue so many early that registers spill.
 __device__ inline void hold_back_reads() { __syncwarp(); }
 
+__device__ inline void converge_warp() { __syncwarp(); }
+
+// True for one lane of a whole warp, always the same. The compiler then knows that only one runs,
+// which saves a loop around each instruction that lanes cannot share. It needs sm_90.
+__device__ inline bool elect() {
+  uint32_t chosen = 0;
+#if __CUDA_ARCH__ >= 900
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(chosen));
+#endif
+  return chosen != 0;
+}
+
 // The same two half-precision elements, in a register of their own. mma wants its first operand in
 // neighbouring registers, and ptxas would gather those from two loads again for every mma.
 template <class T>
@@ -172,6 +184,11 @@ __device__ inline auto ld_relaxed_scalar(const void* global) {
   return bits;
 }
 
+// For a pointer that has been pinned, and which the compiler no longer knows to be global.
+__device__ inline void st_global(void* global, uint32_t bits) {
+  asm volatile("st.global.u32 [%0], %1;" ::"l"(global), "r"(bits) : "memory");
+}
+
 // One cache line.
 __device__ inline void prefetch_l2(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
@@ -207,6 +224,17 @@ __device__ inline void cp_async_cg([[maybe_unused]] void* shared,
       "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
       "l"(global), "r"(bytes)
       : "memory");
+#endif
+}
+
+// The same for one word, which goes through L1.
+__device__ inline void cp_async_word([[maybe_unused]] void* shared,
+                                     [[maybe_unused]] const void* global,
+                                     [[maybe_unused]] int bytes) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(shared)),
+               "l"(global), "r"(bytes)
+               : "memory");
 #endif
 }
 
@@ -353,29 +381,51 @@ __device__ inline uint32_t wgmma_address(const void* shared) {
   return __shfl_sync(0xffffffffU, shared_address(shared) / 16 & 0x3fff, 0);
 }
 
-// Starts sums (64 x 32) += a (64 x 16) b (16 x 32), for four warps that each hold 16 rows of a and
-// of the sums as mma does. b is at that address, K-major with a 128-byte swizzle.
-template <class T>
-__device__ inline void wgmma([[maybe_unused]] float (*sums)[4], [[maybe_unused]] uint4 a,
+// wgmma names each of its sums. These are so many operands from octet i of `sums` on, and their names.
+#define LOWRANK_SUMS_4(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
+#define LOWRANK_SUMS_16(i) LOWRANK_SUMS_4(i), LOWRANK_SUMS_4(i + 1), LOWRANK_SUMS_4(i + 2), LOWRANK_SUMS_4(i + 3)
+#define LOWRANK_SUMS_32(i) LOWRANK_SUMS_16(i), LOWRANK_SUMS_16(i + 4)
+#define LOWRANK_SUMS_64(i) LOWRANK_SUMS_32(i), LOWRANK_SUMS_32(i + 8)
+#define LOWRANK_NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define LOWRANK_NAMES_32 LOWRANK_NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define LOWRANK_NAMES_64 LOWRANK_NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+
+// Starts sums (64 x 8 kOctets) += a (64 x K) b (K x 8 kOctets), for four warps that each hold 16 rows
+// of a and of the sums as mma does. b is at that address, K-major with a 128-byte swizzle.
+template <class T, int kOctets>
+__device__ inline void wgmma([[maybe_unused]] float (&sums)[kOctets][4], [[maybe_unused]] uint4 a,
                              [[maybe_unused]] uint32_t b) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   // The swizzle, and the 1024 bytes from one octet of b to the next.
   const uint64_t descriptor = uint64_t{1} << 62 | uint64_t{1024 / 16} << 32 | (b + (1 << 16));
-#define LOWRANK_OCTET(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
-#define LOWRANK_WGMMA(kind)                                                               \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n32k16.f32." kind                         \
-               " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15}," \
-               " {%16, %17, %18, %19}, %20, 1, 1, 1, 0;"                                  \
-               : LOWRANK_OCTET(0), LOWRANK_OCTET(1), LOWRANK_OCTET(2), LOWRANK_OCTET(3)   \
+#define LOWRANK_WGMMA(shape, operands, ...) \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" shape " " operands ";" \
+               : __VA_ARGS__ \
                : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(descriptor))
-  if constexpr (std::is_same_v<T, __half>) {
-    LOWRANK_WGMMA("f16.f16");
-  } else {
-    LOWRANK_WGMMA("bf16.bf16");
+#define LOWRANK_BY_TYPE(n, operands, ...) \
+  if constexpr (std::is_same_v<T, Tf32>) { \
+    LOWRANK_WGMMA(n "k8.f32.tf32.tf32", operands ", 1, 1, 1", __VA_ARGS__); \
+  } else if constexpr (std::is_same_v<T, __half>) { \
+    LOWRANK_WGMMA(n "k16.f32.f16.f16", operands ", 1, 1, 1, 0", __VA_ARGS__); \
+  } else { \
+    LOWRANK_WGMMA(n "k16.f32.bf16.bf16", operands ", 1, 1, 1, 0", __VA_ARGS__); \
   }
+  if constexpr (kOctets == 4) {
+    LOWRANK_BY_TYPE("32", "{" LOWRANK_NAMES_16 "}, {%16, %17, %18, %19}, %20", LOWRANK_SUMS_16(0))
+  } else if constexpr (kOctets == 8) {
+    LOWRANK_BY_TYPE("64", "{" LOWRANK_NAMES_32 "}, {%32, %33, %34, %35}, %36", LOWRANK_SUMS_32(0))
+  } else {
+    static_assert(kOctets == 16);
+    LOWRANK_BY_TYPE("128", "{" LOWRANK_NAMES_64 "}, {%64, %65, %66, %67}, %68", LOWRANK_SUMS_64(0))
+  }
+#undef LOWRANK_BY_TYPE
 #undef LOWRANK_WGMMA
-#undef LOWRANK_OCTET
 #endif
+}
+
+// Or else the compiler may compute an operand between two wgmma, which then cannot overlap.
+__device__ inline void finish_before_wgmma(uint4& a) {
+  asm volatile("" : "+r"(a.x), "+r"(a.y), "+r"(a.z), "+r"(a.w));
 }
 
 // Without wgmma, the next three do nothing. This one lets it see what this thread has copied.

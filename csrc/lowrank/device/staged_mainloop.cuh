@@ -110,13 +110,9 @@ class StagedVectors {
   }
 
   // sums += rows times that step's 16 columns of all vectors. wgmma has only begun on return.
-  LOWRANK_DEVICE void multiply(float (*sums)[4], uint4 rows, int step) const {
+  LOWRANK_DEVICE void multiply(float (&sums)[kVectors / kOctet][4], uint4 rows, int step) const {
     if constexpr (ptx::kHasWgmma) {
-#pragma unroll
-      for (int slot = 0; slot < kVectors; slot += kWgmmaVectors) {
-        ptx::wgmma<T>(sums + slot / kOctet, rows,
-                      address_ + offset(slot, step * kBand) / kChunkBytes);
-      }
+      ptx::wgmma<T>(sums, rows, address_ + offset(0, step * kBand) / kChunkBytes);
     } else {
       const int col = start_ + step * kBand;
       const auto pair_at = [&](int slot, int first) {

@@ -97,15 +97,18 @@ struct StagedA {
     return offset(lane / 8 * 8 + lane / 4 % 2, lane % 4 * kLaneRanks);
   }
 
-  template <int kThreads>
+  // By pieces of a chunk or of a word, on which each row starts.
+  template <int kThreads, int kPieceBytes = kChunkBytes>
   static LOWRANK_DEVICE void copy(char* shared, const FoundFactor& a, int top, int rows) {
-    constexpr int kChunks = kRowBytes / kChunkBytes;
-    constexpr int kRowStep = kThreads / kChunks;
+    constexpr int kPieces = kRowBytes / kPieceBytes;
+    constexpr int kPieceRanks = kPieceBytes / sizeof(F);
+    constexpr int kRowStep = kThreads / kPieces;
+    static_assert(kRowStep % (sizeof(F) == 4 ? 2 : 16) == 0, "a thread's rows have one swizzle");
     constexpr int kAtOnce = 4;
     const unsigned thread = fresh_thread_id();
-    const int rank = thread % kChunks * kPerChunk<F>;
-    const int bytes = max(0, min(a.rank - rank, int{kPerChunk<F>})) * int{sizeof(F)};
-    const int row = thread / kChunks;
+    const int rank = thread % kPieces * kPieceRanks;
+    const int bytes = max(0, min(a.rank - rank, kPieceRanks)) * int{sizeof(F)};
+    const int row = thread / kPieces;
     const int64_t step = kRowStep * a.row_bytes;
     const char* from = a.data + times(top + row, a.row_bytes) + (bytes > 0 ? rank * sizeof(F) : 0);
     char* to = shared + offset(row, rank);
@@ -113,7 +116,9 @@ struct StagedA {
     for (int left = rows - row; left > 0; left -= kAtOnce * kRowStep) {
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i, from += step, to += kRowStep * kRowBytes) {
-        if (i * kRowStep < left) ptx::cp_async_cg(to, from, bytes);
+        if (i * kRowStep >= left) continue;
+        kPieceBytes == kChunkBytes ? ptx::cp_async_cg(to, from, bytes)
+                                   : ptx::cp_async_word(to, from, bytes);
       }
     }
   }

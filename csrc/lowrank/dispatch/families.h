@@ -11,6 +11,7 @@
 #include "lowrank/kernels/many_rows/family.h"
 #include "lowrank/kernels/small_batch/family.h"
 #include "lowrank/kernels/thin/family.h"
+#include "lowrank/kernels/wide/family.h"
 
 namespace lowrank {
 
@@ -38,6 +39,7 @@ using Families = FamilyList<  //
     gemv::Family,             //
     few_rows::Family,         //
     thin::Family,             //
+    wide::Family,             //
     many_rows::Family,        //
     generic::Family>;
 

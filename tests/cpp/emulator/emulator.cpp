@@ -27,11 +27,6 @@ constexpr int kSms = 6;
 constexpr int kSharedPerSm = 228 << 10;
 constexpr size_t kStackBytes = size_t{32} << 10;
 
-[[noreturn]] void fail(const char* message) {
-  std::fprintf(stderr, "emulator: %s\n", message);
-  std::abort();
-}
-
 // Memory that is full of NaN and ends at a page that faults.
 class Fenced {
  public:
@@ -98,6 +93,7 @@ struct Copy {
   void* to;
   const void* from;
   int bytes;
+  int size;
 };
 
 struct Thread {
@@ -206,6 +202,11 @@ void arrive_at(Gate& gate) {
 
 }  // namespace
 
+void fail(const char* message) {
+  std::fprintf(stderr, "emulator: %s\n", message);
+  std::abort();
+}
+
 const Position& position() { return current->position; }
 
 char* shared_memory() { return current->block->shared.data(); }
@@ -245,6 +246,10 @@ void mbarrier_expect_tx(uint64_t* mbarrier, uint32_t bytes) {
   count(own, bytes);
 }
 
+void count_bytes(uint64_t* mbarrier, uint32_t bytes) {
+  count(mbarrier_of(*current->block, mbarrier), -int64_t{bytes});
+}
+
 void mbarrier_wait(uint64_t* mbarrier, int turn) {
   while (mbarrier_of(*current->block, mbarrier).turns % 2 == turn % 2) yield();
 }
@@ -268,19 +273,19 @@ void require_aligned(const void* pointer, int bytes) {
   if (reinterpret_cast<uintptr_t>(pointer) % bytes != 0) fail("misaligned address");
 }
 
-void start_copy(void* to, const void* from, int bytes) {
-  require_aligned(to);
-  require_aligned(from);
-  std::memset(to, 0xff, 16);
-  current->open.push_back({to, from, bytes});
+void start_copy(void* to, const void* from, int bytes, int size) {
+  require_aligned(to, size);
+  require_aligned(from, size);
+  std::memset(to, 0xff, size);
+  current->open.push_back({to, from, bytes, size});
 }
 
 void cp_async_commit() { current->committed.push_back(std::exchange(current->open, {})); }
 
 void wait_for_copies(int pending) {
   while (std::ssize(current->committed) > pending) {
-    for (const auto& [to, from, bytes] : current->committed.front()) {
-      std::memset(to, 0, 16);
+    for (const auto& [to, from, bytes, size] : current->committed.front()) {
+      std::memset(to, 0, size);
       std::memcpy(to, from, bytes);
     }
     current->committed.erase(current->committed.begin());

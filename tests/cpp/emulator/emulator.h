@@ -5,6 +5,7 @@
 #include <vector_types.h>
 
 #include <array>
+#include <cstddef>
 #include <cstdint>
 
 namespace emulator {
@@ -38,8 +39,8 @@ int bar_sync(uint32_t barrier, uint32_t threads, int vote = 0);
 
 const Lanes& exchange(const std::array<uint64_t, 4>& mine);
 
-// A copy lands as late as its wait allows. Zeros follow its bytes, up to a chunk.
-void start_copy(void* to, const void* from, int bytes);
+// A copy lands as late as its wait allows. Zeros follow its bytes, up to its size.
+void start_copy(void* to, const void* from, int bytes, int size = 16);
 void cp_async_commit();
 void wait_for_copies(int pending);
 
@@ -49,6 +50,15 @@ void mbarrier_init(uint64_t* mbarrier);
 void mbarrier_expect_tx(uint64_t* mbarrier, uint32_t bytes);
 void mbarrier_wait(uint64_t* mbarrier, int turn = 0);
 void st_async(uint32_t block, void* shared, const void* value, int bytes, uint64_t* mbarrier);
+
+// TMA. A copy is done on return, and copy_box() returns its bytes.
+uint32_t copy_box(void* to, const void* tensor_map, int top, int left);
+void count_bytes(uint64_t* mbarrier, uint32_t bytes);
+
+// Where the 128-byte swizzle puts that byte of shared memory.
+char* swizzled(ptrdiff_t offset);
+
+[[noreturn]] void fail(const char* message);
 
 // Stops the program unless an address is a multiple of that many bytes.
 void require_aligned(const void* pointer, int bytes = 16);

@@ -1,6 +1,5 @@
-#include <cudaTypedefs.h>
-
 #include "lowrank/kernels/base_gemm/pack.cuh"
+#include "lowrank/runtime/tensor_map.h"
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 #include "lowrank/kernels/base_gemm/mainloop.cuh"
 #endif
@@ -26,28 +25,6 @@ const Kernel& kernel_for(DType type, bool column_major) {
   return table[type == DType::kFloat16][column_major];
 }
 
-// For copies of box_rows x kStepCols half-precision elements. The driver is not linked, so that the
-// library loads without one.
-CUtensorMap tensor_map(void* data, int64_t rows, int64_t cols, int64_t row_stride, int box_rows) {
-  static const auto encode = [] {
-    void* function = nullptr;
-    check_cuda(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
-                                                cudaEnableDefault));
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-  }();
-  const cuuint64_t sizes[] = {static_cast<cuuint64_t>(cols), static_cast<cuuint64_t>(rows)};
-  const auto row_bytes = static_cast<cuuint64_t>(row_stride * 2);
-  const cuuint32_t box[] = {kStepCols, static_cast<cuuint32_t>(box_rows)};
-  const cuuint32_t steps[] = {1, 1};
-  CUtensorMap map;
-  const CUresult result =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, data, sizes, &row_bytes, box, steps,
-             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (result != CUDA_SUCCESS) throw CudaError(cudaErrorInvalidValue);
-  return map;
-}
-
 }  // namespace
 
 void launch(const Problem& problem, const Plan& plan, const Context& context) {
@@ -55,7 +32,6 @@ void launch(const Problem& problem, const Plan& plan, const Context& context) {
   const int cols = plan.packed_cols;
   const int row_chunks = cols / kRankMultiple;
   const dim3 pack_grid(ceil_div<int64_t>(plan.workspace_bytes / kChunkBytes, kPackThreads));
-  // It comes first, since it also gives a new thread the context that tensor_map() needs.
   launch_kernel(pack, {.grid = pack_grid, .block = dim3(kPackThreads), .dependent = true}, context,
                 {&problem, &row_chunks, &context.workspace});
 
@@ -63,12 +39,12 @@ void launch(const Problem& problem, const Plan& plan, const Context& context) {
   const bool column_major = w.col_stride != 1;
   auto* packed = static_cast<BFloat16*>(context.workspace);
   const Params params{
-      .x = tensor_map(problem.x.data, problem.rows, problem.m, problem.x.row_stride, kBlockRows),
-      .weight = column_major ? tensor_map(w.data, problem.m, problem.n, w.col_stride, kStepCols)
-                             : tensor_map(w.data, problem.n, problem.m, w.row_stride, kBlockRows),
-      .packed_t = tensor_map(packed, problem.rows, cols, cols, kBlockRows),
-      .packed_a = tensor_map(packed + problem.rows * cols, problem.n, cols, cols, kBlockRows),
-      .y = tensor_map(problem.y, problem.rows, problem.n, problem.n, kWarpRows),
+      .x = swizzled_map({problem.x.data, problem.rows, problem.m, problem.x.row_stride}, kBlockRows),
+      .weight = column_major ? swizzled_map({w.data, problem.m, problem.n, w.col_stride}, kStepCols)
+                             : swizzled_map({w.data, problem.n, problem.m, w.row_stride}, kBlockRows),
+      .packed_t = swizzled_map({packed, problem.rows, cols, cols}, kBlockRows),
+      .packed_a = swizzled_map({packed + problem.rows * cols, problem.n, cols, cols}, kBlockRows),
+      .y = swizzled_map({problem.y, problem.rows, problem.n, problem.n}, kWarpRows),
       .row_tiles = ceil_div<int>(problem.rows, kTileSize),
       .col_tiles = ceil_div<int>(problem.n, kTileSize),
       .steps = ceil_div<int>(problem.m, kStepCols),

@@ -46,10 +46,10 @@ LOWRANK_DEVICE void load_steps(Stage& stage, int steps, const CUtensorMap& rows,
   const int own = left + block_in_cluster() * kBlockRows;
 #pragma unroll 1
   for (int col = 0; col < steps * kStepCols; col += kStepCols, stage.advance()) {
-    sm90::wait(stage.empty(), stage.parity() ^ 1);
+    tma::wait(stage.empty(), stage.parity() ^ 1);
     ptx::mbarrier_expect_tx(stage.full(), kStageBytes);
     char* to = shared_at<char>(stage.offset());
-    sm90::load(to, rows, top, col, stage.full());
+    tma::load(to, rows, top, col, stage.full());
     to += (1 + block_in_cluster()) * kHalfTileBytes;
     if constexpr (kColumnMajor) {
       sm90::load_for_both(to, matrix, col, own, stage.full());
@@ -74,7 +74,7 @@ LOWRANK_DEVICE void multiply_steps(Stage& stage, int steps, Sums& sums) {
 #pragma unroll 1
   for (int step = 0; step < steps; ++step, stage.advance()) {
     const uint32_t offset = stage.offset() / kChunkBytes;
-    sm90::wait(stage.full(), stage.parity());
+    tma::wait(stage.full(), stage.parity());
     ptx::wgmma_fence();
 #pragma unroll
     for (int i = 0; i < kStepCols / kDepth; ++i) {

@@ -1,19 +1,11 @@
 // The instructions that only this kernel uses. They need sm_90a.
 #pragma once
 
-#include <cuda.h>
-
-#include "lowrank/device/ptx.cuh"
+#include "lowrank/device/tma.cuh"
 
 namespace lowrank::base_gemm::sm90 {
 
 using namespace cuda::ptx;
-
-// Until the phase of that parity is complete.
-__device__ inline void wait(uint64_t* mbarrier, int parity) {
-  while (!mbarrier_try_wait_parity(mbarrier, parity)) {
-  }
-}
 
 // On that block's copy of an mbarrier. libcu++ has this only with a release at the cluster's scope,
 // which is a fence that a stage's reader does not need.
@@ -23,12 +15,6 @@ __device__ inline void arrive(uint64_t* mbarrier, int block) {
       " mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(ptx::shared_address(mbarrier)),
       "r"(block)
       : "memory");
-}
-
-// TMA fills what lies outside a matrix with zeros, and does not store it.
-__device__ inline void load(void* to, const CUtensorMap& map, int row, int col,
-                            uint64_t* mbarrier) {
-  cp_async_bulk_tensor(space_cluster, space_global, to, &map, {col, row}, mbarrier);
 }
 
 __device__ inline void load_for_both(void* to, const CUtensorMap& map, int row, int col,
@@ -55,22 +41,16 @@ __device__ inline uint64_t descriptor(uint32_t address) {
   return uint64_t{1} << 62 | uint64_t{1024 / 16} << 32 | (address + (64 * 128 / 16 << 16));
 }
 
-#define LOWRANK_SUM_NAMES                                                                        \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "                       \
-  "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "             \
-  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "             \
-  "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, "             \
+#define LOWRANK_SUM_NAMES \
+  LOWRANK_NAMES_64 ", " \
   "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, "             \
   "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, "             \
   "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, " \
   "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
-#define LOWRANK_4(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
-#define LOWRANK_16(i) LOWRANK_4(i), LOWRANK_4(i + 1), LOWRANK_4(i + 2), LOWRANK_4(i + 3)
-#define LOWRANK_64(i) LOWRANK_16(i), LOWRANK_16(i + 4), LOWRANK_16(i + 8), LOWRANK_16(i + 12)
 #define LOWRANK_WGMMA(kind)                                                               \
   asm volatile("wgmma.mma_async.sync.aligned.m64n256k16.f32." kind " {" LOWRANK_SUM_NAMES \
                "}, %128, %129, 1, 1, 1, 0, %130;"                                         \
-               : LOWRANK_64(0), LOWRANK_64(16)                                            \
+               : LOWRANK_SUMS_64(0), LOWRANK_SUMS_64(16)                                            \
                : "l"(descriptor(a)), "l"(descriptor(b)), "n"(kColumnMajor ? 1 : 0))
 
 // Starts sums (64 x 256) += a (64 x 16) b^T (16 x 256), both in shared memory.
@@ -84,9 +64,6 @@ __device__ inline void wgmma(float (&sums)[32][4], uint32_t a, uint32_t b) {
 }
 
 #undef LOWRANK_WGMMA
-#undef LOWRANK_64
-#undef LOWRANK_16
-#undef LOWRANK_4
 #undef LOWRANK_SUM_NAMES
 
 }  // namespace lowrank::base_gemm::sm90

@@ -9,17 +9,19 @@
 
 namespace lowrank::layer {
 
-LOWRANK_DEVICE int adapter_thread() { return fresh_thread_id() - kGemmThreads; }
-LOWRANK_DEVICE void adapter_barrier() { ptx::bar_sync(2, kAdapterThreads); }
+LOWRANK_DEVICE int adapter_thread(const AdapterParams& params) {
+  return fresh_thread_id() - params.first_thread;
+}
+LOWRANK_DEVICE void adapter_barrier(const AdapterParams& params) { ptx::bar_sync(2, params.threads); }
 
-// It lies in the header of shared memory, after the mbarrier.
+// It lies in the header of shared memory, after the mbarriers.
 struct Groups {
   static constexpr int kNoVector = 0xff;
   int pair_of_vector[kMostVectors];
   uint8_t members[kMostVectors][kOctet];
   int count;
 
-  static LOWRANK_DEVICE Groups& get() { return *shared_at<Groups>(kChunkBytes); }
+  static LOWRANK_DEVICE Groups& get() { return *shared_at<Groups>(kCacheLineBytes); }
 
   // By the first adapter warp. A lane has two vectors.
   LOWRANK_DEVICE void find(const IndexParams& index, int vectors) {
@@ -54,7 +56,7 @@ struct Groups {
     }
   }
 };
-static_assert(kChunkBytes + sizeof(Groups) <= kGemmHeaderBytes);
+static_assert(kCacheLineBytes + sizeof(Groups) <= kGemmHeaderBytes);
 
 // A group's A, from the first row that the block needs.
 struct alignas(kChunkBytes) GroupFactor {
@@ -70,83 +72,105 @@ LOWRANK_DEVICE int slice_of(const FactorTable& table, int row) {
   return slice;
 }
 
-// Sets the terms to add + bias. A thread keeps to one row.
+// Sets the terms to add + bias. A thread keeps to four rows.
 template <class T>
-LOWRANK_DEVICE void start_terms(const Params& params, int top, int rows) {
-  const int lanes_log2 = 32 - __clz(rows - 1);
-  const int row = adapter_thread() & ((1 << lanes_log2) - 1);
+LOWRANK_DEVICE void start_terms(const AdapterParams& params, int top, int rows) {
+  constexpr int kCount = 4;
+  const int lanes_log2 = 32 - __clz((rows - 1) / kCount);
+  const int row = (adapter_thread(params) & ((1 << lanes_log2) - 1)) * kCount;
   if (row >= rows) return;
-  const FragmentTerms<T, 1> others(params.epilogue, top + row);
-#pragma unroll 4
-  for (int vector = adapter_thread() >> lanes_log2; vector < params.vectors;
-       vector += kAdapterThreads >> lanes_log2) {
+  int own[kCount];
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) own[i] = top + min(row + i, rows - 1);
+  const auto bias = read_rows<T>(params.epilogue.bias, {}, own);
+  float* to = shared_at<float>(params.terms_offset) + row;
+#pragma unroll 1
+  for (int vector = adapter_thread(params) >> lanes_log2; vector < params.vectors;
+       vector += params.threads >> lanes_log2) {
     const bool bad = Groups::get().pair_of_vector[vector] == kOutOfRange;
-    float value = 0;
-    others.apply(bad ? Scale<float>::out_of_range() : Scale<float>::missing(), others.load(vector),
-                 &value);
-    shared_at<float>(params.terms_offset)[vector * params.tiling.share_rows + row] = value;
+    const auto scale = bad ? Scale<float>::out_of_range() : Scale<float>::missing();
+    auto terms = read_rows<T>(params.epilogue.add, {}, own, vector);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) terms.values[i] = scale.apply(0, terms.values[i] + bias.values[i]);
+    *reinterpret_cast<decltype(terms)*>(to + vector * params.terms_pitch) = terms;
   }
 }
 
-// Brings to shared memory the T of the slices that those rows belong to.
-LOWRANK_DEVICE void gather_down(const Params& params, const FactorTable& table, int top, int rows) {
+// A lane's ranks as both high terms, and then both low terms.
+template <class F>
+LOWRANK_DEVICE uint4 split_ranks(uint4 ranks) {
+  const auto front = Terms<F, true>::at(&ranks, 0);
+  const auto back = Terms<F, true>::at(&ranks, 1);
+  return {front.high, back.high, front.low, back.low};
+}
+
+// Waits for the T of the slices that those rows belong to, and brings it to shared memory as terms.
+LOWRANK_DEVICE void gather_down(const AdapterParams& params, const FactorTable& table, int top,
+                                int rows) {
   const FactorTable::Span& last = table.span[slice_of(table, top + rows - 1)];
   const int first = table.span[slice_of(table, top)].first_rank;
-  const int fragments = (last.first_rank + last.padded_rank - first) / 4;
-  float* t = shared_at<float>(params.t_offset);
+  const int ranks = last.first_rank + last.padded_rank - first;
+  const Divisor by_chunks(max(1, ranks / kLaneRanks));
+  const auto for_each_chunk = [&](auto visit) {
 #pragma unroll 1
-  for (int item = adapter_thread(); item < params.vectors * fragments; item += kAdapterThreads) {
-    const int at = item / fragments * params.t.pitch + first + item % fragments * 4;
-    if (params.t.partials == 1) {
-      ptx::cp_async_cg(t + at, params.t.data + at, kChunkBytes);
-    } else {
-      *reinterpret_cast<uint4*>(t + at) = sum_partials(params.t, params.t.data + at);
+    for (int item = adapter_thread(params); item < params.vectors * ranks / kLaneRanks;
+         item += params.threads) {
+      const int at = by_chunks.divide(item) * (params.t.pitch - ranks) + first + item * kLaneRanks;
+      visit(params.t.data + at, *shared_at<uint4>(params.t_offset + at * int{sizeof(float)}));
     }
+  };
+  ptx::griddepcontrol_wait();
+  if (params.t.partials == 1) {
+    for_each_chunk([](const float* from, uint4& to) { ptx::cp_async_cg(&to, from, kChunkBytes); });
+    ptx::cp_async_commit();
+    ptx::cp_async_wait<0>();
   }
-  ptx::cp_async_commit();
-  ptx::cp_async_wait<0>();
+  for_each_chunk([&](const float* from, uint4& to) {
+    to = split_ranks<float>(params.t.partials == 1 ? to : sum_partials(params.t, from));
+  });
 }
 
 // The products for those of a block's rows that belong to one slice. An item is one step of ranks,
-// of one band of rows, for one group. Each warp numbers its own from 0. All steps of a band and a
-// group are one warp's, so no two warps add to the same term.
+// of one band of rows, for a run of groups with one pair. Each warp numbers its own from 0. All steps
+// of a band and a group are one warp's, so no two warps add to the same term.
 template <class F>
 class SliceProducts {
  public:
   static constexpr int kAtOnce = kMostThinRank / kStepRanks;
   using Held = uint4[kAtOnce][2];
 
-  LOWRANK_DEVICE SliceProducts(const Params& params, const FactorTable& table, int slice, int top,
+  LOWRANK_DEVICE SliceProducts(const AdapterParams& params, const FactorTable& table, int slice, int top,
                                int rows)
       : params_(params),
         first_rank_(table.span[slice].first_rank),
         first_row_(max(0, table.span[slice].first_row - top)),
         rows_(min(rows, table.span[slice].first_row + table.span[slice].rows - top) - first_row_),
+        groups_(Groups::get().count),
         per_band_(1.0F / static_cast<float>(bands())) {
     const Groups& groups = Groups::get();
-    const int group = adapter_thread();
-    if (group < groups.count) {
+    const int group = adapter_thread(params);
+    if (group < groups_) {
       const int pair = groups.pair_of_vector[groups.members[group][0]];
       FoundFactor a = find_factor(table, slice, pair, kUp);
       a.data += times(top + first_row_ - table.span[slice].first_row, a.row_bytes);
       factors()[group] = {a, scale_for<float>(params.epilogue, pair, a.rank, a.scale).factor,
                           has_aligned_ranks<F>(a)};
     }
-    adapter_barrier();
+    adapter_barrier(params);
   }
 
   LOWRANK_DEVICE bool has_item(int number) const {
-    return item(number).group < Groups::get().count;
+    return item(number).group < groups_;
   }
 
   // A thread takes one row.
   LOWRANK_DEVICE void prefetch() const {
-    if (adapter_thread() >= rows_) return;
+    if (adapter_thread(params_) >= rows_) return;
 #pragma unroll 1
-    for (int group = 0; group < Groups::get().count; ++group) {
+    for (int group = 0; group < groups_; group += params_.run_groups) {
       const FoundFactor& a = factors()[group].a;
       if (a.rank == 0) continue;
-      const char* row = a.data + times(adapter_thread(), a.row_bytes);
+      const char* row = a.data + times(adapter_thread(params_), a.row_bytes);
       ptx::prefetch_l2(row);
       if (a.rank * sizeof(F) > kCacheLineBytes)
         ptx::prefetch_l2(row + times(a.rank - 1, a.col_bytes));
@@ -161,52 +185,78 @@ class SliceProducts {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int row = min(own.row + 8 * half, rows_ - 1);
-        held[i][half] = own.group >= Groups::get().count ? uint4{}
+        held[i][half] = own.group >= groups_ ? uint4{}
                         : factor.is_aligned ? load_ranks<F, true>(factor.a, row, own.rank)
                                             : load_ranks<F, false>(factor.a, row, own.rank);
       }
     }
   }
 
-  LOWRANK_DEVICE void add_to_terms(int first, const Held& held) const {
-    float sums[4] = {};
+  LOWRANK_DEVICE void split(int first, Held& held) const {
+    if (!Terms<F, true>::kHasLow) return;
 #pragma unroll
-    for (int i = 0; i < kAtOnce && has_item(first + i); ++i) {
-      const Item own = item(ptx::opaque(first + i));
-      const GroupFactor& factor = factors()[own.group];
-      const uint8_t* members = Groups::get().members[own.group];
-      const int vector = members[quad_id()];
-      const float* t = shared_at<float>(params_.t_offset) + first_rank_ + own.rank;
-      const uint4 ranks = vector != Groups::kNoVector && own.rank < factor.a.rank
-                              ? *reinterpret_cast<const uint4*>(t + vector * params_.t.pitch)
-                              : uint4{};
-      Terms<F, true> a[4];
+    for (int i = 0; i < kAtOnce && (i == 0 || has_item(first + i)); ++i) {
+      for (uint4& ranks : held[i]) ranks = split_ranks<F>(ranks);
+    }
+  }
+
+  // For that group of each item's run.
+  LOWRANK_DEVICE void add_to_terms(int first, int in_run, const Held& held) const {
+    float sums[4];
+    Item own;
+    int ranks_left = 0;
+    int t = 0;
 #pragma unroll
-      for (int j = 0; j < 4; ++j) a[j] = Terms<F, true>::at(&held[i][j % 2], j / 2);
-      const Terms<float, true> b[] = {Terms<float, true>::at(&ranks, 0),
-                                      Terms<float, true>::at(&ranks, 1)};
-      mma_terms<BFloat16>(sums, a, b);
-      if (step_of(i + 1) != 0) continue;
-      float* terms = shared_at<float>(params_.terms_offset) + first_row_ + own.row;
-#pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        const int member = members[2 * lane_in_quad() + j % 2];
-        if (member != Groups::kNoVector && own.row + j / 2 * 8 < rows_ && factor.a.rank > 0) {
-          float& term = terms[member * params_.tiling.share_rows + j / 2 * 8];
-          term = Scale<float>{factor.scale}.apply(sums[j], term);
-        }
-        sums[j] = 0;
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (step_of(i) == 0) {
+        own = item(ptx::opaque(first + i));
+        own.group += in_run;
+        if (own.group >= groups_) return;
+        const int vector = Groups::get().members[own.group][quad_id()];
+        ranks_left = vector != Groups::kNoVector ? factors()[own.group].a.rank - own.rank : 0;
+        t = params_.t_offset + (vector * params_.t.pitch + first_rank_ + own.rank) * 4;
+        for (float& sum : sums) sum = 0;
       }
+      const uint4 ranks = ranks_left > 0 ? *shared_at<uint4>(t) : uint4{};
+      ranks_left -= kStepRanks;
+      t += kStepRanks * 4;
+      const auto& [upper, lower] = held[i];
+      const Terms<F, true> a[] = {
+          {upper.x, upper.z}, {lower.x, lower.z}, {upper.y, upper.w}, {lower.y, lower.w}};
+      const Terms<float, true> b[] = {{ranks.x, ranks.z}, {ranks.y, ranks.w}};
+      mma_terms<BFloat16>(sums, a, b);
+      if (step_of(i + 1) == 0) add_sums(own, sums);
     }
   }
 
  private:
-  // With the lane's first row and rank.
+  // With its first group, and the lane's first row and rank.
   struct Item {
     int group;
     int row;
     int rank;
   };
+
+  // All reads come before the first write, which the compiler could not move them past.
+  LOWRANK_DEVICE void add_sums(const Item& own, const float (&sums)[4]) const {
+    const GroupFactor& factor = factors()[own.group];
+    const Scale<float> scale{factor.scale};
+    const int rows = factor.a.rank > 0 ? rows_ : 0;
+    const uint8_t* pair = Groups::get().members[own.group] + 2 * lane_in_quad();
+    const int members[] = {pair[0], pair[1]};
+    const auto for_each_term = [&](auto visit) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int row = own.row + i / 2 * 8;
+        const int at = members[i % 2] * params_.terms_pitch + first_row_ + row;
+        if (members[i % 2] != Groups::kNoVector && row < rows)
+          visit(i, shared_at<float>(params_.terms_offset)[at]);
+      }
+    };
+    float before[4] = {};
+    for_each_term([&](int i, float term) { before[i] = term; });
+    for_each_term([&](int i, float& term) { term = scale.apply(sums[i], before[i]); });
+  }
 
   LOWRANK_DEVICE int bands() const { return ceil_div(rows_, kBand); }
   LOWRANK_DEVICE int step_of(int number) const { return number & ((1 << params_.steps_log2) - 1); }
@@ -215,54 +265,57 @@ class SliceProducts {
   }
 
   LOWRANK_DEVICE Item item(int number) const {
-    const int unit = adapter_thread() / kWarpSize + (number >> params_.steps_log2) * kAdapterWarps;
+    const int unit = (adapter_thread(params_) + (number >> params_.steps_log2) * params_.threads) >> floor_log2(kWarpSize);
     // It is exact for numbers this small, and far shorter than an integer division.
-    const auto group = static_cast<int>((static_cast<float>(unit) + 0.5F) * per_band_);
-    return {group, (unit - group * bands()) * kBand + quad_id(),
+    const auto run = static_cast<int>((static_cast<float>(unit) + 0.5F) * per_band_);
+    return {run * params_.run_groups, (unit - run * bands()) * kBand + quad_id(),
             step_of(number) * kStepRanks + lane_in_quad() * kLaneRanks};
   }
 
-  const Params& params_;
+  const AdapterParams& params_;
   int first_rank_;
   int first_row_;  // Of the block's.
   int rows_;
+  int groups_;
   float per_band_;
 };
 
 // The first items are in registers, and the others in L2, before T has come.
 template <class F>
-LOWRANK_DEVICE void add_products(const Params& params, const FactorTable& table, int top,
+LOWRANK_DEVICE void add_products(const AdapterParams& params, const FactorTable& table, int top,
                                  int rows) {
   using Products = SliceProducts<F>;
   bool has_t = false;
 #pragma unroll 1
   for (int slice = slice_of(table, top); slice <= slice_of(table, top + rows - 1); ++slice) {
     if (table.span[slice].rows == 0) continue;
-    if (has_t) adapter_barrier();  // Until then, a warp may be reading the last slice's factors.
+    if (has_t) adapter_barrier(params);  // Until then, a warp may be reading the last slice's factors.
     const Products products(params, table, slice, top, rows);
 #pragma unroll 1
     for (int first = 0; !has_t || products.has_item(first); first += Products::kAtOnce) {
       typename Products::Held held;
       products.load(first, held);
+      if (!has_t && products.has_item(Products::kAtOnce - 1)) products.prefetch();
+      products.split(first, held);
       if (!has_t) {
-        if (products.has_item(Products::kAtOnce - 1)) products.prefetch();
-        ptx::griddepcontrol_wait();
         gather_down(params, table, top, rows);
-        adapter_barrier();
+        adapter_barrier(params);
         has_t = true;
       }
-      products.add_to_terms(first, held);
+#pragma unroll 1
+      for (int in_run = 0; in_run < params.run_groups; ++in_run)
+        products.add_to_terms(first, in_run, held);
     }
   }
 }
 
 // For `rows` rows of Y from `top` on.
 template <class T>
-LOWRANK_DEVICE void compute_adapter_terms(const Params& params, const FactorTable& table, int top,
+LOWRANK_DEVICE void compute_adapter_terms(const AdapterParams& params, const FactorTable& table, int top,
                                           int rows) {
   if (rows == 0) return ptx::griddepcontrol_wait();
-  if (adapter_thread() < kWarpSize) Groups::get().find(table.index, params.vectors);
-  adapter_barrier();
+  if (adapter_thread(params) < kWarpSize) Groups::get().find(table.index, params.vectors);
+  adapter_barrier(params);
   start_terms<T>(params, top, rows);
   table.type == DType::kFloat32 ? add_products<float>(params, table, top, rows)
                                 : add_products<T>(params, table, top, rows);

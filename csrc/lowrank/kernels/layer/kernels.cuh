@@ -1,5 +1,6 @@
 #pragma once
 
+#include "lowrank/device/cluster_sums.cuh"
 #include "lowrank/kernels/layer/adapter.cuh"
 
 namespace lowrank::layer {
@@ -29,14 +30,14 @@ __global__ __launch_bounds__(kGemmThreads,
   });
 }
 
+inline constexpr int kTermsReady = 3;  // A named barrier.
+
 // blockIdx.x counts the splits of K, and then the tiles of W's rows.
-template <class T, int kWarpRows, int kWarpVectors, bool kStaged>
-__global__ __launch_bounds__(kGemmThreads + kAdapterThreads,
-                             2) void layer_kernel(const __grid_constant__ Params params,
+template <class T, int kWarpRows, int kWarpVectors>
+__global__ __launch_bounds__(kDirectThreads,
+                             2) void layer_kernel(const __grid_constant__ DirectParams params,
                                                   const __grid_constant__ FactorTable table) {
   if (!ptx::kHasTensorCores) return;
-  constexpr int kTermsReady = 3;  // A named barrier.
-  constexpr int kAllThreads = kGemmThreads + kAdapterThreads;
   const GemmTiling& tiling = params.tiling;
   const Weight& weight = params.weight;
   const int top = (static_cast<int>(blockIdx.x) >> tiling.split_k_log2) * tiling.tile_rows;
@@ -45,8 +46,8 @@ __global__ __launch_bounds__(kGemmThreads + kAdapterThreads,
   open_cluster(tiling);
   if (thread_id() >= kGemmThreads) {
     const RowShare share(tiling, rows);
-    compute_adapter_terms<T>(params, table, top + share.first, share.count);
-    ptx::bar_arrive(kTermsReady, kAllThreads);
+    compute_adapter_terms<T>(params.adapter, table, top + share.first, share.count);
+    ptx::bar_arrive(kTermsReady, kDirectThreads);
     if (tiling.cluster_log2 > 0) ptx::cluster_wait();
     return;
   }
@@ -56,30 +57,71 @@ __global__ __launch_bounds__(kGemmThreads + kAdapterThreads,
   using Loader = AlignedLoader<T, Source::kL2>;
   const Loader w{weight.data + times(top, weight.row_bytes) + start, weight.row_bytes};
   const Loader x{params.x + start, params.vector_bytes};
-  TileGemm<T, T, WarpShape{kWarpRows, kWarpVectors}> gemm(tiling, rows, params.vectors);
-  if constexpr (kStaged) {
-    run_staged(gemm, split.count, w, x, [] {});
-  } else {
-    run_direct<kWarpRows == kBand ? 12 : 10>(gemm, split.count, w, x);
-  }
+  TileGemm<T, T, WarpShape{kWarpRows, kWarpVectors}> gemm(tiling, rows, params.adapter.vectors);
+  run_direct<kWarpRows == kBand ? 12 : 10>(gemm, split.count, w, x);
   const TileTotals totals = gemm.totals();
-  ptx::bar_sync(kTermsReady, kAllThreads);
+  ptx::bar_sync(kTermsReady, kDirectThreads);
 
   constexpr int kCount = 4;
   const OutputMap<kCount> map(totals.rows);
   if (map.count <= 0) return;
-  const float* terms = shared_at<float>(params.terms_offset) + map.row;
+  const float* terms = shared_at<float>(params.adapter.terms_offset) + map.row;
   T* to =
       static_cast<T*>(params.y.data) + times(top + totals.first_row + map.row, params.y.row_stride);
 #pragma unroll 1
-  for (int vector = map.first_slot; vector < params.vectors; vector += map.slot_step) {
+  for (int vector = map.first_slot; vector < params.adapter.vectors; vector += map.slot_step) {
     auto sums = totals.template at<kCount>(vector, map.row);
     float adapter[kCount];
-    read_fragment<kCount>(terms + vector * tiling.share_rows, adapter);
+    read_fragment<kCount>(terms + vector * params.adapter.terms_pitch, adapter);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) sums.values[i] += adapter[i];
     store_fragment<kCount>(to + times(vector, params.y.col_stride), params.y.row_stride, map.count,
                            sums.values);
+  }
+}
+
+// The same by TMA. Its bounds leave the registers for a block of the first launch.
+template <size_t kRow>
+__global__ __launch_bounds__(kStagedThreads + kGemmThreads, 1) void staged_layer_kernel(
+    const __grid_constant__ StagedParams params, const __grid_constant__ FactorTable table) {
+  if constexpr (tma::kAvailable) {
+    constexpr TmaLoop kLoop = kInstances[kRow].loop();
+    using T = ElementOf<kLoop.type>;
+    constexpr int kMeeting = kStagedThreads - kWarpSize;
+    const TmaTiling& tiling = params.tiling;
+    const TmaTile tile(tiling);
+    const TmaMainloop<kLoop> mainloop(params, tile);
+    const int warp_start = mainloop.first_thread_of_warp();
+    if (warp_start == tiling.threads) return mainloop.load(ptx::griddepcontrol_launch_dependents);
+    const int share = tile.part << tiling.share_log2;
+    const int top = tile.top + share;
+    if (warp_start > tiling.threads) {
+      if (tiling.split_log2 > 0) ptx::cluster_arrive_relaxed();
+      const int rows = min(1 << tiling.share_log2, min(tiling.tile_rows - share, tiling.rows - top));
+      compute_adapter_terms<T>(params.adapter, table, top, max(0, rows));
+      ptx::bar_arrive(kTermsReady, kMeeting);
+      if (tiling.split_log2 > 0) ptx::cluster_wait();
+      return;
+    }
+
+    mainloop.begin();
+    const ClusterSums<Rows::kAligned> cluster(tiling, tile);
+    typename TmaMainloop<kLoop>::Sums sums = {};
+    mainloop.multiply(sums);
+    cluster.add_up(sums);
+    const ThreadOutput& own = cluster.output();
+    const int pitch = params.adapter.terms_pitch;
+    const float* terms =
+        shared_at<float>(params.adapter.terms_offset) + own.vector * pitch + own.row - top;
+    T* to = static_cast<T*>(params.y.data) + BatchCoord{}.offset(params.y, own.row, own.vector);
+    ptx::pin(to);
+    ptx::bar_sync(kTermsReady, kMeeting);
+    own.for_each<0, kLoop.vectors / kOctet>([&](int number, int i) {
+      const int slot = number * own.step + i;
+      const float2 term = *reinterpret_cast<const float2*>(terms + slot * pitch);
+      ptx::st_global(to + times(slot, params.y.col_stride),
+                     narrow_pair<T>(sums[number][i] + term.x, sums[number][2 + i] + term.y));
+    });
   }
 }
 

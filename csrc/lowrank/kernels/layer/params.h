@@ -2,6 +2,7 @@
 
 #include "lowrank/device/down_params.h"
 #include "lowrank/device/operand_params.h"
+#include "lowrank/device/tma_params.h"
 #include "lowrank/kernels/layer/plan.h"
 
 namespace lowrank::layer {
@@ -15,20 +16,24 @@ struct Weight {
   int prefetch_bytes = 0;  // Of a row.
 };
 
-struct Params {
+struct AdapterParams : AdapterTiling {
+  DownResult t;
+  EpilogueParams epilogue;
+};
+
+struct DirectParams {
   GemmTiling tiling;
   Weight weight;
   const char* x = nullptr;
   int64_t vector_bytes = 0;
   int cols = 0;
-  int vectors = 0;
-  int steps_log2 = 0;  // Of 16 ranks, that cover the largest.
-  int terms_offset = 0;
-  int t_offset = 0;
-  int groups_offset = 0;
-  DownResult t;
   Matrix y;
-  EpilogueParams epilogue;
+  AdapterParams adapter;
+};
+
+struct StagedParams : TmaParams {
+  Matrix y;
+  AdapterParams adapter;
 };
 
 }  // namespace lowrank::layer

@@ -5,72 +5,101 @@
 
 #include <array>
 #include <optional>
+#include <vector>
 
-#include "lowrank/core/gemm_tiling.h"
+#include "lowrank/core/tma_tiling.h"
 #include "lowrank/core/vector_tiling.h"
 
 namespace lowrank::layer {
 
-inline constexpr int kAdapterWarps = 4;
-inline constexpr int kAdapterThreads = kAdapterWarps * kWarpSize;
+// Of a block of the second launch. The warps that do not stream W are the adapter's.
+inline constexpr int kDirectThreads = kGemmThreads + 4 * kWarpSize;
+inline constexpr int kStagedThreads = 16 * kWarpSize;
 inline constexpr int kMostVectors = 64;
 inline constexpr int kGroupBytes = 48;
 inline constexpr WarpShape kDownWarp{16, 16};
 
+// W goes straight to registers, or on sm_90 through stages that TMA fills.
+enum class Step : uint8_t { kDown, kDirect, kStaged };
+
 struct Instance {
-  bool down;
+  Step step;
   DType factor;  // Of the matrix that it multiplies: B, or W.
   DType x;
   WarpShape warp;
-  bool staged = false;
+
+  bool operator==(const Instance&) const = default;
+  constexpr TmaLoop loop() const { return {.type = x, .vectors = warp.vectors, .most_long_vectors = 32}; }
 };
 
 // The one table of kernels.
 inline constexpr auto kInstances = [] {
   using enum DType;
   return std::to_array<Instance>({
-      {true, kBFloat16, kBFloat16, kDownWarp},
-      {true, kFloat16, kFloat16, kDownWarp},
-      {true, kFloat32, kBFloat16, kDownWarp},
-      {true, kFloat32, kFloat16, kDownWarp},
-      {false, kBFloat16, kBFloat16, {16, 8}},
-      {false, kBFloat16, kBFloat16, {32, 8}},
-      {false, kBFloat16, kBFloat16, {16, 16}},
-      {false, kBFloat16, kBFloat16, {16, 32}, true},
-      {false, kBFloat16, kBFloat16, {16, 64}, true},
-      {false, kFloat16, kFloat16, {16, 8}},
-      {false, kFloat16, kFloat16, {32, 8}},
-      {false, kFloat16, kFloat16, {16, 16}},
-      {false, kFloat16, kFloat16, {16, 32}, true},
-      {false, kFloat16, kFloat16, {16, 64}, true},
+      {Step::kDown, kBFloat16, kBFloat16, kDownWarp},
+      {Step::kDown, kFloat16, kFloat16, kDownWarp},
+      {Step::kDown, kFloat32, kBFloat16, kDownWarp},
+      {Step::kDown, kFloat32, kFloat16, kDownWarp},
+      {Step::kDirect, kBFloat16, kBFloat16, {16, 8}},
+      {Step::kDirect, kBFloat16, kBFloat16, {32, 8}},
+      {Step::kDirect, kBFloat16, kBFloat16, {16, 16}},
+      {Step::kDirect, kFloat16, kFloat16, {16, 8}},
+      {Step::kDirect, kFloat16, kFloat16, {32, 8}},
+      {Step::kDirect, kFloat16, kFloat16, {16, 16}},
+      {Step::kStaged, kBFloat16, kBFloat16, {16, 32}},
+      {Step::kStaged, kBFloat16, kBFloat16, {16, 64}},
+      {Step::kStaged, kFloat16, kFloat16, {16, 32}},
+      {Step::kStaged, kFloat16, kFloat16, {16, 64}},
   });
 }();
 
 struct Config {
   GemmConfig down;
-  GemmConfig base;
-  int prefetch_bytes = 0;  // Of each row of W, which the first launch asks L2 for.
+  GemmConfig direct;
+  TmaConfig staged{.stages = 0};  // With any stages, it takes the place of `direct`.
+  int prefetch_bytes = 0;         // Of each row of W, which the first launch asks L2 for.
+};
+
+// The work of a block's adapter warps.
+struct AdapterTiling {
+  int first_thread = 0;
+  int threads = 0;
+  int vectors = 0;
+  int bands = 0;
+  int run_groups = 1;  // Of 8 vectors, that a warp multiplies by the same rows of A.
+  int steps_log2 = 0;  // Of 16 ranks, that cover the largest.
+  // In shared memory, after the GEMM's: the adapter's term for each result, T, and where each group
+  // of vectors has its A.
+  int terms_offset = 0;
+  int terms_pitch = 0;
+  int t_offset = 0;
+  int groups_offset = 0;
 };
 
 struct Plan {
   GemmTiling down;
   VectorTiling vectors;
-  GemmTiling base;
+  GemmTiling direct;
+  TmaTiling staged;
+  AdapterTiling adapter;
   int down_instance = 0;
   int base_instance = 0;
   int prefetch_bytes = 0;
-  // In shared memory, after the GEMM's: the adapter's term for each result, T, and where
-  // each group of vectors has its A.
-  int terms_offset = 0;
-  int t_offset = 0;
-  int groups_offset = 0;
   int shared_bytes = 0;
   int64_t workspace_bytes = 0;
   static constexpr double microseconds = 0;  // No other family takes a weight.
+
+  bool is_staged() const { return staged.stages > 0; }
 };
 
-// What the planner would use, and the plan that follows from it, if that fits the device.
-Config default_config(const Shape& shape, const Device& device);
+// The plan that follows from a config, if that fits the device.
 std::optional<Plan> plan_of(const Shape& shape, const Device& device, const Config& config);
+
+// The staged tiles that the planner chooses among, and its choice of all.
+std::vector<TmaConfig> staged_candidates(const Shape& shape, const Device& device);
+Config default_config(const Shape& shape, const Device& device);
+
+// Whether it is expected to be quicker than cuBLAS and then a call for the adapter.
+bool beats_two_calls(const Shape& shape, const Device& device, const Plan& plan);
 
 }  // namespace lowrank::layer

@@ -124,8 +124,11 @@ class Pipeline {
       copy_vectors(stage, static_cast<const char*>(add) + times(tile.first_row + top, sizeof(X)),
                    tile.add_starts, rows);
     }
-    StagedA<F, kRanks>::template copy<kThreads>(stage + params_.tiling.factor_offset, tile.a, top,
-                                                rows);
+    using A = StagedA<F, kRanks>;
+    char* const to = stage + params_.tiling.factor_offset;
+    if (LOWRANK_RARELY(params_.tiling.copies_words))
+      return A::template copy<kThreads, kWordBytes>(to, tile.a, top, rows);
+    A::template copy<kThreads>(to, tile.a, top, rows);
   }
 
   const Params& params_;

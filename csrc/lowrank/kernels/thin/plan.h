@@ -60,6 +60,7 @@ struct Tiling {
   uint8_t stages = 0;
   bool counts = false;
   bool loads_ahead = false;
+  bool copies_words = false;  // Of A, whose rows are not whole chunks.
 };
 
 struct Plan {

@@ -82,7 +82,8 @@ using emulator::shared_memory;
 
 inline constexpr bool kHasTensorCores = true;
 inline constexpr bool kHasClusters = true;
-inline constexpr bool kHasWgmma = false;  // The same kernels run on mma.
+// The staged mainloop then takes its path for sm_80, which a test on an H100 would not.
+inline constexpr bool kHasWgmma = false;
 
 template <auto kFunction, class... Parameter>
 emulator::Entry entry_of(void (*)(Parameter...)) {
@@ -112,6 +113,11 @@ uint32_t fresh_copy(uint32_t pair) {
 }
 
 inline void hold_back_reads() {}
+inline void converge_warp() { emulator::exchange({}); }
+inline bool elect() {
+  converge_warp();
+  return emulator::position().x % 32 == 0;
+}
 
 inline uint32_t thread_number() { return emulator::position().x; }
 inline uint32_t uniform_thread_y() { return emulator::position().y; }
@@ -136,11 +142,18 @@ inline uint4 ld_relaxed(const void* pointer) { return ld_streaming(pointer); }
 inline void prefetch_bulk_l2(const void* pointer, uint32_t bytes) {
   ld_streaming(static_cast<const char*>(pointer) + bytes - 16);
 }
+inline void st_global(void* pointer, uint32_t bits) {
+  emulator::require_aligned(pointer, sizeof bits);
+  std::memcpy(pointer, &bits, sizeof bits);
+}
 inline void prefetch_l2(const void* pointer) { (void)*static_cast<const volatile char*>(pointer); }
 
 inline void cp_async(void* shared, const void* global) { emulator::start_copy(shared, global, 16); }
 inline void cp_async_cg(void* shared, const void* global, int bytes) {
   emulator::start_copy(shared, global, bytes);
+}
+inline void cp_async_word(void* shared, const void* global, int bytes) {
+  emulator::start_copy(shared, global, bytes, 4);
 }
 
 template <int kPending>
@@ -207,9 +220,23 @@ inline uint32_t movmatrix(uint32_t bits) {
   return element(lane % 4 * 2) | element(lane % 4 * 2 + 1) << 16;
 }
 
-uint32_t wgmma_address(const void* shared);
-template <class T>
-void wgmma(float (*sums)[4], uint4 a, uint32_t b);
+inline uint32_t wgmma_address(const void* shared) {
+  return (static_cast<const char*>(shared) - shared_memory()) / 16;
+}
+
+template <class T, int kOctets>
+void wgmma(float (&sums)[kOctets][4], uint4 a, uint32_t b) {
+  const uint32_t lane = thread_number() % 32;
+  for (int octet = 0; octet < kOctets; ++octet) {
+    const auto bits = [&](int chunk) {
+      const int offset = (b + chunk) * 16 + (8 * octet + lane / 4) * 128;
+      return reinterpret_cast<const uint32_t*>(emulator::swizzled(offset))[lane % 4];
+    };
+    mma<T>(sums[octet], a, bits(0), bits(1));
+  }
+}
+
+inline void finish_before_wgmma(uint4& /*a*/) {}
 inline void fence_proxy_async() {}
 inline void wgmma_fence() {}
 void wgmma_commit_and_wait(auto& /*sums*/) {}

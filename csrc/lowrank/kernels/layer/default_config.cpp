@@ -1,0 +1,129 @@
+// The planner's rules.
+#include <cmath>
+
+#include "lowrank/kernels/layer/plan.h"
+
+namespace lowrank::layer {
+namespace {
+
+// With few vectors, x is cheap to read again, and so a block has few rows and all of their columns.
+GemmConfig direct_config(const Shape& shape, const Device& device, int vectors) {
+  constexpr int64_t kShortRow = 2048;
+  const int64_t bands = ceil_div<int64_t>(shape.n, kBand);
+  const int64_t slots = 2 * int64_t{device.sms};
+  // A second wave of tiles with short rows would mostly wait for its first loads.
+  const bool is_tall = bands > 2 * slots;
+  const bool has_short_rows = bands > slots ? shape.m <= 2 * kShortRow : shape.m <= kShortRow;
+  if (vectors == kOctet && bands > device.sms && has_short_rows)
+    return {is_tall ? 4 * kBand : 2 * kBand, vectors, 1, 1, 2 * kBand};
+  // Only long rows are worth splitting until every slot has a block.
+  const int64_t blocks = shape.m > 4 * kShortRow ? slots : slots * 3 / 4;
+  const int64_t wanted = std::min(blocks / bands, shape.m / 1024);
+  int split = power_of_2_within(wanted, 1, 8);
+  while (device.usable_sms(floor_log2(split)) == 0) split /= 2;
+  return {kBand, vectors, split, split};
+}
+
+// It has to be done long before W is, so it spreads over the GPU, but leaves room for W's blocks.
+GemmConfig down_config(const Shape& shape, const Device& device) {
+  // A block that has searched the index takes all tiles of its pair in turn.
+  const int64_t group = shape.indexed ? shape.vectors / std::max<int64_t>(1, shape.groups()) : 0;
+  const int vectors = power_of_2_within(5 * group / 2, kDownWarp.vectors, kMostVectors);
+  const int64_t tiles = std::max(shape.groups(), ceil_div<int64_t>(shape.vectors, vectors)) *
+                        std::max<int64_t>(1, ceil_div<int64_t>(shape.total_rank, kBand));
+  const int split =
+      power_of_2_within(std::min(device.sms / tiles, shape.m / 256), 1, shape.m >= 8192 ? 16 : 8);
+  // Without a cluster, every block of the second launch adds up the parts of T.
+  const int cluster =
+      device.usable_sms(floor_log2(std::min(split, 8))) > 0 ? std::min(split, 8) : 1;
+  const bool is_sparse = 4 * tiles * split <= device.sms;
+  return {is_sparse ? kBand / 2 : kBand, vectors, split, cluster};
+}
+
+double weight_bytes(const Shape& shape) {
+  return static_cast<double>(shape.n * shape.m * size_of(shape.vector_type));
+}
+
+// Of each row, about an eighth. A small W leaves DRAM idle anyway, and more would only delay B.
+int prefetch_bytes(const Shape& shape) {
+  const double megabytes = weight_bytes(shape) / 1e6;
+  const int most = shape.n <= 3500 ? 2048 : megabytes < 50 ? 512 : 1024;
+  return megabytes < 16 ? 0 : power_of_2_within(shape.m / 2, 256, most);
+}
+
+// From when a block has T. A warp takes four items at a time, and each round waits for L2.
+double adapter_microseconds(const Shape& shape, const Device& device, const Plan& plan) {
+  const AdapterTiling& adapter = plan.adapter;
+  const int64_t groups =
+      shape.groups() * ceil_div(shape.vectors, kOctet * std::max<int64_t>(1, shape.groups()));
+  const auto runs = ceil_div<int64_t>(groups, adapter.run_groups);
+  const auto units = ceil_div<int64_t>(adapter.bands * runs, adapter.threads / kWarpSize);
+  const int64_t items = units << adapter.steps_log2;
+  // Two blocks of the direct kernel share an SM.
+  const int64_t waves =
+      plan.is_staged() ? plan.staged.waves(device)
+                       : ceil_div(shape.n, int64_t{2} * device.sms * plan.direct.share_rows);
+  return static_cast<double>(waves) * (static_cast<double>(ceil_div<int64_t>(items, 4) - 1) +
+         0.06 * static_cast<double>((items + 2 * units) * adapter.run_groups));
+}
+
+// Only what depends on the tiles. The constants were fitted to an H100.
+double staged_microseconds(const Shape& shape, const Device& device, const Plan& plan) {
+  const TmaTiling& tiling = plan.staged;
+  const double steps = tiling.block_steps();
+  const double refills = steps / tiling.stages - 1;
+  // B waits behind all of W that has been asked for.
+  const double megabytes_ahead = 1e-6 * tiling.stages * (tiling.stage_bytes - tiling.matrix_offset) *
+                                 static_cast<double>(std::min<int64_t>(tiling.blocks(), device.sms));
+  return static_cast<double>(tiling.waves(device)) * (3 + 0.038 * steps + 0.3 * refills) +
+         0.23 * megabytes_ahead + 1.9 * adapter_microseconds(shape, device, plan);
+}
+
+std::optional<TmaConfig> staged_config(const Shape& shape, const Device& device, Config config) {
+  std::optional<TmaConfig> best;
+  double least = INFINITY;
+  for (const TmaConfig& tile : staged_candidates(shape, device)) {
+    config.staged = tile;
+    const std::optional<Plan> plan = plan_of(shape, device, config);
+    const double time = plan ? staged_microseconds(shape, device, *plan) : least;
+    if (time >= least) continue;
+    least = time;
+    best = tile;
+  }
+  return best;
+}
+
+}  // namespace
+
+std::vector<TmaConfig> staged_candidates(const Shape& shape, const Device& device) {
+  std::vector<TmaConfig> all;
+  const auto vectors = static_cast<int>(round_up<int64_t>(shape.vectors, kOctet));
+  for (TmaConfig tile : wave_filling_tiles({shape.n, shape.m, shape.vectors}, vectors, device)) {
+    for (const int stages : {2, 3, 4, 5, 6, 8}) {
+      tile.stages = stages;
+      all.push_back(tile);
+    }
+  }
+  return all;
+}
+
+Config default_config(const Shape& shape, const Device& device) {
+  // The direct kernel starts sooner.
+  constexpr double kLeastStagedBytes = 12e6;
+  const int vectors = std::max(kOctet, 1 << ceil_log2(shape.vectors));
+  Config config{.down = down_config(shape, device),
+                .direct = direct_config(shape, device, vectors),
+                .prefetch_bytes = prefetch_bytes(shape)};
+  if (vectors > kOctet || weight_bytes(shape) >= kLeastStagedBytes)
+    config.staged = staged_config(shape, device, config).value_or(config.staged);
+  return config;
+}
+
+// Not where a block has next to nothing to read, nor where there are too many adapters to hide.
+bool beats_two_calls(const Shape& shape, const Device& device, const Plan& plan) {
+  const bool has_short_rows = shape.m < 512 && shape.n > int64_t{kMostTmaRows} * device.sms;
+  return !has_short_rows && adapter_microseconds(shape, device, plan) <
+                                4 + device.microseconds_to_move(weight_bytes(shape)) / 2;
+}
+
+}  // namespace lowrank::layer

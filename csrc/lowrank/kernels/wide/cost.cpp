@@ -1,0 +1,111 @@
+// The planner's choice among the configs. The constants were fitted to an H100.
+#include <cmath>
+
+#include "lowrank/kernels/wide/plan.h"
+
+namespace lowrank::wide {
+namespace {
+
+// In microseconds, for one block.
+struct Rates {
+  double step;
+  double factor_megabyte;
+  double vectors_megabyte;
+  double wgmma;  // Of 64 rows and a panel of 128 vectors.
+  double exchanged_sum;
+};
+
+// By phase. The up launch asks for its first stages while B has all of the bandwidth.
+constexpr std::array kRates{Rates{0.038, 7.9, 4.2, 0.097, 142e-6},
+                            Rates{0.052, 15.4, 0, 0.159, 139e-6}};
+
+// What one launch costs, and takes of an SM.
+struct Launch {
+  double microseconds;
+  int shared_bytes;
+  int registers;  // Of a lane of the scheduler that has the most warps.
+
+  Launch(const Shape& shape, const Device& device, Phase phase, const TmaTiling& tiling)
+      : shared_bytes(requested_bytes(device, phase, tiling)) {
+    const TmaLoop& loop = kInstances[find_instance(shape, phase, tiling.tile_vectors)];
+    const Rates& rates = kRates[phase];
+    const int groups = tiling.threads / kWgmmaThreads;
+    const double wgmmas = groups * loop.vectors * loop.step_cols() / (128.0 * loop.panel_cols());
+    const double step = rates.step + rates.wgmma * wgmmas +
+                        rates.factor_megabyte * 1e-6 * (tiling.stage_bytes - tiling.matrix_offset) +
+                        rates.vectors_megabyte * 1e-6 * tiling.matrix_offset;
+    const int exchanged = tiling.split_log2 > 0 ? tiling.tile_rows * tiling.tile_vectors : 0;
+    microseconds = static_cast<double>(tiling.waves(device)) *
+                   (tiling.block_steps() * step + rates.exchanged_sum * exchanged);
+    registers = (groups + 1) * (loop.vectors > 64 ? 128 : 96);
+  }
+};
+
+// The up launch loads A early only if an SM has room for a block of each.
+double both_microseconds(const Device& device, const Launch& down, const Launch& up) {
+  constexpr int kSchedulerRegisters = 512;
+  const bool overlap = device.blocks_per_sm((down.shared_bytes + up.shared_bytes) / 2) >= 2 &&
+                       down.registers + up.registers <= kSchedulerRegisters;
+  return down.microseconds + up.microseconds + (overlap ? 0 : 0.46);
+}
+
+}  // namespace
+
+// A tile's stages fill an SM, or half of one.
+std::vector<TmaConfig> candidates_for(const Shape& shape, const Device& device, Phase phase) {
+  std::vector<TmaConfig> all;
+  const ProductSizes sizes{shape.rows(phase), shape.cols(phase), shape.vectors};
+  const auto least_tiles = ceil_div<int64_t>(shape.vectors, kMaxTileVectors);
+  for (const int64_t tiles : {least_tiles, 2 * least_tiles, 4 * least_tiles}) {
+    const auto vectors = static_cast<int>(round_up<int64_t>(ceil_div(shape.vectors, tiles), kOctet));
+    if (tiles > least_tiles && vectors < kBand) break;
+    for (TmaConfig config : wave_filling_tiles(sizes, vectors, device)) {
+      int sharing = 0;
+      for (config.stages = kMostTmaStages; config.stages >= 1 && sharing < 2; --config.stages) {
+        const std::optional<TmaTiling> tiling = tiling_of(shape, device, phase, config);
+        if (!tiling) continue;
+        config.stages = tiling->stages;
+        const int blocks = device.blocks_per_sm(tiling->shared_bytes);
+        // One stage is enough only for one step.
+        if (blocks > sharing && config.stages >= std::min(2, tiling->block_steps()))
+          all.push_back(config);
+        sharing = blocks;
+      }
+    }
+  }
+  return all;
+}
+
+Config default_config(const Shape& shape, const Device& device) {
+  std::array<std::vector<std::pair<TmaConfig, Launch>>, 2> all;
+  for (const Phase phase : {kDown, kUp}) {
+    for (const TmaConfig& tile : candidates_for(shape, device, phase)) {
+      if (const auto tiling = tiling_of(shape, device, phase, tile))
+        all[phase].emplace_back(tile, Launch(shape, device, phase, *tiling));
+    }
+  }
+  Config best;
+  double least = INFINITY;
+  for (const auto& [down_tile, down] : all[kDown]) {
+    for (const auto& [up_tile, up] : all[kUp]) {
+      const double time = both_microseconds(device, down, up);
+      if (time >= least) continue;
+      least = time;
+      best = {{down_tile, up_tile}};
+    }
+  }
+  return best;
+}
+
+double kernel_microseconds(const Shape& shape, const Device& device, const Plan& plan) {
+  const auto at_peak = [&](int64_t elements) {
+    return device.microseconds_to_move(2 * static_cast<double>(elements));
+  };
+  // Y is stored in short runs, which makes its bytes the dearest.
+  return 4.3 + at_peak(shape.m) * (0.67 * static_cast<double>(shape.k) + 0.4 * static_cast<double>(shape.vectors)) +
+         at_peak(shape.n) * (0.35 * static_cast<double>(shape.k) + 1.4 * static_cast<double>(shape.vectors)) + 1.08 *
+         both_microseconds(device, Launch(shape, device, kDown, plan.tiling[kDown]),
+                           Launch(shape, device, kUp, plan.tiling[kUp]));
+}
+
+}  // namespace lowrank::wide

@@ -1,0 +1,64 @@
+#include "lowrank/kernels/wide/family.h"
+#include "lowrank/kernels/wide/kernel.cuh"
+#include "lowrank/runtime/tensor_map.h"
+
+namespace lowrank::wide {
+namespace {
+
+template <size_t kRow>
+struct Instantiate {
+  static const void* handle() { return ptx::handle_of<wide_kernel<kRow>>(); }
+};
+
+LaunchShape launch_shape(const Plan& plan, Phase phase, const Device& device) {
+  const TmaTiling& tiling = plan.tiling[phase];
+  return {.grid = dim3(tiling.row_tiles() << tiling.split_log2, tiling.vector_tiles()),
+          .block = dim3(tiling.threads + kWarpSize),
+          .shared_bytes = requested_bytes(device, phase, tiling),
+          .cluster = 1 << tiling.split_log2,
+          .dependent = true,
+          .shared_percent = 100};
+}
+
+// Shifted rows are described as a matrix with kShiftedBoxes of them to a row.
+CUtensorMap factor_map(const Matrix& factor, const TmaTiling& tiling, const TmaLoop& loop) {
+  const int64_t stride = factor.row_stride;
+  if (loop.rows == Rows::kAligned)
+    return swizzled_map({factor.data, tiling.rows, tiling.cols, stride}, tiling.tile_rows);
+  return plain_map(
+      {factor.data, tiling.rows / kShiftedBoxes, (kShiftedBoxes - 1) * stride + tiling.cols, kShiftedBoxes * stride},
+      tiling.tile_rows / kShiftedBoxes, loop.shifted_pitch() / 2);
+}
+
+}  // namespace
+
+std::span<const Kernel> Family::kernels() { return kernel_table<Instantiate, kInstances.size()>(); }
+
+void Family::launch(const Problem& problem, const Shape& /*shape*/, const Plan& plan,
+                    const Context& context) {
+  const Matrix& x = problem.x;
+  Params params;
+  params.x = swizzled_map({x.data, problem.vectors, problem.m, x.col_stride},
+                          plan.tiling[kDown].tile_vectors);
+  params.t = static_cast<char*>(context.workspace);
+  params.padded_rank = plan.padded_rank;
+  params.epilogue = epilogue_params(problem);
+  for (const Phase phase : {kDown, kUp}) {
+    const Matrix& factor = problem.factor[phase];
+    params.tiling = plan.tiling[phase];
+    params.matrix = factor_map(factor, params.tiling, kInstances[plan.instance[phase]]);
+    params.row_stride = static_cast<int>(factor.row_stride);
+    params.result = phase == kDown ? problem.saved : problem.y;
+    launch_kernel(kernels()[plan.instance[phase]], launch_shape(plan, phase, context.device), context,
+                  {&params});
+  }
+}
+
+std::string Family::describe(const Shape& /*shape*/, const Plan& plan, const Context& context) {
+  return "wide\nschedule: chained (two launches)\nB v: " + lowrank::describe(plan.tiling[kDown]) +
+         "\nA (B v): " + lowrank::describe(plan.tiling[kUp]) +
+         lowrank::describe(launch_shape(plan, kDown, context.device)) +
+         lowrank::describe(launch_shape(plan, kUp, context.device));
+}
+
+}  // namespace lowrank::wide

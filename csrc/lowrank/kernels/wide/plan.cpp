@@ -1,0 +1,67 @@
+#include "lowrank/core/library_cost.h"
+#include "lowrank/kernels/wide/family.h"
+
+namespace lowrank::wide {
+namespace {
+
+bool can_compute(const Shape& shape, const Device& device) {
+  const auto& [b, a] = shape.factor;
+  return device.has_wgmma() && shape.suits_gemm(device) && shape.is_one_product() &&
+         !shape.indexed && shape.factor_type == shape.vector_type && suits_tma(b, shape.m) &&
+         suits_tma(shape.x, shape.m) && suits_tma(a, shape.k) && b.aligned && shape.x.aligned &&
+         shape.aligned_result;
+}
+
+}  // namespace
+
+int find_instance(const Shape& shape, Phase phase, int tile_vectors) {
+  const Rows rows = shape.factor[phase].aligned ? Rows::kAligned : Rows::kShifted;
+  const auto* found = std::ranges::find_if(kInstances, [&](const TmaLoop& one) {
+    return one.takes_t == (phase == kUp) && one.type == shape.factor_type && one.rows == rows &&
+           one.vectors >= tile_vectors;
+  });
+  return static_cast<int>(found - kInstances.begin());
+}
+
+// Where the down launch is in the way, two blocks of the up launch would go to one SM and leave
+// another idle. So a single wave asks for too much for that.
+int requested_bytes(const Device& device, Phase phase, const TmaTiling& tiling) {
+  const bool is_spread = phase == kUp && tiling.waves(device) == 1;
+  return std::max(tiling.shared_bytes, is_spread ? device.shared_per_sm / 2 : 0);
+}
+
+std::optional<TmaTiling> tiling_of(const Shape& shape, const Device& device, Phase phase,
+                                   const TmaConfig& config) {
+  return make_tma_tiling(config, kInstances.at(find_instance(shape, phase, config.vectors)),
+                         {shape.rows(phase), shape.cols(phase), shape.vectors}, device);
+}
+
+std::optional<Plan> plan_of(const Shape& shape, const Device& device, const Config& config) {
+  if (!can_compute(shape, device)) return std::nullopt;
+  Plan plan;
+  for (const Phase phase : {kDown, kUp}) {
+    const std::optional<TmaTiling> tiling = tiling_of(shape, device, phase, config.tile[phase]);
+    if (!tiling) return std::nullopt;
+    plan.tiling[phase] = *tiling;
+    plan.instance[phase] = find_instance(shape, phase, tiling->tile_vectors);
+  }
+  const TmaLoop& up = kInstances[plan.instance[kUp]];
+  plan.padded_rank = plan.tiling[kUp].steps * up.step_cols();
+  plan.workspace_bytes = plan.padded_rank * shape.vectors * up.vector_size();
+  plan.microseconds = kernel_microseconds(shape, device, plan);
+  return plan;
+}
+
+std::optional<Plan> Family::plan(const Shape& shape, const Device& device) {
+  // With fewer vectors gemv is always quicker, and with more cuBLAS is.
+  constexpr int kLeastVectors = 4;
+  constexpr int kMostVectors = 1024;
+  if (!can_compute(shape, device) || shape.k <= kMostThinRank || shape.vectors < kLeastVectors ||
+      shape.vectors > kMostVectors) {
+    return std::nullopt;
+  }
+  const std::optional<Plan> plan = plan_of(shape, device, default_config(shape, device));
+  return plan && plan->microseconds < wide_library_microseconds(shape, device) ? plan : std::nullopt;
+}
+
+}  // namespace lowrank::wide

@@ -1,0 +1,54 @@
+// The wide family is for a large rank and up to a few hundred half-precision vectors, on sm_90. The
+// factors are most of the bytes. One launch computes T = B X, and the next, which starts early and
+// loads A meanwhile, Y = A T.
+#pragma once
+
+#include <array>
+#include <optional>
+#include <vector>
+
+#include "lowrank/core/tma_tiling.h"
+
+namespace lowrank::wide {
+
+// The one table of kernels. For each phase, type and kind of rows, from the smallest to the largest.
+inline constexpr auto kInstances = [] {
+  std::array<TmaLoop, 18> all{};
+  auto* next = all.begin();
+  for (const DType type : {DType::kBFloat16, DType::kFloat16}) {
+    for (const int vectors : {32, 64, 128}) {
+      *next++ = {type, vectors};
+      *next++ = {type, vectors, true};
+      *next++ = {type, vectors, true, Rows::kShifted};
+    }
+  }
+  return all;
+}();
+
+struct Config {
+  std::array<TmaConfig, 2> tile{};  // By phase.
+};
+
+struct Plan {
+  std::array<TmaTiling, 2> tiling{};
+  std::array<int, 2> instance{};
+  int padded_rank = 0;  // Zeros pad T to whole steps.
+  int64_t workspace_bytes = 0;
+  double microseconds = 0;
+};
+
+// The plan that follows from a config, if that fits the device.
+std::optional<Plan> plan_of(const Shape& shape, const Device& device, const Config& config);
+
+// For one launch: its kernel, its tiling, and the shared memory that it asks for.
+int find_instance(const Shape& shape, Phase phase, int tile_vectors);
+std::optional<TmaTiling> tiling_of(const Shape& shape, const Device& device, Phase phase,
+                                   const TmaConfig& config);
+int requested_bytes(const Device& device, Phase phase, const TmaTiling& tiling);
+
+// The tiles that the planner chooses among, its choice, and the time that it expects.
+std::vector<TmaConfig> candidates_for(const Shape& shape, const Device& device, Phase phase);
+Config default_config(const Shape& shape, const Device& device);
+double kernel_microseconds(const Shape& shape, const Device& device, const Plan& plan);
+
+}  // namespace lowrank::wide

@@ -82,7 +82,7 @@ LOWRANK_DEVICE void start_terms(const AdapterParams& params, int top, int rows) 
   int own[kCount];
 #pragma unroll
   for (int i = 0; i < kCount; ++i) own[i] = top + min(row + i, rows - 1);
-  const auto bias = read_rows<T>(params.epilogue.bias, {}, own);
+  const auto bias = read_rows<float>(params.epilogue.bias, {}, own);
   float* to = shared_at<float>(params.terms_offset) + row;
 #pragma unroll 1
   for (int vector = adapter_thread(params) >> lanes_log2; vector < params.vectors;
@@ -193,7 +193,6 @@ class SliceProducts {
   }
 
   LOWRANK_DEVICE void split(int first, Held& held) const {
-    if (!Terms<F, true>::kHasLow) return;
 #pragma unroll
     for (int i = 0; i < kAtOnce && (i == 0 || has_item(first + i)); ++i) {
       for (uint4& ranks : held[i]) ranks = split_ranks<F>(ranks);
@@ -296,7 +295,7 @@ LOWRANK_DEVICE void add_products(const AdapterParams& params, const FactorTable&
       typename Products::Held held;
       products.load(first, held);
       if (!has_t && products.has_item(Products::kAtOnce - 1)) products.prefetch();
-      products.split(first, held);
+      if constexpr (Terms<F, true>::kHasLow) products.split(first, held);
       if (!has_t) {
         gather_down(params, table, top, rows);
         adapter_barrier(params);

@@ -39,11 +39,11 @@ Call gradients_on_gpu(const Call& call, const Tensor& t, const Tensor& gradient,
   const c10::cuda::CUDAGuard device(gradient.device());
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const int64_t rows = gradient.numel() / std::max<int64_t>(1, gradient.size(-1));
+  Context context = context_on(gradient.device().index());
   if (!backward::beats_cublas(rows, call.a[0].size(-1), type_of(call.a[0]),
-                              call.seed.defined() || call.index.defined())) {
+                              call.seed.defined() || call.index.defined(), context.device)) {
     return composite_gradients(call, t, gradient, needs);
   }
-  Context context = context_on(gradient.device().index());
   const Tensor dy = aligned_rows(gradient);
   const Tensor x = needs.b ? aligned_rows(call.x) : Tensor();
   const Tensor thin = needs.a ? as_matrix(t) : Tensor();

@@ -26,7 +26,8 @@ struct Exact {
 
 class BackwardCase {
  public:
-  explicit BackwardCase(Draw& draw) : draw_(draw) {
+  // A case for the staged passes has one pair, many rows, and a t that TMA can read.
+  BackwardCase(Draw& draw, bool staged) : draw_(draw) {
     const DType type = draw.half_type();
     const DType factors = draw.one_in(2) ? type : DType::kFloat32;
     problem_ = {.n = 8 * draw.size(70),
@@ -34,14 +35,19 @@ class BackwardCase {
                 .m = 8 * draw.size(70),
                 .rows = draw.size(400),
                 .scale = 0.75};
-    if (draw.one_in(2)) draw_index();
+    if (staged) {
+      problem_.rows += 256;
+      if (draw.one_in(2)) problem_.k = draw.between(33, 64);
+    } else if (draw.one_in(2)) {
+      draw_index();
+    }
     const auto [n, k, m, rows, pairs] =
         std::array{problem_.n, problem_.k, problem_.m, problem_.rows, problem_.pairs};
     a_ = filled(factors, pairs, n, k, {draw.one_in(2), 1, draw.between(0, 3), draw.between(0, 3)});
     b_ = filled(factors, pairs, k, m, {draw.one_in(2), 1, draw.between(0, 3), draw.between(0, 3)});
     dy_ = filled(type, 1, n, rows, {true, 1, 8 * draw.between(0, 1)});
     x_ = filled(type, 1, m, rows, {true, 1, 8 * draw.between(0, 1)});
-    t_ = filled(traits_of(factors).saved, 1, k, rows, {true});
+    t_ = filled(traits_of(factors).saved, 1, k, rows, {true, 1, staged ? static_cast<int>(-k & 7) : 0});
     if (draw.one_in(3)) scales_ = filled(draw.type(), 1, pairs, 1, {});
     if (!draw.one_in(4)) da_ = DeviceMatrix(factors, pairs, n, k, {});
     if (!draw.one_in(4)) db_ = DeviceMatrix(factors, pairs, k, m, {});
@@ -60,14 +66,29 @@ class BackwardCase {
   }
 
   void run(const Device& device) {
-    const backward::Plan plan = backward::plan(problem_, device).value();
-    const std::vector<char> nan(plan.workspace_bytes, '\xff');
-    const auto workspace = upload(nan.data(), nan.size());
-    fill_shared_memory_with_nan(device);
-    backward::launch(problem_, plan, {device, Schedule::kPdl, nullptr, workspace.get()});
+    launch(problem_, device);
     for (DeviceMatrix* result : {&da_, &db_, &dx_}) {
       if (*result) result->fetch();
     }
+  }
+
+  // t = B dropout(x), where the kernels can compute it. Returns whether they can.
+  bool check_down_projection(const Device& device) const {
+    const auto [k, m, rows] = std::array{problem_.k, problem_.m, problem_.rows};
+    DeviceMatrix t(t_.view().type, 1, k, rows, {true});
+    const backward::DownProjection problem{k, m, rows, b_.view(), x_.view(), problem_.dropout, t.view()};
+    if (!backward::plan(problem, device)) return false;
+    launch(problem, device);
+    t.fetch();
+    for (int row = 0; row < rows; ++row) {
+      const std::vector<double> kept = dropout_factors(row);
+      for (int rank = 0; rank < k; ++rank) {
+        Exact exact;
+        for (int j = 0; j < m; ++j) exact.add(b_.at(0, rank, j), Exact::of(kept[j] * x_.at(0, j, row)));
+        expect(t, 0, rank, row, exact);
+      }
+    }
+    return true;
   }
 
   void verify() const {
@@ -77,6 +98,7 @@ class BackwardCase {
     for (int row = 0; row < problem_.rows; ++row) {
       const int64_t pair = index_.empty() ? 0 : index_[row / problem_.sorted.repeat];
       const bool has_pair = pair >= 0 && pair < problem_.pairs;
+      const std::vector<double> kept = dropout_factors(row);
       std::vector<Exact> dx(m);
       for (int rank = 0; rank < k && has_pair; ++rank) {
         const double scale = problem_.scale * (scales_ ? scales_.at(0, pair) : 1);
@@ -87,9 +109,8 @@ class BackwardCase {
           da[(pair * n + i) * k + rank].add(t_.at(0, rank, row), dy);
         }
         for (int j = 0; j < m; ++j) {
-          const double kept = dropout_factor(problem_.dropout, seed_, row * m + j);
-          db[(pair * k + rank) * m + j].add(kept * x_.at(0, j, row), u);
-          dx[j].add(kept * b_.at(pair, rank, j), u);
+          db[(pair * k + rank) * m + j].add(kept[j] * x_.at(0, j, row), u);
+          dx[j].add(kept[j] * b_.at(pair, rank, j), u);
         }
       }
       for (int j = 0; dx_ && j < m; ++j) {
@@ -104,6 +125,21 @@ class BackwardCase {
   }
 
  private:
+  static void launch(const auto& problem, const Device& device) {
+    const backward::Plan plan = backward::plan(problem, device).value();
+    const std::vector<char> nan(plan.workspace_bytes, '\xff');
+    const auto workspace = upload(nan.data(), nan.size());
+    fill_shared_memory_with_nan(device);
+    backward::launch(problem, plan, {device, Schedule::kPdl, nullptr, workspace.get()});
+  }
+
+  std::vector<double> dropout_factors(int row) const {
+    std::vector<double> all(problem_.m);
+    for (int j = 0; j < problem_.m; ++j)
+      all[j] = dropout_factor(problem_.dropout, seed_, row * problem_.m + j);
+    return all;
+  }
+
   static void expect(const DeviceMatrix& result, int64_t pair, int64_t row, int64_t col,
                      const Exact& exact) {
     if (::testing::Test::HasFailure()) return;
@@ -147,18 +183,39 @@ class BackwardCase {
   std::shared_ptr<void> sorted_memory_, seed_memory_;
 };
 
-using Backward = OnDevice;
+class Backward : public OnDevice {
+ protected:
+  // Only on a small device does a block of a small problem use a stage twice.
+  Device sometimes_small(Draw& draw) const {
+    Device device = device_;
+    if (draw.one_in(2)) device.sms = 1;
+    return device;
+  }
+};
 
 TEST_F(Backward, GivesTheGradientsWithEveryKernel) {
   if (!device_.has_tensor_cores()) GTEST_SKIP() << "the backward kernels need sm_80";
   for (int i = 0; i < case_count() && !HasFailure(); ++i) {
     SCOPED_TRACE("case " + std::to_string(i));
     Draw draw{std::mt19937(i)};
-    BackwardCase problem(draw);
-    problem.run(device_);
+    BackwardCase problem(draw, i % 3 == 0);
+    problem.run(sometimes_small(draw));
     problem.verify();
   }
-  for (const Kernel& kernel : backward::kernels()) EXPECT_NE(kernel.prepared, 0U);
+  // The staged kernels, which come last, need sm_90.
+  const std::span<const Kernel> all = backward::kernels();
+  for (const Kernel& kernel : device_.has_wgmma() ? all : all.first(all.size() - 8))
+    EXPECT_NE(kernel.prepared, 0U);
+}
+
+TEST_F(Backward, ThePassOverDyAlsoProjectsDown) {
+  if (!device_.has_wgmma()) GTEST_SKIP() << "the staged kernels need sm_90";
+  int checked = 0;
+  for (int i = 0; checked < case_count() / 8 && !HasFailure(); ++i) {
+    SCOPED_TRACE("case " + std::to_string(i));
+    Draw draw{std::mt19937(i)};
+    checked += BackwardCase(draw, true).check_down_projection(sometimes_small(draw));
+  }
 }
 
 TEST_F(Backward, TheMaskKernelDrawsTheHostsMask) {

@@ -1,10 +1,52 @@
 #include "lowrank/kernels/backward/kernels.cuh"
+#include "lowrank/kernels/backward/staged_kernels.cuh"
+#include "lowrank/runtime/tensor_map.h"
 
 namespace lowrank::backward {
 namespace {
 
 // The rows of kernels(). Each pass has one for bfloat16, and then one for float16.
-enum Instance : uint8_t { kSum = 0, kDyPass = 1, kXPassOfOneStep = 3, kXPass = 5 };
+// A staged pass has those for 32 ranks, and then for 64.
+enum Instance : uint8_t {
+  kSum = 0,
+  kDyPass = 1,
+  kXPassOfOneStep = 3,
+  kXPass = 5,
+  kStagedDyPass = 7,
+  kStagedXPass = 11,
+};
+
+const Kernel& kernel_for(int instance, DType streamed) {
+  return kernels()[instance + (streamed == DType::kFloat16 ? 1 : 0)];
+}
+
+void launch_staged(Instance instance, const PassParams& pass, DType streamed, int row_splits,
+                   const StagedTiling& tiling, const Context& context) {
+  StagedParams params{pass};
+  params.tiling = tiling;
+  params.streamed_map = swizzled_map(
+      {const_cast<char*>(pass.streamed), pass.rows, pass.cols, pass.row_bytes / 2}, kSlabRows);
+  if (tiling.thin_bytes > 0) {
+    const int64_t halves = size_of(pass.thin.type) / 2;
+    params.thin_map =
+        plain_map({pass.thin.data, pass.rows, pass.rank * halves, pass.thin.col_stride * halves},
+                  kSlabRows, tiling.thin_bytes / kSlabRows / 2);
+  }
+  launch_kernel(kernel_for(instance + (tiling.ranks == kMostThinRank ? 2 : 0), streamed),
+                {.grid = dim3(ceil_div(pass.cols, kStripCols), row_splits),
+                 .block = dim3(kGemmThreads),
+                 .shared_bytes = tiling.shared_bytes,
+                 .dependent = true},
+                context, {&params});
+}
+
+void launch_sums(const Sums& sums, const Context& context) {
+  const int64_t size = std::max(sums[0].size, sums[1].size);
+  if (size == 0) return;
+  const dim3 grid(ceil_div<int64_t>(size, 4 * kGemmThreads), sums.size());
+  launch_kernel(kernels()[kSum], {.grid = grid, .block = dim3(kGemmThreads), .dependent = true},
+                context, {&sums});
+}
 
 class Passes {
  public:
@@ -20,6 +62,7 @@ class Passes {
     const int strips = ceil_div(params.cols, kStripCols);
     float* u_parts = in_workspace(plan_.u_parts_offset);
     if (wants_u) params.product = u_parts;
+    params.product_pitch = static_cast<int>(u_.col_stride);
     run(kDyPass, kUp, params, strips * steps_, kStepBytes + kWarpPartsBytes,
         {u_parts, wants_u ? problem_.rows * u_.col_stride : 0, strips, u_});
   }
@@ -66,25 +109,27 @@ class Passes {
   // A pass, and the sums of its gradient's parts and of `other`.
   void run(Instance instance, Phase phase, PassParams params, int blocks, int shared_bytes,
            const Sum& other) const {
+    const Pass& pass = plan_.pass[phase];
     Sums sums{other};
-    if (plan_.row_splits[phase] > 1 && params.gradient.data != nullptr) {
+    if (pass.has_parts() && params.gradient.data != nullptr) {
       float* parts = in_workspace(plan_.gradient_parts_offset);
-      sums[1] = {parts, params.gradient.batch_stride[0], plan_.row_splits[phase], params.gradient};
+      sums[1] = {parts, params.gradient.batch_stride[0], pass.row_splits, params.gradient};
       params.gradient.data = parts;
       params.gradient.type = DType::kFloat32;
     }
     const int groups = params.sorted.order == nullptr ? 1 : params.pairs + kFirstPair + 1;
-    launch_kernel(kernels()[instance + (problem_.dy.type == DType::kFloat16 ? 1 : 0)],
-                  {.grid = dim3(blocks, plan_.row_splits[phase], groups),
-                   .block = dim3(kGemmThreads),
-                   .shared_bytes = shared_bytes,
-                   .dependent = true},
-                  context_, {&params});
-    if (const int64_t size = std::max(sums[0].size, sums[1].size); size > 0) {
-      const dim3 grid(ceil_div<int64_t>(size, 4 * kGemmThreads), sums.size());
-      launch_kernel(kernels()[kSum], {.grid = grid, .block = dim3(kGemmThreads), .dependent = true},
-                    context_, {&sums});
+    if (pass.staged) {
+      launch_staged(phase == kUp ? kStagedDyPass : kStagedXPass, params, problem_.dy.type,
+                    pass.row_splits, *pass.staged, context_);
+    } else {
+      launch_kernel(kernel_for(instance, problem_.dy.type),
+                    {.grid = dim3(blocks, pass.row_splits, groups),
+                     .block = dim3(kGemmThreads),
+                     .shared_bytes = shared_bytes,
+                     .dependent = true},
+                    context_, {&params});
     }
+    launch_sums(sums, context_);
   }
 
   const Problem& problem_;
@@ -103,7 +148,15 @@ std::span<const Kernel> kernels() {
                                  {ptx::handle_of<x_pass_kernel<BFloat16, 1>>()},
                                  {ptx::handle_of<x_pass_kernel<Float16, 1>>()},
                                  {ptx::handle_of<x_pass_kernel<BFloat16, kMostRankSteps>>()},
-                                 {ptx::handle_of<x_pass_kernel<Float16, kMostRankSteps>>()}};
+                                 {ptx::handle_of<x_pass_kernel<Float16, kMostRankSteps>>()},
+{ptx::handle_of<staged_dy_pass_kernel<BFloat16, 32>>()},
+{ptx::handle_of<staged_dy_pass_kernel<Float16, 32>>()},
+{ptx::handle_of<staged_dy_pass_kernel<BFloat16, 64>>()},
+{ptx::handle_of<staged_dy_pass_kernel<Float16, 64>>()},
+{ptx::handle_of<staged_x_pass_kernel<BFloat16, 32>>()},
+{ptx::handle_of<staged_x_pass_kernel<Float16, 32>>()},
+{ptx::handle_of<staged_x_pass_kernel<BFloat16, 64>>()},
+{ptx::handle_of<staged_x_pass_kernel<Float16, 64>>()}};
   return table;
 }
 
@@ -116,6 +169,23 @@ void launch(const Problem& problem, const Plan& plan, const Context& context) {
   const Passes passes(problem, plan, context);
   passes.over_dy(passes_x);
   if (passes_x) passes.over_x();
+}
+
+void launch(const DownProjection& problem, const Plan& plan, const Context& context) {
+  const Pass& pass = plan.pass[kDown];
+  PassParams params{{.rows = static_cast<int>(problem.rows),
+                     .cols = static_cast<int>(problem.m),
+                     .rank = static_cast<int>(problem.k),
+                     .streamed = static_cast<const char*>(problem.x.data),
+                     .row_bytes = problem.x.col_stride * 2,
+                     .factor = transposed(problem.b)}};
+  params.product = context.workspace;
+  params.product_pitch = params.rank;
+  params.dropout = problem.dropout;
+  launch_staged(kStagedDyPass, params, problem.x.type, pass.row_splits, pass.staged.value(), context);
+  launch_sums({Sum{static_cast<const float*>(context.workspace), problem.rows * problem.k,
+                   ceil_div(params.cols, kStripCols), problem.t}},
+              context);
 }
 
 }  // namespace lowrank::backward

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <cuda.h>
+
+#include "lowrank/core/tma_tiling.h"
 #include "lowrank/device/operand_params.h"
 #include "lowrank/kernels/backward/backward.h"
 
@@ -8,13 +11,25 @@ namespace lowrank::backward {
 // In shared memory, after the one step of ranks that a block of the pass over dy takes.
 inline constexpr int kWarpPartsBytes = kGemmWarps * kSlabRows * kRankStep * 4;
 
+inline constexpr int kSlabBytes = kSlabRows * kStripCols * 2;
+
+// Of the thin matrix in a stage. The padding spreads its rows over the banks.
+constexpr int thin_row_bytes(int ranks, int size) { return ranks * size + kChunkBytes; }
+
 // It streams dy beside t and A, or x beside u and B.
 struct PassParams : SlabParams {
   // (cols, rank), with a part for each blockIdx.y, which batch_stride[0] steps to.
   Matrix gradient;
-  void* product = nullptr;  // The parts of u, as [strip][row][padded rank], or dx.
+  void* product = nullptr;  // The parts of u, as [strip][row][product_pitch], or dx.
+  int product_pitch = 0;
   Dropout dropout;
   EpilogueParams epilogue;  // Only its scales count.
+};
+
+struct StagedParams : PassParams {
+  CUtensorMap streamed_map;
+  CUtensorMap thin_map;
+  StagedTiling tiling;
 };
 
 // Float32 arrays, one after the other, that are added element by element.

@@ -35,12 +35,6 @@ __device__ inline void stmatrix(void* to, const uint32_t (&pairs)[4]) {
                : "memory");
 }
 
-// Of a tile at that address, in chunks, whose lines of 128 bytes are swizzled in groups of 8. A
-// column-major tile is in panels of 64 lines.
-__device__ inline uint64_t descriptor(uint32_t address) {
-  return uint64_t{1} << 62 | uint64_t{1024 / 16} << 32 | (address + (64 * 128 / 16 << 16));
-}
-
 #define LOWRANK_SUM_NAMES \
   LOWRANK_NAMES_64 ", " \
   "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, "             \
@@ -51,7 +45,7 @@ __device__ inline uint64_t descriptor(uint32_t address) {
   asm volatile("wgmma.mma_async.sync.aligned.m64n256k16.f32." kind " {" LOWRANK_SUM_NAMES \
                "}, %128, %129, 1, 1, 1, 0, %130;"                                         \
                : LOWRANK_SUMS_64(0), LOWRANK_SUMS_64(16)                                            \
-               : "l"(descriptor(a)), "l"(descriptor(b)), "n"(kColumnMajor ? 1 : 0))
+               : "l"(ptx::wgmma_descriptor(a)), "l"(ptx::wgmma_descriptor(b)), "n"(kColumnMajor ? 1 : 0))
 
 // Starts sums (64 x 256) += a (64 x 16) b^T (16 x 256), both in shared memory.
 template <class T, bool kColumnMajor>

@@ -1,7 +1,6 @@
 // T = B X, from a warp's sums to the totals of the cluster.
 #pragma once
 
-#include "lowrank/device/dropout.cuh"
 #include "lowrank/kernels/thin/pipeline.cuh"
 
 namespace lowrank::thin {
@@ -10,8 +9,8 @@ namespace lowrank::thin {
 LOWRANK_DEVICE void drop(const Params& params, char* chunks, int octet_bytes, int first_slot,
                          int col) {
   const Tile& tile = Tile::get();
-  const DropoutMask mask(params.dropout);
-#pragma unroll 1
+  const DropoutMask mask = tile.dropout;
+#pragma unroll 2
   for (int slot = first_slot; slot < min(tile.count, first_slot + kWarpVectors);
        slot += 8, chunks += octet_bytes) {
     auto& chunk = *reinterpret_cast<uint4*>(chunks);

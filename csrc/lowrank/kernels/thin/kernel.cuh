@@ -40,6 +40,7 @@ __global__ __launch_bounds__(kThreads,
   pipeline.template start<kDown>();
   if (thread_id() == kThreads - 1)
     tile.scale = scale_for<float>(params.epilogue, tile.pair, tile.a.rank, tile.a.scale).factor;
+  if (thread_id() == 0) tile.dropout = DropoutMask(params.dropout);
   project_down(params, pipeline);
 
   const UpSteps<F, X, kRanks> up(params.tiling);

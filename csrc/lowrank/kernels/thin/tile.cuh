@@ -3,6 +3,7 @@
 #pragma once
 
 #include "lowrank/device/collectives.cuh"
+#include "lowrank/device/dropout.cuh"
 #include "lowrank/device/index.cuh"
 #include "lowrank/kernels/thin/params.h"
 
@@ -28,6 +29,7 @@ struct Tile : Group {
   int rows;
   int first_row;  // In Y.
   float scale;
+  DropoutMask dropout;
   int vectors[kMostTileVectors];
   // Of each vector, in bytes.
   int64_t x_starts[kMostTileVectors];

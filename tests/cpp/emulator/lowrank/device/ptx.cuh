@@ -224,13 +224,18 @@ inline uint32_t wgmma_address(const void* shared) {
   return (static_cast<const char*>(shared) - shared_memory()) / 16;
 }
 
-template <class T, int kOctets>
+template <class T, bool kColumnMajor = false, int kOctets>
 void wgmma(float (&sums)[kOctets][4], uint4 a, uint32_t b) {
   const uint32_t lane = thread_number() % 32;
   for (int octet = 0; octet < kOctets; ++octet) {
+    const uint32_t col = 8 * octet + lane / 4;
+    // `row` counts 16 bits.
+    const auto element = [&](uint32_t row) -> uint32_t {
+      const uint32_t offset = kColumnMajor ? (col / 64 * 64 + row) * 128 + col % 64 * 2 : col * 128 + row * 2;
+      return *reinterpret_cast<const uint16_t*>(emulator::swizzled(b * 16 + offset));
+    };
     const auto bits = [&](int chunk) {
-      const int offset = (b + chunk) * 16 + (8 * octet + lane / 4) * 128;
-      return reinterpret_cast<const uint32_t*>(emulator::swizzled(offset))[lane % 4];
+      return element(8 * chunk + lane % 4 * 2) | element(8 * chunk + lane % 4 * 2 + 1) << 16;
     };
     mma<T>(sums[octet], a, bits(0), bits(1));
   }

@@ -1,0 +1,274 @@
+// The three products that a slab of slab_ring.cuh takes part in. Their other operands are float32,
+// as two bfloat16 terms each.
+#pragma once
+
+#include "lowrank/device/slab.cuh"
+#include "lowrank/kernels/backward/slab_ring.cuh"
+
+namespace lowrank::backward {
+
+// wgmma's addresses of a slab's high and low terms.
+struct SlabAddress {
+  uint32_t high;
+  uint32_t low;
+
+  LOWRANK_DEVICE SlabAddress(const StagedParams& params, int stage)
+      : high(ptx::wgmma_address(shared_at<char>(stage))),
+        low(ptx::wgmma_address(shared_at<char>(params.tiling.low_offset))) {}
+};
+
+// wgmma's first operand, with the ranks as its 64 rows. A lane has two of those: two neighbouring
+// ranks, or with 32 ranks both terms of one, which halves the work.
+template <class T, int kRanks>
+class RankOperand {
+ public:
+  static constexpr int kOwn = kRanks / 32;
+
+  static LOWRANK_DEVICE int first_rank() { return thread_id() % kWgmmaThreads / 4 * kOwn; }
+  // Which of the 16 summed places a lane's value i has.
+  static LOWRANK_DEVICE int place(int i) { return 2 * lane_in_quad() + i % 2 + i / 2 * 8; }
+
+  // For one of the lane's ranks, and the first or second of its columns of an octet.
+  static LOWRANK_DEVICE float total(const float (&sums)[4], int rank, int col) {
+    return kOwn == 1 ? sums[col] + sums[2 + col] : sums[2 * rank + col];
+  }
+
+  LOWRANK_DEVICE void set(const Fragment<float, kOwn> (&values)[4]) {
+    Split terms[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      terms[i] = Split::of({values[i / 2 * 2].values[i % kOwn], values[i / 2 * 2 + 1].values[i % kOwn]});
+    rows_[0] = kOwn == 1 ? uint4{terms[0].high, terms[0].low, terms[2].high, terms[2].low}
+                         : high_terms(terms);
+    if constexpr (kOwn == 2) rows_[1] = low_terms(terms);
+    for (uint4& rows : rows_) ptx::finish_before_wgmma(rows);
+  }
+
+  // By the slab from that byte on.
+  template <bool kColumnMajor>
+  LOWRANK_DEVICE void multiply(auto& sums, const SlabAddress& slab, int byte) const {
+#pragma unroll
+    for (const uint4& rows : rows_)
+      ptx::wgmma<BFloat16, kColumnMajor>(sums, rows, slab.high + byte / kChunkBytes);
+    if constexpr (Terms<T, true>::kHasLow)
+      ptx::wgmma<BFloat16, kColumnMajor>(sums, rows_[0], slab.low + byte / kChunkBytes);
+  }
+
+ private:
+  uint4 rows_[kOwn];
+};
+
+// kCount neighbouring ranks of a row of the stage's thin matrix.
+template <class Element, int kRanks, int kCount>
+LOWRANK_DEVICE Fragment<float, kCount> read_thin(int stage, int row, int rank) {
+  const int at = row * thin_row_bytes(kRanks, sizeof(Element)) + rank * int{sizeof(Element)};
+  const auto own = *shared_at<Fragment<Element, kCount>>(stage + kSlabBytes + at);
+  return Fragment<float, kCount>::of(own.values);
+}
+
+// A factor's gradient, thin^T slab, for kHalves halves of the strip.
+template <class T, int kRanks, int kHalves>
+class GradientProduct {
+ public:
+  LOWRANK_DEVICE void add(const StagedParams& params, int stage, int first_half) {
+    Operand thin[kSlabBands];
+    params.thin.type == DType::kFloat32 ? read<float>(stage, thin) : read<BFloat16>(stage, thin);
+    const SlabAddress slab(params, stage);
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int i = 0; i < kSlabBands * kHalves; ++i) {
+      const int byte = (first_half + i % kHalves) * (kSlabBytes / 2) + i / kHalves * kBand * kCacheLineBytes;
+      thin[i / kHalves].template multiply<true>(sums_[i % kHalves], slab, byte);
+    }
+    for (auto& half : sums_) ptx::wgmma_commit_and_wait(half);
+  }
+
+  // As this block's float32 part.
+  LOWRANK_DEVICE void store(const StagedParams& params, int first_half, float scale) const {
+    const Matrix& gradient = params.gradient;
+    const int first = strip_start() + first_half * kGroupCols + 2 * lane_in_quad();
+    const int rank = Operand::first_rank();
+    float* to = static_cast<float*>(gradient.data) + BatchCoord{blockIdx.y}.offset(gradient, first, rank);
+#pragma unroll
+    for (int octet = 0; octet < kHalves * kOctets; ++octet, to += 8 * gradient.row_stride) {
+      if (first + 8 * octet >= params.cols) break;
+#pragma unroll
+      for (int i = 0; i < 2 * Operand::kOwn; ++i) {
+        if (rank + i / 2 >= params.rank) continue;
+        to[i % 2 * gradient.row_stride + i / 2 * gradient.col_stride] =
+            scale * Operand::total(sums_[octet / kOctets][octet % kOctets], i / 2, i % 2);
+      }
+    }
+  }
+
+ private:
+  using Operand = RankOperand<T, kRanks>;
+  static constexpr int kOctets = kGroupCols / 8;
+
+  template <class Element>
+  static LOWRANK_DEVICE void read(int stage, Operand (&thin)[kSlabBands]) {
+#pragma unroll
+    for (int band = 0; band < kSlabBands; ++band) {
+      Fragment<float, Operand::kOwn> values[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        values[i] = read_thin<Element, kRanks, Operand::kOwn>(
+            stage, band * kBand + Operand::place(i), Operand::first_rank());
+      }
+      thin[band].set(values);
+    }
+  }
+
+  float sums_[kHalves][kOctets][4] = {};
+};
+
+// The strip's part of slab x factor. One group holds the whole strip of the factor in registers.
+template <class T, int kRanks>
+class ThinProduct {
+ public:
+  LOWRANK_DEVICE explicit ThinProduct(const StagedParams& params) {
+    params.factor.type == DType::kFloat32 ? load<float>(params) : load<T>(params);
+  }
+
+  LOWRANK_DEVICE void store(const StagedParams& params, int stage, int top) const {
+    float sums[kSlabRows / 8][4] = {};
+    const SlabAddress slab(params, stage);
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int col = 0; col < kStripCols; col += kBand) {
+      factor_[col / kBand].template multiply<false>(
+          sums, slab, col / kPanelCols * kPanelBytes + col % kPanelCols * 2);
+    }
+    ptx::wgmma_commit_and_wait(sums);
+
+    const int row = top + 2 * lane_in_quad();
+    const int rank = Operand::first_rank();
+    const int rows = rank < params.product_pitch ? params.rows - row : 0;
+    float* to = static_cast<float*>(params.product) +
+                (times(blockIdx.x, params.rows) + row) * params.product_pitch + rank;
+#pragma unroll
+    for (int i = 0; i < kSlabRows / 4; ++i) {
+      Fragment<float, Operand::kOwn> own;
+#pragma unroll
+      for (int j = 0; j < Operand::kOwn; ++j)
+        own.values[j] = params.dropout.scale * Operand::total(sums[i / 2], j, i % 2);
+      const int further = i / 2 * 8 + i % 2;
+      if (further < rows) *reinterpret_cast<decltype(own)*>(to + further * params.product_pitch) = own;
+    }
+  }
+
+ private:
+  using Operand = RankOperand<T, kRanks>;
+  static constexpr int kSteps = kStripCols / kBand;
+
+  // All loads are in flight together.
+  template <class Element>
+  LOWRANK_DEVICE void load(const StagedParams& params) {
+    const Matrix& factor = params.factor;
+    const int first = strip_start() + Operand::place(0);
+    const int rank = Operand::first_rank();
+    const Element* from = static_cast<const Element*>(factor.data) + BatchCoord{}.offset(factor, first, rank);
+    Element loaded[kSteps][4][Operand::kOwn];
+#pragma unroll
+    for (int octet = 0; octet < 2 * kSteps; ++octet, from += 8 * factor.row_stride) {
+#pragma unroll
+      for (int i = 0; i < 2 * Operand::kOwn; ++i) {
+        const bool inside = first + 8 * octet < params.cols && rank + i / 2 < params.rank;
+        loaded[octet / 2][octet % 2 * 2 + i % 2][i / 2] =
+            inside ? from[i % 2 * factor.row_stride + i / 2 * factor.col_stride] : Element{};
+      }
+    }
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      Fragment<float, Operand::kOwn> values[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) values[i] = values[i].of(loaded[step][i]);
+      factor_[step].set(values);
+    }
+  }
+
+  Operand factor_[kSteps];
+};
+
+// thin x factor^T, for a group's half of the strip. In shared memory each column of the factor has
+// its high terms and then its low ones. The columns are in the order that gives a lane its OwnChunks.
+template <int kRanks>
+class WideProduct {
+ public:
+  using Sums = float[kGroupCols / 8][4];
+
+  // A thread brings one column.
+  static LOWRANK_DEVICE void load_factor(const StagedParams& params) {
+    constexpr int kAtOnce = 32;
+    const unsigned col = thread_id();
+    const int line = col / 32 * 32 + col % 8 / 2 * 8 + col % 32 / 8 * 2 + col % 2;
+    const auto chunk_at = [&](int byte) {
+      return shared_at<uint4>(params.tiling.factor_offset + line * kCacheLineBytes +
+                              (place_of(byte) ^ line % 8 * kChunkBytes));
+    };
+    const int own = strip_start() + thread_id();
+#pragma unroll 1
+    for (int first = 0; first < kRanks; first += kAtOnce) {
+      float values[kAtOnce];
+      read_elements<kAtOnce>(params.factor, BatchCoord{}.offset(params.factor, own, first),
+                             params.factor.col_stride, own < params.cols ? params.rank - first : 0, values);
+#pragma unroll
+      for (int rank = 0; rank < kAtOnce; rank += 8) {
+        Split terms[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) terms[i] = Split::of({values[rank + 2 * i], values[rank + 2 * i + 1]});
+        *chunk_at(2 * (first + rank)) = high_terms(terms);
+        *chunk_at(2 * (kRanks + first + rank)) = low_terms(terms);
+      }
+    }
+    ptx::fence_proxy_async();
+    block_barrier();
+  }
+
+  static LOWRANK_DEVICE void multiply(const StagedParams& params, int stage, Sums& sums) {
+    constexpr int kSteps = kRanks / kRankStep;
+    uint4 high[kSteps];
+    uint4 low[kSteps];
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      Split terms[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int rank = step * kRankStep + i / 2 * 8 + 2 * lane_in_quad();
+        const auto pair = read_thin<float, kRanks, 2>(stage, OwnChunk(i % 2).row, rank);
+        terms[i] = Split::of({pair.values[0], pair.values[1]});
+      }
+      high[step] = high_terms(terms), low[step] = low_terms(terms);
+      ptx::finish_before_wgmma(high[step]), ptx::finish_before_wgmma(low[step]);
+    }
+    const uint32_t factor = ptx::wgmma_address(
+        shared_at<char>(params.tiling.factor_offset + warp_group() * kGroupCols * kCacheLineBytes));
+    const auto from = [&](int rank) { return factor + place_of(2 * rank) / kChunkBytes; };
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      ptx::wgmma<BFloat16>(sums, high[step], from(step * kRankStep));
+      ptx::wgmma<BFloat16>(sums, low[step], from(step * kRankStep));
+      ptx::wgmma<BFloat16>(sums, high[step], from(kRanks + step * kRankStep));
+    }
+    ptx::wgmma_commit_and_wait(sums);
+  }
+
+  // That one of the lane's chunks.
+  template <class T>
+  static LOWRANK_DEVICE uint4 chunk(const Sums& sums, int number, float scale) {
+    const auto pair = [&](int i) {
+      const float* two = sums[number / 2 * 4 + i] + number % 2 * 2;
+      return narrow_pair<T>(scale * two[0], scale * two[1]);
+    };
+    return {pair(0), pair(1), pair(2), pair(3)};
+  }
+
+ private:
+  // Of that byte of the first column. A panel has a cache line of each.
+  static LOWRANK_DEVICE int place_of(int byte) {
+    return byte / kCacheLineBytes * kStripCols * kCacheLineBytes + byte % kCacheLineBytes;
+  }
+};
+
+}  // namespace lowrank::backward

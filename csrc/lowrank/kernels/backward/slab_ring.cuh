@@ -1,0 +1,152 @@
+// On sm_90, TMA brings a block's slabs to a ring of stages, where they are wgmma's second operand
+// whether rows or columns are summed over. A stage holds a slab in swizzled panels of 64 columns, and
+// then the same rows of the thin matrix. Each of a block's two groups of warps has half of the strip.
+#pragma once
+
+#include "lowrank/device/dropout.cuh"
+#include "lowrank/device/split.cuh"
+#include "lowrank/device/tma.cuh"
+#include "lowrank/kernels/backward/params.h"
+
+namespace lowrank::backward {
+
+inline constexpr int kPanelCols = kCacheLineBytes / 2;
+inline constexpr int kPanelBytes = kSlabRows * kCacheLineBytes;
+inline constexpr int kGroupCols = kStripCols / 2;
+
+// The shuffle tells the compiler that a warp never diverges by it.
+LOWRANK_DEVICE int warp_group() { return __shfl_sync(kWholeWarp, thread_id() / kWgmmaThreads, 0); }
+LOWRANK_DEVICE int strip_start() { return static_cast<int>(blockIdx.x) * kStripCols; }
+LOWRANK_DEVICE void block_barrier() { ptx::bar_sync(0, kGemmThreads); }
+
+class SlabRing {
+ public:
+  // It waits for the kernel before, and starts the first loads.
+  LOWRANK_DEVICE explicit SlabRing(const StagedParams& params) : params_(params) {
+    const int share = round_up(ceil_div(params.rows, static_cast<int>(gridDim.y)), kSlabRows);
+    first_ = static_cast<int>(blockIdx.y) * share;
+    end_ = min(params.rows, first_ + share);
+    if (thread_id() == 0) {
+      tma::prefetch(params.streamed_map);
+      for (int stage = 0; stage < params.tiling.stages; ++stage) ptx::mbarrier_init(mbarrier(stage));
+    }
+    block_barrier();
+    ptx::griddepcontrol_wait();
+    ptx::griddepcontrol_launch_dependents();
+#pragma unroll 1
+    for (int stage = 0; stage < params.tiling.stages; ++stage) fill(stage, first_ + stage * kSlabRows);
+  }
+
+  // Calls visit(offset, top) for each slab, with its stage's place and its first row.
+  LOWRANK_DEVICE void for_each(auto visit) const {
+    const int stages = params_.tiling.stages;
+#pragma unroll 1
+    for (int top = first_, stage = 0, turn = 0; top < end_; top += kSlabRows) {
+      tma::wait(mbarrier(stage), turn);
+      visit(offset(stage), top);
+      block_barrier();
+      fill(stage, top + stages * kSlabRows);
+      if (++stage == stages) stage = 0, turn ^= 1;
+    }
+  }
+
+ private:
+  static LOWRANK_DEVICE uint64_t* mbarrier(int stage) { return shared_at<uint64_t>(0) + stage; }
+  LOWRANK_DEVICE int offset(int stage) const {
+    return kGemmHeaderBytes + stage * params_.tiling.stage_bytes;
+  }
+
+  LOWRANK_DEVICE void fill(int stage, int top) const {
+    if (thread_id() == 0 && top < end_) {
+      const int thin_bytes = params_.tiling.thin_bytes;
+      char* to = shared_at<char>(offset(stage));
+      ptx::mbarrier_expect_tx(mbarrier(stage), kSlabBytes + thin_bytes);
+#pragma unroll
+      for (int col = 0; col < kStripCols; col += kPanelCols, to += kPanelBytes)
+        tma::load(to, params_.streamed_map, top, strip_start() + col, mbarrier(stage));
+      if (thin_bytes > 0) tma::load(to, params_.thin_map, top, 0, mbarrier(stage));
+    }
+    ptx::converge_warp();
+  }
+
+  const StagedParams& params_;
+  int first_;
+  int end_;
+};
+
+// A lane has 8 chunks of a slab: two rows, and of every 32 columns of its group the same 8. The two
+// rows that are read together are 4 apart, and so in different banks.
+struct OwnChunk {
+  static constexpr int kCount = 8;
+  int row;
+  int col;
+
+  LOWRANK_DEVICE explicit OwnChunk(int number) {
+    const unsigned thread = thread_id();
+    row = thread / kWarpSize % 4 * kBand + thread / 4 % 2 * 4 + thread / 8 % 4 + number % 2 * 8;
+    col = thread / kWgmmaThreads * kGroupCols + number / 2 * 32 + thread % 4 * 8;
+  }
+
+  LOWRANK_DEVICE int offset() const {
+    const unsigned chunk = col / 8;
+    return chunk / 8 * kPanelBytes + row * kCacheLineBytes + ((chunk ^ row) & 7) * kChunkBytes;
+  }
+};
+
+// Turns a slab into what wgmma multiplies: what is dropped is cleared, and float16 becomes two
+// bfloat16 terms. Calls visit(number, mask) for each of the lane's chunks.
+template <class T>
+class SlabCleaner {
+ public:
+  LOWRANK_DEVICE explicit SlabCleaner(const StagedParams& params)
+      : params_(params), dropout_(params.dropout) {}
+
+  LOWRANK_DEVICE void operator()(int stage, int top, auto visit) const {
+    drops() ? run<true>(stage, top, visit) : run<false>(stage, top, visit);
+    if (!kSplits && !drops()) return;
+    ptx::fence_proxy_async();
+    block_barrier();
+  }
+
+  LOWRANK_DEVICE void operator()(int stage, int top) const {
+    (*this)(stage, top, [](int /*number*/, uint4 /*mask*/) {});
+  }
+
+ private:
+  static constexpr bool kSplits = Terms<T, true>::kHasLow;
+
+  LOWRANK_DEVICE bool drops() const { return params_.dropout.seed != nullptr; }
+
+  template <bool kDrops>
+  LOWRANK_DEVICE void run(int stage, int top, auto visit) const {
+    constexpr int kAtOnce = 4;
+#pragma unroll
+    for (int first = 0; first < OwnChunk::kCount; first += kAtOnce) {
+      uint4 chunks[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce && (kDrops || kSplits); ++i)
+        chunks[i] = *shared_at<uint4>(stage + OwnChunk(first + i).offset());
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        const OwnChunk own(first + i);
+        const uint64_t element = times(top + own.row, params_.cols) + strip_start() + own.col;
+        const uint4 mask = kDrops ? dropout_[element / kDrawElements] : uint4{~0U, ~0U, ~0U, ~0U};
+        if (kDrops || kSplits) put(stage, own.offset(), masked(chunks[i], mask));
+        visit(first + i, mask);
+      }
+    }
+  }
+
+  LOWRANK_DEVICE void put(int stage, int offset, uint4 chunk) const {
+    Terms<T, true> terms[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) terms[i] = Terms<T, true>::at(&chunk, i);
+    *shared_at<uint4>(stage + offset) = high_terms(terms);
+    if (kSplits) *shared_at<uint4>(params_.tiling.low_offset + offset) = low_terms(terms);
+  }
+
+  const StagedParams& params_;
+  DropoutMask dropout_;
+};
+
+}  // namespace lowrank::backward

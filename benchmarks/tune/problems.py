@@ -65,7 +65,9 @@ class Draw(random.Random):
         )
 
     def layer(self) -> Spec:
-        vectors = self.choice([self.size(1, 8), self.size(1, 16), self.size(9, 64), self.size(17, 64)])
+        vectors = self.choice(
+            [self.size(1, 8), self.size(1, 16), self.size(9, 64), self.size(17, 64)]
+        )
         pairs = self.choice([0, 0, self.size(1, min(vectors, 16))])
         k, factors = self.choice([8, 16, 16, 32, 64]), self.choice([FLOAT32, BFLOAT16])
         return Spec(self.width(), k, self.width(), vectors, factors, pairs=pairs, weight=1)

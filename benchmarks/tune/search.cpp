@@ -213,8 +213,8 @@ void search(Stopwatch& stopwatch, const Spec& spec, const std::string& family) {
   if (family == "thin")
     return search_in_order<thin::Family>({stopwatch, spec}, thin::candidates_for(shape, device));
   if (family == "each") return compare_families(stopwatch, shape, Families{});
-  throw std::invalid_argument("expected gemv, layer, few_rows, thin, wide, many_rows or each, but got " +
-                              family);
+  throw std::invalid_argument(
+      "expected gemv, layer, few_rows, thin, wide, many_rows or each, but got " + family);
 }
 
 }  // namespace lowrank::tune

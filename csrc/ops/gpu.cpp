@@ -7,7 +7,6 @@
 #include <torch/library.h>
 
 #include "lowrank/dispatch/plan_cache.h"
-#include "lowrank/kernels/backward/backward.h"
 #include "ops/aten.h"
 #include "ops/base_gemm.h"
 #include "ops/bind.h"
@@ -72,38 +71,15 @@ Result flattened_product(const Call& call, const Tensor& out) {
   return {out.defined() ? out : shaped(y, false), shaped(saved, true)};
 }
 
-// B x alone. Failing a kernel for that, it comes from a product with only a few rows of A, which is
-// one launch where the rows are aligned.
-Tensor down_projection(const Call& call, Context context) {
-  const Tensor x = as_matrix(call.x);
-  backward::DownProjection problem{.k = call.b[0].size(0),
-                                   .m = x.size(1),
-                                   .rows = x.size(0),
-                                   .b = view_of(call.b[0]),
-                                   .x = transposed(view_of(x)),
-                                   .dropout = dropout_of(call)};
-  // Its scratch grows with m, which only a training step's backward pass needs anyway.
-  const std::optional<backward::Plan> plan =
-      call.keep || call.dropout > 0 ? backward::plan(problem, context.device) : std::nullopt;
-  if (plan) {
-    Tensor t = allocate(call, true);
-    const c10::DataPtr workspace =
-        c10::cuda::CUDACachingAllocator::get()->allocate(plan->workspace_bytes);
-    context.workspace = workspace.get();
-    problem.t = transposed(view_of(as_matrix(t)));
-    backward::launch(problem, *plan, context);
-    return t;
-  }
+// B x comes from a product with only a few rows of A, which is one launch where the rows are
+// aligned.
+Result through_base_gemm(const BaseGemm& gemm, const Call& call, const Context& context) {
   constexpr int64_t kAlignedRows = kChunkBytes / 2;
   Call down = call;
   down.a = {call.a[0].narrow(0, 0, kAlignedRows)};
   down.weight = down.bias = Tensor();
   down.keep = true;
-  return gpu_product(down).saved;
-}
-
-Result through_base_gemm(const BaseGemm& gemm, const Call& call, const Context& context) {
-  const Result result{allocate(call, false), down_projection(call, context)};
+  const Result result{allocate(call, false), gpu_product(down).saved};
   gemm.launch(view_of(as_matrix(result.saved)), result.y, context);
   return {result.y, call.keep ? result.saved : Tensor()};
 }

@@ -47,7 +47,8 @@ class BackwardCase {
     b_ = filled(factors, pairs, k, m, {draw.one_in(2), 1, draw.between(0, 3), draw.between(0, 3)});
     dy_ = filled(type, 1, n, rows, {true, 1, 8 * draw.between(0, 1)});
     x_ = filled(type, 1, m, rows, {true, 1, 8 * draw.between(0, 1)});
-    t_ = filled(traits_of(factors).saved, 1, k, rows, {true, 1, staged ? static_cast<int>(-k & 7) : 0});
+    t_ = filled(traits_of(factors).saved, 1, k, rows,
+                {true, 1, staged ? static_cast<int>(-k & 7) : 0});
     if (draw.one_in(3)) scales_ = filled(draw.type(), 1, pairs, 1, {});
     if (!draw.one_in(4)) da_ = DeviceMatrix(factors, pairs, n, k, {});
     if (!draw.one_in(4)) db_ = DeviceMatrix(factors, pairs, k, m, {});
@@ -66,29 +67,14 @@ class BackwardCase {
   }
 
   void run(const Device& device) {
-    launch(problem_, device);
+    const backward::Plan plan = backward::plan(problem_, device).value();
+    const std::vector<char> nan(plan.workspace_bytes, '\xff');
+    const auto workspace = upload(nan.data(), nan.size());
+    fill_shared_memory_with_nan(device);
+    backward::launch(problem_, plan, {device, Schedule::kPdl, nullptr, workspace.get()});
     for (DeviceMatrix* result : {&da_, &db_, &dx_}) {
       if (*result) result->fetch();
     }
-  }
-
-  // t = B dropout(x), where the kernels can compute it. Returns whether they can.
-  bool check_down_projection(const Device& device) const {
-    const auto [k, m, rows] = std::array{problem_.k, problem_.m, problem_.rows};
-    DeviceMatrix t(t_.view().type, 1, k, rows, {true});
-    const backward::DownProjection problem{k, m, rows, b_.view(), x_.view(), problem_.dropout, t.view()};
-    if (!backward::plan(problem, device)) return false;
-    launch(problem, device);
-    t.fetch();
-    for (int row = 0; row < rows; ++row) {
-      const std::vector<double> kept = dropout_factors(row);
-      for (int rank = 0; rank < k; ++rank) {
-        Exact exact;
-        for (int j = 0; j < m; ++j) exact.add(b_.at(0, rank, j), Exact::of(kept[j] * x_.at(0, j, row)));
-        expect(t, 0, rank, row, exact);
-      }
-    }
-    return true;
   }
 
   void verify() const {
@@ -125,14 +111,6 @@ class BackwardCase {
   }
 
  private:
-  static void launch(const auto& problem, const Device& device) {
-    const backward::Plan plan = backward::plan(problem, device).value();
-    const std::vector<char> nan(plan.workspace_bytes, '\xff');
-    const auto workspace = upload(nan.data(), nan.size());
-    fill_shared_memory_with_nan(device);
-    backward::launch(problem, plan, {device, Schedule::kPdl, nullptr, workspace.get()});
-  }
-
   std::vector<double> dropout_factors(int row) const {
     std::vector<double> all(problem_.m);
     for (int j = 0; j < problem_.m; ++j)
@@ -183,15 +161,7 @@ class BackwardCase {
   std::shared_ptr<void> sorted_memory_, seed_memory_;
 };
 
-class Backward : public OnDevice {
- protected:
-  // Only on a small device does a block of a small problem use a stage twice.
-  Device sometimes_small(Draw& draw) const {
-    Device device = device_;
-    if (draw.one_in(2)) device.sms = 1;
-    return device;
-  }
-};
+using Backward = OnDevice;
 
 TEST_F(Backward, GivesTheGradientsWithEveryKernel) {
   if (!device_.has_tensor_cores()) GTEST_SKIP() << "the backward kernels need sm_80";
@@ -199,23 +169,16 @@ TEST_F(Backward, GivesTheGradientsWithEveryKernel) {
     SCOPED_TRACE("case " + std::to_string(i));
     Draw draw{std::mt19937(i)};
     BackwardCase problem(draw, i % 3 == 0);
-    problem.run(sometimes_small(draw));
+    // Only on a small device does a block of a small problem use a stage twice.
+    Device device = device_;
+    if (draw.one_in(2)) device.sms = 1;
+    problem.run(device);
     problem.verify();
   }
   // The staged kernels, which come last, need sm_90.
   const std::span<const Kernel> all = backward::kernels();
   for (const Kernel& kernel : device_.has_wgmma() ? all : all.first(all.size() - 8))
     EXPECT_NE(kernel.prepared, 0U);
-}
-
-TEST_F(Backward, ThePassOverDyAlsoProjectsDown) {
-  if (!device_.has_wgmma()) GTEST_SKIP() << "the staged kernels need sm_90";
-  int checked = 0;
-  for (int i = 0; checked < case_count() / 8 && !HasFailure(); ++i) {
-    SCOPED_TRACE("case " + std::to_string(i));
-    Draw draw{std::mt19937(i)};
-    checked += BackwardCase(draw, true).check_down_projection(sometimes_small(draw));
-  }
 }
 
 TEST_F(Backward, TheMaskKernelDrawsTheHostsMask) {

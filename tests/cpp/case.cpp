@@ -90,10 +90,11 @@ void Case::draw_factors(int count) {
   const int largest = draw_.between(0, entries - 1);
   for (int i = 0; i < entries; ++i) {
     const bool is_hole = i != largest && draw_.one_in(4);
-    const int rank = is_hole ? 0
-                     : i == largest || draw_.one_in(2)
-                         ? sizes_.k
-                         : std::min(sizes_.k, round_up(draw_.between(1, sizes_.k), sizes_.aligned ? 8 : 1));
+    const int rank =
+        is_hole ? 0
+        : i == largest || draw_.one_in(2)
+            ? sizes_.k
+            : std::min(sizes_.k, round_up(draw_.between(1, sizes_.k), sizes_.aligned ? 8 : 1));
     const int rows =
         list || i == 0 ? sizes_.n : round_up(draw_.size(sizes_.n), sizes_.aligned_result ? 8 : 1);
     // A hole's strides have nothing to do with the others'.

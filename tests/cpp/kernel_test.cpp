@@ -250,11 +250,14 @@ TEST_F(Kernels, Thin) { check_cases(12, thin); }
 
 // The rows of A are not whole chunks.
 TEST_F(Kernels, ThinWithAnyRank) {
-  check_cases(16, [](Draw& d) {
-    Sizes sizes = thin(d);
-    sizes.k = d.size(sizes.k);
-    return sizes;
-  }, 2);
+  check_cases(
+      16,
+      [](Draw& d) {
+        Sizes sizes = thin(d);
+        sizes.k = d.size(sizes.k);
+        return sizes;
+      },
+      2);
 }
 
 TEST_F(Kernels, Wide) { check_cases(14, wide); }

@@ -193,10 +193,11 @@ TEST(Planner, PicksTheKernelByVectorsAndType) {
     return kernel_for(dense_problem(4096, 409, 4096, vectors, type), device);
   };
   EXPECT_EQ(kernel(1, DType::kFloat64), "warp-shuffle");
-  EXPECT_EQ(kernel(4, DType::kBFloat16), "tensor-core");
-  EXPECT_EQ(kernel(16, DType::kFloat16), "tensor-core");
-  EXPECT_EQ(kernel(128, DType::kBFloat16), "many-rows");
-  EXPECT_EQ(kernel(129, DType::kBFloat16), "aten");
+  EXPECT_EQ(kernel(3, DType::kBFloat16), "tensor-core");
+  EXPECT_EQ(kernel(16, DType::kFloat16), "wide");
+  EXPECT_EQ(kernel(129, DType::kBFloat16), "wide");
+  EXPECT_EQ(kernel(1025, DType::kBFloat16), "aten");
+  EXPECT_EQ(kernel_for(dense_problem(4100, 409, 4096, 128, DType::kBFloat16)), "many-rows");
   EXPECT_EQ(kernel(4, DType::kFloat16, kT4), "register-tile");
   EXPECT_EQ(kernel(4, DType::kFloat32), "register-tile");
   EXPECT_EQ(kernel(4096, DType::kBFloat16), "aten");

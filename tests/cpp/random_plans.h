@@ -83,7 +83,8 @@ inline std::optional<few_rows::Plan> random_few_rows_plan(Draw& draw, const Shap
 
 inline std::optional<wide::Plan> random_wide_plan(Draw& draw, const Shape& shape,
                                                   const Device& device) {
-  return wide::plan_of(shape, sometimes_smaller(draw, device), {{random_tma(draw), random_tma(draw)}});
+  return wide::plan_of(shape, sometimes_smaller(draw, device),
+                       {{random_tma(draw), random_tma(draw)}});
 }
 
 // Of any family that can compute the shape.

@@ -86,6 +86,7 @@ def test_each_side_of_the_layer_familys_limits(dtype, wide_factors, pairs):
     for rows, k in [
         *((rows, 16) for rows in (1, 8, 9, 16, 17, 32, 33, 64, 65)),
         (8, 64),
+        (40, 64),
         (8, 65),
         (40, 7),
     ]:
@@ -113,11 +114,13 @@ def test_each_side_of_the_layer_familys_limits(dtype, wide_factors, pairs):
         (32, 0, {16: "gemv", 257: "thin", 1000: "thin"}),
         (64, 0, {16: "gemv", 256: "few-rows", 257: "aten"}),
         (64, 3, {16: "gemv", 257: "thin", 2048: "thin"}),
-        (18, 0, {16: "gemv", 257: "many-rows", 5000: "many-rows"}),
-        (65, 0, {16: "gemv", 1100: "aten"}),
-        (1638, 0, {16: "gemv", 128: "many-rows", 129: "aten"}),
+        (18, 0, {16: "gemv", 257: "thin", 5000: "thin"}),
+        (17, 0, {16: "gemv", 257: "many-rows", 5000: "many-rows"}),
+        (65, 0, {3: "gemv", 16: "wide", 1024: "wide", 1025: "aten"}),
+        (1024, 0, {3: "gemv", 16: "wide", 64: "wide", 512: "aten"}),
+        (1638, 0, {3: "gemv", 16: "wide", 128: "wide", 129: "wide", 1025: "aten"}),
         (16, 16, {256: "few-rows", 257: "thin", 4096: "thin", 4097: "thin"}),
-        (18, 16, {257: "many-rows", 1024: "many-rows", 1025: "many-rows"}),
+        (17, 16, {257: "many-rows", 1024: "many-rows", 1025: "many-rows"}),
         (16, 511, {4096: "thin"}),
         (16, 512, {4096: "many-rows", 4097: "many-rows"}),
         (200, 4, {64: "gemv", 300: "many-rows", 3000: "many-rows"}),
@@ -150,14 +153,14 @@ def test_one_adapter_with_nearly_all_rows(rows, kernel):
 
 
 @needs_gpu
-@pytest.mark.parametrize("rows", [128, 129])
-def test_a_large_odd_rank_is_copied_only_for_many_rows(rows):
-    x, A, B = randn((rows, 4096), (4096, 1531), (1531, 4096), device="cuda", dtype=torch.float16)
+@pytest.mark.parametrize(("n", "rows"), [(4096, 128), (4096, 1025), (4100, 128), (4100, 129)])
+def test_a_large_odd_rank_is_copied_only_for_many_rows(n, rows):
+    x, A, B = randn((rows, 4096), (n, 1531), (1531, 4096), device="cuda", dtype=torch.float16)
     assert_within_bound(lowrank.linear(x, A, B), plain_linear, x, A, B)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     lowrank.linear(x, A, B)
-    assert (torch.cuda.max_memory_allocated() - before > A.nbytes) == (rows > 128)
+    assert (torch.cuda.max_memory_allocated() - before > 2 * A.nbytes) == (rows > 128)
 
 
 @needs_hopper

@@ -49,7 +49,8 @@ def test_dropout_keeps_its_share_and_follows_the_generator(device):
 @pytest.mark.parametrize("dropout", [0, 0.3])
 @pytest.mark.parametrize("pairs", [0, 3])
 @pytest.mark.parametrize(
-    ("rows", "n", "k", "m"), [(5, 72, 16, 136), (700, 520, 40, 264), (90, 33, 7, 65)]
+    ("rows", "n", "k", "m"),
+    [(5, 72, 16, 136), (700, 520, 40, 264), (90, 33, 7, 65), (128, 264, 8, 520)],
 )
 def test_values_and_gradients_of_a_layer(
     device, dtype, wide_factors, dropout, pairs, rows, n, k, m
@@ -148,6 +149,21 @@ def test_nan_stays_with_its_own_adapter(device, dtype, form):
     ).sum().backward()
     assert [own.grad[:2].unique().tolist() for own in (A, B)] == [[8], [8]]
     assert bool(A.grad[2].isnan().all() and B.grad[2].isnan().all())
+
+
+@needs_gpu
+@pytest.mark.parametrize("k", [8, 64])
+@pytest.mark.parametrize("size", [2.0**-40, 1, 2.0**60])
+def test_float32_gradients_keep_their_range_beside_float16_rows(k, size):
+    x, dy = randn((4096, 4096), (4096, 4096), device="cuda", dtype=torch.float16)
+    x *= 2 ** torch.linspace(-10, 10, 4096, device="cuda").half()[:, None]
+    A, B = randn((4096, k), (k, 4096), device="cuda")
+    sizes = size * 2.0 ** -torch.arange(k, device="cuda").remainder(40)
+    leaves = [(A / sizes).requires_grad_(), (B * sizes[:, None]).requires_grad_()]
+    results = lowrank.linear(x, *leaves), plain_linear(*wide([x, *leaves]))
+    ours, exact = (torch.autograd.grad(y, leaves, dy.to(y.dtype)) for y in results)
+    assert_near(ours[0] / sizes, exact[0] / sizes, 2.0**-14)
+    assert_near(ours[1] * sizes[:, None], exact[1] * sizes[:, None], 2.0**-14)
 
 
 @needs_gpu

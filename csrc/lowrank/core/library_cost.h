@@ -54,7 +54,8 @@ inline double wide_library_microseconds(const Shape& shape, const Device& device
   constexpr double kFlopsPerSmMicrosecond = 6.5e6;
   const int64_t factor_bytes = shape.factor_bytes(kDown) + shape.factor_bytes(kUp);
   const double flops = static_cast<double>(factor_bytes) * static_cast<double>(shape.vectors);
-  double time = 1.3 * library_launch_microseconds(shape) + 0.86 * floor_microseconds(shape, device) +
+  double time = 1.3 * library_launch_microseconds(shape) +
+                0.86 * floor_microseconds(shape, device) +
                 flops / (kFlopsPerSmMicrosecond * device.sms);
   if (shape.factor_type == DType::kFloat16) time = 1.09 * time + 3;
   if (shape.factor[kUp].aligned) return time;

@@ -44,7 +44,8 @@ inline std::optional<int> find_thin_instance(const Shape& shape, const Device& d
     return one.factor == shape.factor_type && one.x == shape.vector_type && one.ranks >= shape.k;
   });
   const bool is_aligned = shape.x.has_aligned_rows() && shape.factor[kDown].has_aligned_rows() &&
-                          shape.factor[kUp].has_rows() && shape.factor[kUp].word_aligned && shape.aligned_result &&
+                          shape.factor[kUp].has_rows() && shape.factor[kUp].word_aligned &&
+                          shape.aligned_result &&
                           shape.m * size_of(shape.vector_type) % kChunkBytes == 0;
   if (found == kThinInstances.end() || !is_aligned || !shape.suits_gemm(device) || shape.m == 0 ||
       shape.has_weight || shape.long_list) {

@@ -31,7 +31,9 @@ struct TmaLoop {
   // Of an element of the vectors. Beside a float16 matrix T is TF32, which has float32's range.
   constexpr int vector_size() const { return takes_t && type == DType::kFloat16 ? 4 : 2; }
   // The columns of a stage.
-  constexpr int step_cols() const { return vectors > most_long_vectors || vector_size() == 4 ? 64 : 128; }
+  constexpr int step_cols() const {
+    return vectors > most_long_vectors || vector_size() == 4 ? 64 : 128;
+  }
   // A panel has a cache line of each vector.
   constexpr int panel_cols() const { return kCacheLineBytes / vector_size(); }
   constexpr int shifted_pitch() const { return 2 * step_cols() + kChunkBytes; }

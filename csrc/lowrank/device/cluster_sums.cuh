@@ -91,7 +91,8 @@ class ClusterSums {
         if (level == 1) unpack<float>(*reinterpret_cast<const uint4*>(from), sums[number]);
 #pragma unroll
         for (int part = 1 << (level - 1); part < 1 << level; ++part)
-          add_chunk(sums[number], *reinterpret_cast<const uint4*>(from + part * tiling_.part_bytes));
+          add_chunk(sums[number],
+                    *reinterpret_cast<const uint4*>(from + part * tiling_.part_bytes));
       }
     }
   }

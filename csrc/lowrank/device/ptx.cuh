@@ -60,7 +60,8 @@ __device__ inline void converge_warp() { __syncwarp(); }
 __device__ inline bool elect() {
   uint32_t chosen = 0;
 #if __CUDA_ARCH__ >= 900
-  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(chosen));
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+               : "=r"(chosen));
 #endif
   return chosen != 0;
 }
@@ -387,41 +388,52 @@ __device__ inline uint64_t wgmma_descriptor(uint32_t address) {
   return uint64_t{1} << 62 | uint64_t{1024 / 16} << 32 | (address + (64 * 128 / 16 << 16));
 }
 
-// wgmma names each of its sums. These are so many operands from octet i of `sums` on, and their names.
+// wgmma names each of its sums. These are so many operands from octet i of `sums` on, and their
+// names.
 #define LOWRANK_SUMS_4(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
-#define LOWRANK_SUMS_16(i) LOWRANK_SUMS_4(i), LOWRANK_SUMS_4(i + 1), LOWRANK_SUMS_4(i + 2), LOWRANK_SUMS_4(i + 3)
+#define LOWRANK_SUMS_16(i) \
+  LOWRANK_SUMS_4(i), LOWRANK_SUMS_4(i + 1), LOWRANK_SUMS_4(i + 2), LOWRANK_SUMS_4(i + 3)
 #define LOWRANK_SUMS_32(i) LOWRANK_SUMS_16(i), LOWRANK_SUMS_16(i + 4)
 #define LOWRANK_SUMS_64(i) LOWRANK_SUMS_32(i), LOWRANK_SUMS_32(i + 8)
 #define LOWRANK_NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
-#define LOWRANK_NAMES_32 LOWRANK_NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define LOWRANK_NAMES_64 LOWRANK_NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define LOWRANK_NAMES_32 \
+  LOWRANK_NAMES_16       \
+      ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define LOWRANK_NAMES_64                                                                 \
+  LOWRANK_NAMES_32                                                                       \
+      ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+      ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 
-// Starts sums (64 x 8 kOctets) += a (64 x K) b (K x 8 kOctets), for four warps that each hold 16 rows
-// of a and of the sums as mma does. b is at that address, K-major with a 128-byte swizzle. With
-// kColumnMajor it has a line for each K instead, in panels of 64 lines.
+// Starts sums (64 x 8 kOctets) += a (64 x K) b (K x 8 kOctets), for four warps that each hold 16
+// rows of a and of the sums as mma does. b is at that address, K-major with a 128-byte swizzle.
+// With kColumnMajor it has a line for each K instead, in panels of 64 lines.
 template <class T, bool kColumnMajor = false, int kOctets>
 __device__ inline void wgmma([[maybe_unused]] float (&sums)[kOctets][4], [[maybe_unused]] uint4 a,
                              [[maybe_unused]] uint32_t b) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-#define LOWRANK_WGMMA(shape, operands, ...) \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" shape " " operands ";" \
-               : __VA_ARGS__ \
-               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(wgmma_descriptor(b)), "n"(int{kColumnMajor}))
-#define LOWRANK_BY_TYPE(n, operands, turned, ...) \
-  if constexpr (std::is_same_v<T, Tf32>) { \
-    LOWRANK_WGMMA(n "k8.f32.tf32.tf32", operands ", 1, 1, 1", __VA_ARGS__); \
-  } else if constexpr (std::is_same_v<T, __half>) { \
-    LOWRANK_WGMMA(n "k16.f32.f16.f16", operands ", 1, 1, 1, " turned, __VA_ARGS__); \
-  } else { \
+#define LOWRANK_WGMMA(shape, operands, ...)                                        \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" shape " " operands ";"          \
+               : __VA_ARGS__                                                       \
+               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(wgmma_descriptor(b)), \
+                 "n"(int{kColumnMajor}))
+#define LOWRANK_BY_TYPE(n, operands, turned, ...)                                     \
+  if constexpr (std::is_same_v<T, Tf32>) {                                            \
+    LOWRANK_WGMMA(n "k8.f32.tf32.tf32", operands ", 1, 1, 1", __VA_ARGS__);           \
+  } else if constexpr (std::is_same_v<T, __half>) {                                   \
+    LOWRANK_WGMMA(n "k16.f32.f16.f16", operands ", 1, 1, 1, " turned, __VA_ARGS__);   \
+  } else {                                                                            \
     LOWRANK_WGMMA(n "k16.f32.bf16.bf16", operands ", 1, 1, 1, " turned, __VA_ARGS__); \
   }
   if constexpr (kOctets == 4) {
-    LOWRANK_BY_TYPE("32", "{" LOWRANK_NAMES_16 "}, {%16, %17, %18, %19}, %20", "%21", LOWRANK_SUMS_16(0))
+    LOWRANK_BY_TYPE("32", "{" LOWRANK_NAMES_16 "}, {%16, %17, %18, %19}, %20", "%21",
+                    LOWRANK_SUMS_16(0))
   } else if constexpr (kOctets == 8) {
-    LOWRANK_BY_TYPE("64", "{" LOWRANK_NAMES_32 "}, {%32, %33, %34, %35}, %36", "%37", LOWRANK_SUMS_32(0))
+    LOWRANK_BY_TYPE("64", "{" LOWRANK_NAMES_32 "}, {%32, %33, %34, %35}, %36", "%37",
+                    LOWRANK_SUMS_32(0))
   } else {
     static_assert(kOctets == 16);
-    LOWRANK_BY_TYPE("128", "{" LOWRANK_NAMES_64 "}, {%64, %65, %66, %67}, %68", "%69", LOWRANK_SUMS_64(0))
+    LOWRANK_BY_TYPE("128", "{" LOWRANK_NAMES_64 "}, {%64, %65, %66, %67}, %68", "%69",
+                    LOWRANK_SUMS_64(0))
   }
 #undef LOWRANK_BY_TYPE
 #undef LOWRANK_WGMMA

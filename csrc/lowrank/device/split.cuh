@@ -14,10 +14,12 @@ struct Terms {
   uint32_t high;
   uint32_t low;
 
+  // Terms of float16 are only for values that have been brought into its range.
+  template <class Term = BFloat16>
   static LOWRANK_DEVICE Terms of(float2 pair) {
-    const uint32_t high = narrow_pair<BFloat16>(pair.x, pair.y);
-    const float2 rounded = widen_pair<BFloat16>(high);
-    return {high, narrow_pair<BFloat16>(pair.x - rounded.x, pair.y - rounded.y)};
+    const uint32_t high = narrow_pair<Term>(pair.x, pair.y);
+    const float2 rounded = widen_pair<Term>(high);
+    return {high, narrow_pair<Term>(pair.x - rounded.x, pair.y - rounded.y)};
   }
 
   // That pair of the elements in those chunks.

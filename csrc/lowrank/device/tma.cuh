@@ -1,5 +1,5 @@
-// Copies by the tensor memory accelerator of sm_90. One thread starts a copy, and an mbarrier counts
-// its bytes.
+// Copies by the tensor memory accelerator of sm_90. One thread starts a copy, and an mbarrier
+// counts its bytes.
 #pragma once
 
 #include <cuda.h>

@@ -66,7 +66,8 @@ class TmaStage {
 // A quad of lanes has two neighbouring rows of the tile. This is the first.
 template <Rows kRows>
 LOWRANK_DEVICE int first_row_of(unsigned quad) {
-  return kRows == Rows::kAligned ? 2 * quad : quad / 32 * 64 + quad % 8 * kShiftedBoxes + quad / 8 % 4 * 2;
+  return kRows == Rows::kAligned ? 2 * quad
+                                 : quad / 32 * 64 + quad % 8 * kShiftedBoxes + quad / 8 % 4 * 2;
 }
 
 template <TmaLoop kOne>
@@ -78,7 +79,9 @@ class TmaMainloop {
       : params_(params), tiling_(params.tiling), tile_(tile) {}
 
   // The shuffle tells the compiler that a warp never diverges by it.
-  static LOWRANK_DEVICE int first_thread_of_warp() { return __shfl_sync(kWholeWarp, thread_id(), 0); }
+  static LOWRANK_DEVICE int first_thread_of_warp() {
+    return __shfl_sync(kWholeWarp, thread_id(), 0);
+  }
 
   // All that the loading warp does. It calls before_loads() once the others can begin.
   LOWRANK_DEVICE void load(auto before_loads) const {
@@ -148,7 +151,8 @@ class TmaMainloop {
       const int quad = lane_id() % 8;
       const int own = warp_id() * kBand + 2 * quad + (lane_id() / 8 + quad / 4) % 2;
       const int row = own < params.tiling.tile_rows ? own : own % 8;
-      first_ = params.tiling.matrix_offset + row * kCacheLineBytes + (lane_id() / kBand ^ row % 8) * kChunkBytes;
+      first_ = params.tiling.matrix_offset + row * kCacheLineBytes +
+               (lane_id() / kBand ^ row % 8) * kChunkBytes;
       ptx::pin(first_);
     }
 
@@ -172,7 +176,8 @@ class TmaMainloop {
 
     LOWRANK_DEVICE explicit ShiftedReader(const TmaParams& params)
         : shift_(params.row_stride % 2 * 16) {
-      const int line = min(warp_id() / 4 * 8 + quad_id(), params.tiling.tile_rows / kShiftedBoxes - 1);
+      const int line =
+          min(warp_id() / 4 * 8 + quad_id(), params.tiling.tile_rows / kShiftedBoxes - 1);
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         const int box = warp_id() % 4 * 2 + i;

@@ -27,9 +27,12 @@ CUresult encode(CUtensorMap* to, CUtensorMapDataType /*type*/, cuuint32_t /*rank
   const bool is_aligned = (reinterpret_cast<uintptr_t>(data) | *row_bytes | box[0] * 2) % 16 == 0;
   if (!is_aligned || sizes[0] == 0 || sizes[1] == 0 || box[0] > 256 || box[1] > 256)
     return CUDA_ERROR_INVALID_VALUE;
-  const Map map{static_cast<uint16_t*>(data),         static_cast<int64_t>(sizes[1]),
-                static_cast<int64_t>(sizes[0]),       static_cast<int64_t>(*row_bytes / 2),
-                static_cast<int>(box[1]),             static_cast<int>(box[0]),
+  const Map map{static_cast<uint16_t*>(data),
+                static_cast<int64_t>(sizes[1]),
+                static_cast<int64_t>(sizes[0]),
+                static_cast<int64_t>(*row_bytes / 2),
+                static_cast<int>(box[1]),
+                static_cast<int>(box[0]),
                 swizzle == CU_TENSOR_MAP_SWIZZLE_128B};
   std::memcpy(to, &map, sizeof map);
   return CUDA_SUCCESS;

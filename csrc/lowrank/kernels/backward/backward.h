@@ -35,14 +35,12 @@ struct Problem {
   void* dx = nullptr;
 };
 
-// The shared memory of a pass on sm_90, in bytes. After the stages come a float16 slab's low terms,
-// and the factor that dx needs.
+// The shared memory of a pass on sm_90, in bytes. After the stages comes the factor that dx needs.
 struct StagedTiling {
   int ranks = 0;  // Of the kernel.
   int stages = 0;
   int thin_bytes = 0;  // Of a stage.
   int stage_bytes = 0;
-  int low_offset = 0;
   int factor_offset = 0;
   int shared_bytes = 0;
 };
@@ -63,28 +61,14 @@ struct Plan {
   int64_t workspace_bytes = 0;
 };
 
-// Without stages, the kernels pass over dy again for every 16 ranks. That loses where cuBLAS has
-// nothing to convert, pad, drop or group.
-bool beats_cublas(int64_t rows, int64_t k, DType factor, bool drops_or_groups, const Device& device);
+// The parts of u grow with the rank, and without stages the kernels pass over dy again for every 16
+// ranks. That loses where cuBLAS has nothing to convert, pad, drop or group.
+bool beats_cublas(int64_t rows, int64_t k, DType factor, bool drops_or_groups,
+                  const Device& device);
 
 // Empty unless the kernels can compute it.
 std::optional<Plan> plan(const Problem& problem, const Device& device);
 void launch(const Problem& problem, const Plan& plan, const Context& context);
-
-// u = dy A is a down projection too. So for many rows on sm_90, that pass also gives the forward
-// pass its t = B dropout(x).
-struct DownProjection {
-  int64_t k = 0;
-  int64_t m = 0;
-  int64_t rows = 0;
-  Matrix b;
-  Matrix x;
-  Dropout dropout;
-  Matrix t;  // Its vectors are contiguous.
-};
-
-std::optional<Plan> plan(const DownProjection& problem, const Device& device);
-void launch(const DownProjection& problem, const Plan& plan, const Context& context);
 
 // Where launch() leaves u, if it passes over x.
 Matrix u_in(const Problem& problem, const Context& context);

@@ -66,8 +66,8 @@ __global__ __launch_bounds__(kGemmThreads,
 #pragma unroll
     for (int warp = 0; warp < kGemmWarps; ++warp)
       add_chunk(total, parts[warp * kGemmThreads + thread_id()]);
-    float* to =
-        static_cast<float*>(params.product) + (times(strip, params.rows) + row) * params.product_pitch;
+    float* to = static_cast<float*>(params.product) +
+                (times(strip, params.rows) + row) * params.product_pitch;
     *reinterpret_cast<uint4*>(to + first_rank + 4 * lane_in_quad()) = pack(total);
   }
   gradient.store(params, pair, col, first_rank, scale_of<float>(params.epilogue, pair));

@@ -40,14 +40,6 @@ void launch_staged(Instance instance, const PassParams& pass, DType streamed, in
                 context, {&params});
 }
 
-void launch_sums(const Sums& sums, const Context& context) {
-  const int64_t size = std::max(sums[0].size, sums[1].size);
-  if (size == 0) return;
-  const dim3 grid(ceil_div<int64_t>(size, 4 * kGemmThreads), sums.size());
-  launch_kernel(kernels()[kSum], {.grid = grid, .block = dim3(kGemmThreads), .dependent = true},
-                context, {&sums});
-}
-
 class Passes {
  public:
   Passes(const Problem& problem, const Plan& plan, const Context& context)
@@ -129,7 +121,11 @@ class Passes {
                      .dependent = true},
                     context_, {&params});
     }
-    launch_sums(sums, context_);
+    if (const int64_t size = std::max(sums[0].size, sums[1].size); size > 0) {
+      const dim3 grid(ceil_div<int64_t>(size, 4 * kGemmThreads), sums.size());
+      launch_kernel(kernels()[kSum], {.grid = grid, .block = dim3(kGemmThreads), .dependent = true},
+                    context_, {&sums});
+    }
   }
 
   const Problem& problem_;
@@ -149,14 +145,14 @@ std::span<const Kernel> kernels() {
                                  {ptx::handle_of<x_pass_kernel<Float16, 1>>()},
                                  {ptx::handle_of<x_pass_kernel<BFloat16, kMostRankSteps>>()},
                                  {ptx::handle_of<x_pass_kernel<Float16, kMostRankSteps>>()},
-{ptx::handle_of<staged_dy_pass_kernel<BFloat16, 32>>()},
-{ptx::handle_of<staged_dy_pass_kernel<Float16, 32>>()},
-{ptx::handle_of<staged_dy_pass_kernel<BFloat16, 64>>()},
-{ptx::handle_of<staged_dy_pass_kernel<Float16, 64>>()},
-{ptx::handle_of<staged_x_pass_kernel<BFloat16, 32>>()},
-{ptx::handle_of<staged_x_pass_kernel<Float16, 32>>()},
-{ptx::handle_of<staged_x_pass_kernel<BFloat16, 64>>()},
-{ptx::handle_of<staged_x_pass_kernel<Float16, 64>>()}};
+                                 {ptx::handle_of<staged_dy_pass_kernel<BFloat16, 32>>()},
+                                 {ptx::handle_of<staged_dy_pass_kernel<Float16, 32>>()},
+                                 {ptx::handle_of<staged_dy_pass_kernel<BFloat16, 64>>()},
+                                 {ptx::handle_of<staged_dy_pass_kernel<Float16, 64>>()},
+                                 {ptx::handle_of<staged_x_pass_kernel<BFloat16, 32>>()},
+                                 {ptx::handle_of<staged_x_pass_kernel<Float16, 32>>()},
+                                 {ptx::handle_of<staged_x_pass_kernel<BFloat16, 64>>()},
+                                 {ptx::handle_of<staged_x_pass_kernel<Float16, 64>>()}};
   return table;
 }
 
@@ -169,23 +165,6 @@ void launch(const Problem& problem, const Plan& plan, const Context& context) {
   const Passes passes(problem, plan, context);
   passes.over_dy(passes_x);
   if (passes_x) passes.over_x();
-}
-
-void launch(const DownProjection& problem, const Plan& plan, const Context& context) {
-  const Pass& pass = plan.pass[kDown];
-  PassParams params{{.rows = static_cast<int>(problem.rows),
-                     .cols = static_cast<int>(problem.m),
-                     .rank = static_cast<int>(problem.k),
-                     .streamed = static_cast<const char*>(problem.x.data),
-                     .row_bytes = problem.x.col_stride * 2,
-                     .factor = transposed(problem.b)}};
-  params.product = context.workspace;
-  params.product_pitch = params.rank;
-  params.dropout = problem.dropout;
-  launch_staged(kStagedDyPass, params, problem.x.type, pass.row_splits, pass.staged.value(), context);
-  launch_sums({Sum{static_cast<const float*>(context.workspace), problem.rows * problem.k,
-                   ceil_div(params.cols, kStripCols), problem.t}},
-              context);
 }
 
 }  // namespace lowrank::backward

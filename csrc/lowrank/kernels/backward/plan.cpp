@@ -15,33 +15,28 @@ int row_splits(const Problem& problem, const Device& device, int64_t blocks_of_a
       std::clamp<int64_t>(wanted / (blocks_of_a_split * problem.pairs), 1, slabs));
 }
 
-bool is_streamed(const Matrix& matrix, int64_t cols) {
-  return cols > 0 && cols <= kMaxExtent && cols * 2 % kChunkBytes == 0 && has_aligned_columns(matrix);
-}
-
 // With fewer rows, the blocks would hardly have a second slab to load ahead.
 bool has_stages(int64_t rows, const Device& device) {
   return device.has_wgmma() && rows >= int64_t{4} * kSlabRows;
 }
 
 // Over a streamed matrix, beside a thin one that may be absent. Empty unless TMA can read both.
-std::optional<Pass> staged_pass(const Matrix& streamed, const Matrix& thin, int64_t rows, int64_t cols, int64_t k,
-                                bool gives_dx, const Device& device) {
+std::optional<Pass> staged_pass(const Matrix& streamed, const Matrix& thin, int64_t rows,
+                                int64_t cols, int64_t k, bool gives_dx, const Device& device) {
   constexpr int kMostStages = 4;
   const bool has_thin = thin.data != nullptr;
   if (!has_stages(rows, device) || streamed.col_stride < cols ||
-      (has_thin && (!has_aligned_columns(thin) || thin.col_stride < k || thin.type == DType::kFloat16))) {
+      (has_thin &&
+       (!has_aligned_columns(thin) || thin.col_stride < k || thin.type == DType::kFloat16))) {
     return std::nullopt;
   }
   StagedTiling tiling{.ranks = k <= kMostThinRank / 2 ? kMostThinRank / 2 : kMostThinRank};
   tiling.thin_bytes = has_thin ? kSlabRows * thin_row_bytes(tiling.ranks, size_of(thin.type)) : 0;
   tiling.stage_bytes = kSlabBytes + tiling.thin_bytes;
-  const int low_bytes = streamed.type == DType::kFloat16 ? kSlabBytes : 0;
   const int factor_bytes = gives_dx ? kStripCols * tiling.ranks * 4 : 0;
-  const int room = device.shared_per_block - kGemmHeaderBytes - low_bytes - factor_bytes;
+  const int room = device.shared_per_block - kGemmHeaderBytes - factor_bytes;
   tiling.stages = std::min(kMostStages, room / tiling.stage_bytes);
-  tiling.low_offset = kGemmHeaderBytes + tiling.stages * tiling.stage_bytes;
-  tiling.factor_offset = tiling.low_offset + low_bytes;
+  tiling.factor_offset = kGemmHeaderBytes + tiling.stages * tiling.stage_bytes;
   tiling.shared_bytes = tiling.factor_offset + factor_bytes;
 
   // A block has an SM to itself, and takes as long to start and to end as for a few slabs.
@@ -55,13 +50,18 @@ std::optional<Pass> staged_pass(const Matrix& streamed, const Matrix& thin, int6
 
 }  // namespace
 
-bool beats_cublas(int64_t rows, int64_t k, DType factor, bool drops_or_groups, const Device& device) {
-  return k <= kRankStep || k % kRankMultiple != 0 || rows < 1024 || factor != DType::kBFloat16 ||
-         drops_or_groups || has_stages(rows, device);
+bool beats_cublas(int64_t rows, int64_t k, DType factor, bool drops_or_groups,
+                  const Device& device) {
+  return k <= (has_stages(rows, device) ? 2 : 1) * int64_t{kRankStep} || k % kRankMultiple != 0 ||
+         rows < 1024 || factor != DType::kBFloat16 || drops_or_groups;
 }
 
 std::optional<Plan> plan(const Problem& problem, const Device& device) {
   const bool passes_x = problem.gradient[kDown] != nullptr || problem.dx != nullptr;
+  const auto is_streamed = [&](const Matrix& matrix, int64_t cols) {
+    return cols > 0 && cols <= kMaxExtent && cols * 2 % kChunkBytes == 0 &&
+           has_aligned_columns(matrix);
+  };
   if (!device.has_tensor_cores() || !is_half(problem.dy.type) || problem.k < 1 ||
       problem.k > kMostThinRank || problem.rows < 1 || problem.rows > kMaxExtent ||
       problem.pairs < 1 || problem.pairs + kFirstPair >= kMaxGridYZ ||
@@ -96,19 +96,6 @@ std::optional<Plan> plan(const Problem& problem, const Device& device) {
       plan.gradient_parts_offset +
       std::max(parts(kUp, problem.n), parts(kDown, problem.m)) * problem.pairs * problem.k * 4;
   return plan;
-}
-
-std::optional<Plan> plan(const DownProjection& problem, const Device& device) {
-  // The parts are added up by fours.
-  if (!is_half(problem.x.type) || problem.k < 1 || problem.k > kMostThinRank || problem.k % 4 != 0 ||
-      problem.rows > kMaxExtent || !is_streamed(problem.x, problem.m)) {
-    return std::nullopt;
-  }
-  const std::optional<Pass> pass =
-      staged_pass(problem.x, {}, problem.rows, problem.m, problem.k, false, device);
-  if (!pass) return std::nullopt;
-  return Plan{.pass = {*pass},
-              .workspace_bytes = ceil_div<int64_t>(problem.m, kStripCols) * problem.rows * problem.k * 4};
 }
 
 }  // namespace lowrank::backward

@@ -1,5 +1,5 @@
 // The three products that a slab of slab_ring.cuh takes part in. Their other operands are float32,
-// as two bfloat16 terms each.
+// as two half-precision terms each.
 #pragma once
 
 #include "lowrank/device/slab.cuh"
@@ -7,55 +7,94 @@
 
 namespace lowrank::backward {
 
-// wgmma's addresses of a slab's high and low terms.
-struct SlabAddress {
-  uint32_t high;
-  uint32_t low;
-
-  LOWRANK_DEVICE SlabAddress(const StagedParams& params, int stage)
-      : high(ptx::wgmma_address(shared_at<char>(stage))),
-        low(ptx::wgmma_address(shared_at<char>(params.tiling.low_offset))) {}
-};
-
-// wgmma's first operand, with the ranks as its 64 rows. A lane has two of those: two neighbouring
-// ranks, or with 32 ranks both terms of one, which halves the work.
-template <class T, int kRanks>
-class RankOperand {
+// Brings a rank's values to the top of float16's range by a power of 2, which its sums then carry.
+// bfloat16 needs none.
+template <class T>
+class RankScale {
  public:
-  static constexpr int kOwn = kRanks / 32;
+  static constexpr bool kNeeded = std::is_same_v<T, Float16>;
 
-  static LOWRANK_DEVICE int first_rank() { return thread_id() % kWgmmaThreads / 4 * kOwn; }
-  // Which of the 16 summed places a lane's value i has.
-  static LOWRANK_DEVICE int place(int i) { return 2 * lane_in_quad() + i % 2 + i / 2 * 8; }
+  LOWRANK_DEVICE float factor() const { return kNeeded ? power(2 * kBias + kTop - exponent_) : 1; }
+  LOWRANK_DEVICE float inverse() const { return kNeeded ? power(exponent_ - kTop) : 1; }
 
-  // For one of the lane's ranks, and the first or second of its columns of an octet.
-  static LOWRANK_DEVICE float total(const float (&sums)[4], int rank, int col) {
-    return kOwn == 1 ? sums[col] + sums[2 + col] : sums[2 * rank + col];
-  }
-
-  LOWRANK_DEVICE void set(const Fragment<float, kOwn> (&values)[4]) {
-    Split terms[4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-      terms[i] = Split::of({values[i / 2 * 2].values[i % kOwn], values[i / 2 * 2 + 1].values[i % kOwn]});
-    rows_[0] = kOwn == 1 ? uint4{terms[0].high, terms[0].low, terms[2].high, terms[2].low}
-                         : high_terms(terms);
-    if constexpr (kOwn == 2) rows_[1] = low_terms(terms);
-    for (uint4& rows : rows_) ptx::finish_before_wgmma(rows);
-  }
-
-  // By the slab from that byte on.
-  template <bool kColumnMajor>
-  LOWRANK_DEVICE void multiply(auto& sums, const SlabAddress& slab, int byte) const {
-#pragma unroll
-    for (const uint4& rows : rows_)
-      ptx::wgmma<BFloat16, kColumnMajor>(sums, rows, slab.high + byte / kChunkBytes);
-    if constexpr (Terms<T, true>::kHasLow)
-      ptx::wgmma<BFloat16, kColumnMajor>(sums, rows_[0], slab.low + byte / kChunkBytes);
+  // Makes room for the largest magnitude that a quad has. Returns what the sums so far must be
+  // multiplied by.
+  LOWRANK_DEVICE float fit(float largest) {
+    const float before = inverse();
+    exponent_ = max(exponent_, static_cast<int>(__float_as_uint(largest) >> 23));
+    for (const int other : {1, 2})
+      exponent_ = max(exponent_, __shfl_xor_sync(kWholeWarp, exponent_, other));
+    return before * factor();
   }
 
  private:
-  uint4 rows_[kOwn];
+  static constexpr int kBias = 127;
+  static constexpr int kTop = 14;  // The exponent that the largest value gets.
+
+  static LOWRANK_DEVICE float power(int biased) { return __uint_as_float(biased << 23); }
+
+  int exponent_ = kTop + 1;  // Biased.
+};
+
+// wgmma's first operand for kSteps steps of 16, as two terms of the slab's type. The ranks are its
+// 64 rows. A lane has two of those: two neighbouring ranks, or with 32 ranks both terms of one,
+// which halves the work.
+template <class T, int kRanks, int kSteps>
+class RankOperand {
+ public:
+  static constexpr int kOwn = kRanks / 32;
+  // By step, by place(), and by rank.
+  using Values = Fragment<float, kOwn>[kSteps][4];
+
+  static LOWRANK_DEVICE int first_rank() { return thread_id() % kWgmmaThreads / 4 * kOwn; }
+  // Which of a step's 16 places a lane's value i has.
+  static LOWRANK_DEVICE int place(int i) { return 2 * lane_in_quad() + i % 2 + i / 2 * 8; }
+
+  // For one of the lane's ranks, and the first or second of its columns of an octet.
+  LOWRANK_DEVICE float total(const float (&sums)[4], int rank, int col) const {
+    return scales_[rank].inverse() * (kOwn == 1 ? sums[col] + sums[2 + col] : sums[2 * rank + col]);
+  }
+
+  // Calls rescale(factors), with one for each of the lane's two rows, if the sums so far need it.
+  LOWRANK_DEVICE void set(const Values& values, auto rescale) {
+    if constexpr (RankScale<T>::kNeeded) {
+      float largest[kOwn] = {};
+#pragma unroll
+      for (int i = 0; i < 4 * kSteps * kOwn; ++i)
+        largest[i % kOwn] =
+            fmaxf(largest[i % kOwn], fabsf(values[i / kOwn / 4][i / kOwn % 4].values[i % kOwn]));
+      float factors[2];
+      factors[0] = scales_[0].fit(largest[0]);
+      factors[1] = kOwn == 1 ? factors[0] : scales_[kOwn - 1].fit(largest[kOwn - 1]);
+      if (__ballot_sync(kWholeWarp, factors[0] * factors[1] != 1) != 0) rescale(factors);
+    }
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      Split terms[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const Fragment<float, kOwn>* pair = values[step] + i / 2 * 2;
+        const float factor = scales_[i % kOwn].factor();
+        terms[i] =
+            Split::of<T>({factor * pair[0].values[i % kOwn], factor * pair[1].values[i % kOwn]});
+      }
+      rows_[step][0] = kOwn == 1 ? uint4{terms[0].high, terms[0].low, terms[2].high, terms[2].low}
+                                 : high_terms(terms);
+      if constexpr (kOwn == 2) rows_[step][1] = low_terms(terms);
+      for (uint4& rows : rows_[step]) ptx::finish_before_wgmma(rows);
+    }
+  }
+
+  // That step by the part of a slab at that address.
+  template <bool kColumnMajor>
+  LOWRANK_DEVICE void multiply(auto& sums, int step, uint32_t slab) const {
+#pragma unroll
+    for (const uint4& rows : rows_[step]) ptx::wgmma<T, kColumnMajor>(sums, rows, slab);
+  }
+
+ private:
+  uint4 rows_[kSteps][kOwn];
+  RankScale<T> scales_[kOwn];
 };
 
 // kCount neighbouring ranks of a row of the stage's thin matrix.
@@ -71,14 +110,21 @@ template <class T, int kRanks, int kHalves>
 class GradientProduct {
  public:
   LOWRANK_DEVICE void add(const StagedParams& params, int stage, int first_half) {
-    Operand thin[kSlabBands];
-    params.thin.type == DType::kFloat32 ? read<float>(stage, thin) : read<BFloat16>(stage, thin);
-    const SlabAddress slab(params, stage);
+    typename Operand::Values values;
+    params.thin.type == DType::kFloat32 ? read<float>(stage, values)
+                                        : read<BFloat16>(stage, values);
+    thin_.set(values, [&](const float* factors) {
+#pragma unroll
+      for (int i = 0; i < 4 * kHalves * kOctets; ++i)
+        sums_[i / 4 / kOctets][i / 4 % kOctets][i % 4] *= factors[i % 4 / 2];
+    });
+    const uint32_t slab =
+        ptx::wgmma_address(shared_at<char>(stage + first_half * (kSlabBytes / 2)));
     ptx::wgmma_fence();
 #pragma unroll
     for (int i = 0; i < kSlabBands * kHalves; ++i) {
-      const int byte = (first_half + i % kHalves) * (kSlabBytes / 2) + i / kHalves * kBand * kCacheLineBytes;
-      thin[i / kHalves].template multiply<true>(sums_[i % kHalves], slab, byte);
+      const int byte = i % kHalves * (kSlabBytes / 2) + i / kHalves * kBand * kCacheLineBytes;
+      thin_.template multiply<true>(sums_[i % kHalves], i / kHalves, slab + byte / kChunkBytes);
     }
     for (auto& half : sums_) ptx::wgmma_commit_and_wait(half);
   }
@@ -88,7 +134,8 @@ class GradientProduct {
     const Matrix& gradient = params.gradient;
     const int first = strip_start() + first_half * kGroupCols + 2 * lane_in_quad();
     const int rank = Operand::first_rank();
-    float* to = static_cast<float*>(gradient.data) + BatchCoord{blockIdx.y}.offset(gradient, first, rank);
+    float* to =
+        static_cast<float*>(gradient.data) + BatchCoord{blockIdx.y}.offset(gradient, first, rank);
 #pragma unroll
     for (int octet = 0; octet < kHalves * kOctets; ++octet, to += 8 * gradient.row_stride) {
       if (first + 8 * octet >= params.cols) break;
@@ -96,29 +143,25 @@ class GradientProduct {
       for (int i = 0; i < 2 * Operand::kOwn; ++i) {
         if (rank + i / 2 >= params.rank) continue;
         to[i % 2 * gradient.row_stride + i / 2 * gradient.col_stride] =
-            scale * Operand::total(sums_[octet / kOctets][octet % kOctets], i / 2, i % 2);
+            scale * thin_.total(sums_[octet / kOctets][octet % kOctets], i / 2, i % 2);
       }
     }
   }
 
  private:
-  using Operand = RankOperand<T, kRanks>;
+  using Operand = RankOperand<T, kRanks, kSlabBands>;
   static constexpr int kOctets = kGroupCols / 8;
 
   template <class Element>
-  static LOWRANK_DEVICE void read(int stage, Operand (&thin)[kSlabBands]) {
+  static LOWRANK_DEVICE void read(int stage, typename Operand::Values& values) {
 #pragma unroll
-    for (int band = 0; band < kSlabBands; ++band) {
-      Fragment<float, Operand::kOwn> values[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        values[i] = read_thin<Element, kRanks, Operand::kOwn>(
-            stage, band * kBand + Operand::place(i), Operand::first_rank());
-      }
-      thin[band].set(values);
+    for (int i = 0; i < 4 * kSlabBands; ++i) {
+      values[i / 4][i % 4] = read_thin<Element, kRanks, Operand::kOwn>(
+          stage, i / 4 * kBand + Operand::place(i % 4), Operand::first_rank());
     }
   }
 
+  Operand thin_;
   float sums_[kHalves][kOctets][4] = {};
 };
 
@@ -127,17 +170,19 @@ template <class T, int kRanks>
 class ThinProduct {
  public:
   LOWRANK_DEVICE explicit ThinProduct(const StagedParams& params) {
-    params.factor.type == DType::kFloat32 ? load<float>(params) : load<T>(params);
+    typename Operand::Values values;
+    params.factor.type == DType::kFloat32 ? load<float>(params, values) : load<T>(params, values);
+    factor_.set(values, [](const float* /*factors*/) {});
   }
 
   LOWRANK_DEVICE void store(const StagedParams& params, int stage, int top) const {
     float sums[kSlabRows / 8][4] = {};
-    const SlabAddress slab(params, stage);
+    const uint32_t slab = ptx::wgmma_address(shared_at<char>(stage));
     ptx::wgmma_fence();
 #pragma unroll
     for (int col = 0; col < kStripCols; col += kBand) {
-      factor_[col / kBand].template multiply<false>(
-          sums, slab, col / kPanelCols * kPanelBytes + col % kPanelCols * 2);
+      const int byte = col / kPanelCols * kPanelBytes + col % kPanelCols * 2;
+      factor_.template multiply<false>(sums, col / kBand, slab + byte / kChunkBytes);
     }
     ptx::wgmma_commit_and_wait(sums);
 
@@ -150,24 +195,25 @@ class ThinProduct {
     for (int i = 0; i < kSlabRows / 4; ++i) {
       Fragment<float, Operand::kOwn> own;
 #pragma unroll
-      for (int j = 0; j < Operand::kOwn; ++j)
-        own.values[j] = params.dropout.scale * Operand::total(sums[i / 2], j, i % 2);
+      for (int j = 0; j < Operand::kOwn; ++j) own.values[j] = factor_.total(sums[i / 2], j, i % 2);
       const int further = i / 2 * 8 + i % 2;
-      if (further < rows) *reinterpret_cast<decltype(own)*>(to + further * params.product_pitch) = own;
+      if (further < rows)
+        *reinterpret_cast<decltype(own)*>(to + further * params.product_pitch) = own;
     }
   }
 
  private:
-  using Operand = RankOperand<T, kRanks>;
   static constexpr int kSteps = kStripCols / kBand;
+  using Operand = RankOperand<T, kRanks, kSteps>;
 
   // All loads are in flight together.
   template <class Element>
-  LOWRANK_DEVICE void load(const StagedParams& params) {
+  static LOWRANK_DEVICE void load(const StagedParams& params, typename Operand::Values& values) {
     const Matrix& factor = params.factor;
     const int first = strip_start() + Operand::place(0);
     const int rank = Operand::first_rank();
-    const Element* from = static_cast<const Element*>(factor.data) + BatchCoord{}.offset(factor, first, rank);
+    const Element* from =
+        static_cast<const Element*>(factor.data) + BatchCoord{}.offset(factor, first, rank);
     Element loaded[kSteps][4][Operand::kOwn];
 #pragma unroll
     for (int octet = 0; octet < 2 * kSteps; ++octet, from += 8 * factor.row_stride) {
@@ -179,19 +225,16 @@ class ThinProduct {
       }
     }
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      Fragment<float, Operand::kOwn> values[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) values[i] = values[i].of(loaded[step][i]);
-      factor_[step].set(values);
-    }
+    for (int i = 0; i < 4 * kSteps; ++i)
+      values[i / 4][i % 4] = Fragment<float, Operand::kOwn>::of(loaded[i / 4][i % 4]);
   }
 
-  Operand factor_[kSteps];
+  Operand factor_;
 };
 
 // thin x factor^T, for a group's half of the strip. In shared memory each column of the factor has
-// its high terms and then its low ones. The columns are in the order that gives a lane its OwnChunks.
+// its high terms and then its low ones. The columns are in the order that gives a lane its
+// OwnChunks.
 template <int kRanks>
 class WideProduct {
  public:
@@ -211,18 +254,20 @@ class WideProduct {
     for (int first = 0; first < kRanks; first += kAtOnce) {
       float values[kAtOnce];
       read_elements<kAtOnce>(params.factor, BatchCoord{}.offset(params.factor, own, first),
-                             params.factor.col_stride, own < params.cols ? params.rank - first : 0, values);
+                             params.factor.col_stride, own < params.cols ? params.rank - first : 0,
+                             values);
 #pragma unroll
       for (int rank = 0; rank < kAtOnce; rank += 8) {
         Split terms[4];
 #pragma unroll
-        for (int i = 0; i < 4; ++i) terms[i] = Split::of({values[rank + 2 * i], values[rank + 2 * i + 1]});
+        for (int i = 0; i < 4; ++i)
+          terms[i] = Split::of({values[rank + 2 * i], values[rank + 2 * i + 1]});
         *chunk_at(2 * (first + rank)) = high_terms(terms);
         *chunk_at(2 * (kRanks + first + rank)) = low_terms(terms);
       }
     }
     ptx::fence_proxy_async();
-    block_barrier();
+    __syncthreads();
   }
 
   static LOWRANK_DEVICE void multiply(const StagedParams& params, int stage, Sums& sums) {

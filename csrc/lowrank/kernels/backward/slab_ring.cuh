@@ -1,10 +1,9 @@
 // On sm_90, TMA brings a block's slabs to a ring of stages, where they are wgmma's second operand
-// whether rows or columns are summed over. A stage holds a slab in swizzled panels of 64 columns, and
-// then the same rows of the thin matrix. Each of a block's two groups of warps has half of the strip.
+// whether rows or columns are summed over. A stage holds a slab in swizzled panels of 64 columns,
+// and then the same rows of the thin matrix. A block has two groups of four warps.
 #pragma once
 
 #include "lowrank/device/dropout.cuh"
-#include "lowrank/device/split.cuh"
 #include "lowrank/device/tma.cuh"
 #include "lowrank/kernels/backward/params.h"
 
@@ -13,11 +12,13 @@ namespace lowrank::backward {
 inline constexpr int kPanelCols = kCacheLineBytes / 2;
 inline constexpr int kPanelBytes = kSlabRows * kCacheLineBytes;
 inline constexpr int kGroupCols = kStripCols / 2;
+// The first of the named barriers for each group, and for each stage.
+inline constexpr int kGroupBarriers = 1;
+inline constexpr int kStageBarriers = 3;
 
 // The shuffle tells the compiler that a warp never diverges by it.
 LOWRANK_DEVICE int warp_group() { return __shfl_sync(kWholeWarp, thread_id() / kWgmmaThreads, 0); }
 LOWRANK_DEVICE int strip_start() { return static_cast<int>(blockIdx.x) * kStripCols; }
-LOWRANK_DEVICE void block_barrier() { ptx::bar_sync(0, kGemmThreads); }
 
 class SlabRing {
  public:
@@ -28,24 +29,32 @@ class SlabRing {
     end_ = min(params.rows, first_ + share);
     if (thread_id() == 0) {
       tma::prefetch(params.streamed_map);
-      for (int stage = 0; stage < params.tiling.stages; ++stage) ptx::mbarrier_init(mbarrier(stage));
+      for (int stage = 0; stage < params.tiling.stages; ++stage)
+        ptx::mbarrier_init(mbarrier(stage));
     }
-    block_barrier();
+    __syncthreads();
     ptx::griddepcontrol_wait();
     ptx::griddepcontrol_launch_dependents();
 #pragma unroll 1
-    for (int stage = 0; stage < params.tiling.stages; ++stage) fill(stage, first_ + stage * kSlabRows);
+    for (int stage = 0; stage < params.tiling.stages; ++stage)
+      fill(stage, first_ + stage * kSlabRows);
   }
 
   // Calls visit(offset, top) for each slab, with its stage's place and its first row.
   LOWRANK_DEVICE void for_each(auto visit) const {
     const int stages = params_.tiling.stages;
+    const bool is_first_group = warp_group() == 0;
 #pragma unroll 1
     for (int top = first_, stage = 0, turn = 0; top < end_; top += kSlabRows) {
       tma::wait(mbarrier(stage), turn);
       visit(offset(stage), top);
-      block_barrier();
-      fill(stage, top + stages * kSlabRows);
+      // The second group runs ahead, so one can multiply while the other prepares its operands.
+      if (is_first_group) {
+        ptx::bar_sync(kStageBarriers + stage, kGemmThreads);
+        fill(stage, top + stages * kSlabRows);
+      } else {
+        ptx::bar_arrive(kStageBarriers + stage, kGemmThreads);
+      }
       if (++stage == stages) stage = 0, turn ^= 1;
     }
   }
@@ -93,60 +102,28 @@ struct OwnChunk {
   }
 };
 
-// Turns a slab into what wgmma multiplies: what is dropped is cleared, and float16 becomes two
-// bfloat16 terms. Calls visit(number, mask) for each of the lane's chunks.
-template <class T>
-class SlabCleaner {
- public:
-  LOWRANK_DEVICE explicit SlabCleaner(const StagedParams& params)
-      : params_(params), dropout_(params.dropout) {}
-
-  LOWRANK_DEVICE void operator()(int stage, int top, auto visit) const {
-    drops() ? run<true>(stage, top, visit) : run<false>(stage, top, visit);
-    if (!kSplits && !drops()) return;
-    ptx::fence_proxy_async();
-    block_barrier();
-  }
-
-  LOWRANK_DEVICE void operator()(int stage, int top) const {
-    (*this)(stage, top, [](int /*number*/, uint4 /*mask*/) {});
-  }
-
- private:
-  static constexpr bool kSplits = Terms<T, true>::kHasLow;
-
-  LOWRANK_DEVICE bool drops() const { return params_.dropout.seed != nullptr; }
-
-  template <bool kDrops>
-  LOWRANK_DEVICE void run(int stage, int top, auto visit) const {
-    constexpr int kAtOnce = 4;
+// Clears what is dropped of a group's half of a slab. Calls visit(number, mask) for each of the
+// lane's chunks.
+LOWRANK_DEVICE void drop(const StagedParams& params, const DropoutMask& dropout, int stage, int top,
+                         auto visit) {
+  constexpr int kAtOnce = 4;
 #pragma unroll
-    for (int first = 0; first < OwnChunk::kCount; first += kAtOnce) {
-      uint4 chunks[kAtOnce];
+  for (int first = 0; first < OwnChunk::kCount; first += kAtOnce) {
+    uint4 chunks[kAtOnce];
 #pragma unroll
-      for (int i = 0; i < kAtOnce && (kDrops || kSplits); ++i)
-        chunks[i] = *shared_at<uint4>(stage + OwnChunk(first + i).offset());
+    for (int i = 0; i < kAtOnce; ++i)
+      chunks[i] = *shared_at<uint4>(stage + OwnChunk(first + i).offset());
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        const OwnChunk own(first + i);
-        const uint64_t element = times(top + own.row, params_.cols) + strip_start() + own.col;
-        const uint4 mask = kDrops ? dropout_[element / kDrawElements] : uint4{~0U, ~0U, ~0U, ~0U};
-        if (kDrops || kSplits) put(stage, own.offset(), masked(chunks[i], mask));
-        visit(first + i, mask);
-      }
+    for (int i = 0; i < kAtOnce; ++i) {
+      const OwnChunk own(first + i);
+      const uint64_t element = times(top + own.row, params.cols) + strip_start() + own.col;
+      const uint4 mask = dropout[element / kDrawElements];
+      *shared_at<uint4>(stage + own.offset()) = masked(chunks[i], mask);
+      visit(first + i, mask);
     }
   }
-
-  LOWRANK_DEVICE void put(int stage, int offset, uint4 chunk) const {
-    Terms<T, true> terms[4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) terms[i] = Terms<T, true>::at(&chunk, i);
-    *shared_at<uint4>(stage + offset) = high_terms(terms);
-    if (kSplits) *shared_at<uint4>(params_.tiling.low_offset + offset) = low_terms(terms);
-  }
-
-  const StagedParams& params_;
-  DropoutMask dropout_;
-};
+  ptx::fence_proxy_async();
+  ptx::bar_sync(kGroupBarriers + warp_group(), kWgmmaThreads);
+}
 
 }  // namespace lowrank::backward

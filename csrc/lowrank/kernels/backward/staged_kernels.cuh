@@ -12,23 +12,16 @@ __global__ __launch_bounds__(kGemmThreads, 1) void staged_dy_pass_kernel(
     const __grid_constant__ StagedParams params) {
   if constexpr (tma::kAvailable) {
     const SlabRing ring(params);
-    const SlabCleaner<T> clean(params);
     const int group = warp_group();
     if (group == 0 && params.product != nullptr) {
       const ThinProduct<T, kRanks> u(params);
-      ring.for_each([&](int stage, int top) {
-        clean(stage, top);
-        u.store(params, stage, top);
-      });
+      ring.for_each([&](int stage, int top) { u.store(params, stage, top); });
     } else if (group == 1 && params.gradient.data != nullptr) {
       GradientProduct<T, kRanks, 2> gradient;
-      ring.for_each([&](int stage, int top) {
-        clean(stage, top);
-        gradient.add(params, stage, 0);
-      });
+      ring.for_each([&](int stage, int /*top*/) { gradient.add(params, stage, 0); });
       gradient.store(params, 0, scale_of<float>(params.epilogue, 0));
     } else {
-      ring.for_each(clean);
+      ring.for_each([](int /*stage*/, int /*top*/) {});
     }
   }
 }
@@ -40,26 +33,29 @@ __global__ __launch_bounds__(kGemmThreads, 1) void staged_x_pass_kernel(
   if constexpr (tma::kAvailable) {
     using Dx = WideProduct<kRanks>;
     const SlabRing ring(params);
-    const SlabCleaner<T> clean(params);
+    const DropoutMask dropout(params.dropout);
     const int group = warp_group();
     const float scale = scale_of<float>(params.epilogue, 0) * params.dropout.scale;
     T* const dx = static_cast<T*>(params.product);
     if (dx != nullptr) Dx::load_factor(params);
     GradientProduct<T, kRanks, 1> gradient;
     ring.for_each([&](int stage, int top) {
-      if (dx == nullptr) {
-        clean(stage, top);
-      } else {
-        typename Dx::Sums sums = {};
-        Dx::multiply(params, stage, sums);
-        clean(stage, top, [&](int number, uint4 mask) {
-          const OwnChunk own(number);
-          const int row = top + own.row;
-          const int col = strip_start() + own.col;
-          const uint4 chunk = masked(Dx::template chunk<T>(sums, number, scale), mask);
-          if (row < params.rows && col < params.cols)
-            *reinterpret_cast<uint4*>(dx + times(row, params.cols) + col) = chunk;
-        });
+      typename Dx::Sums sums = {};
+      if (dx != nullptr) Dx::multiply(params, stage, sums);
+      const auto store = [&](int number, uint4 mask) {
+        const OwnChunk own(number);
+        const int row = top + own.row;
+        const int col = strip_start() + own.col;
+        const uint4 chunk = masked(Dx::template chunk<T>(sums, number, scale), mask);
+        if (dx != nullptr && row < params.rows && col < params.cols)
+          *reinterpret_cast<uint4*>(dx + times(row, params.cols) + col) = chunk;
+      };
+      if (params.dropout.seed != nullptr) {
+        drop(params, dropout, stage, top, store);
+      } else if (dx != nullptr) {
+#pragma unroll
+        for (int number = 0; number < OwnChunk::kCount; ++number)
+          store(number, {~0U, ~0U, ~0U, ~0U});
       }
       gradient.add(params, stage, group);
     });

@@ -39,9 +39,11 @@ void launch(const Problem& problem, const Plan& plan, const Context& context) {
   const bool column_major = w.col_stride != 1;
   auto* packed = static_cast<BFloat16*>(context.workspace);
   const Params params{
-      .x = swizzled_map({problem.x.data, problem.rows, problem.m, problem.x.row_stride}, kBlockRows),
-      .weight = column_major ? swizzled_map({w.data, problem.m, problem.n, w.col_stride}, kStepCols)
-                             : swizzled_map({w.data, problem.n, problem.m, w.row_stride}, kBlockRows),
+      .x =
+          swizzled_map({problem.x.data, problem.rows, problem.m, problem.x.row_stride}, kBlockRows),
+      .weight = column_major
+                    ? swizzled_map({w.data, problem.m, problem.n, w.col_stride}, kStepCols)
+                    : swizzled_map({w.data, problem.n, problem.m, w.row_stride}, kBlockRows),
       .packed_t = swizzled_map({packed, problem.rows, cols, cols}, kBlockRows),
       .packed_a = swizzled_map({packed + problem.rows * cols, problem.n, cols, cols}, kBlockRows),
       .y = swizzled_map({problem.y, problem.rows, problem.n, problem.n}, kWarpRows),

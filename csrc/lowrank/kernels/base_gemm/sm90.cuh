@@ -35,17 +35,21 @@ __device__ inline void stmatrix(void* to, const uint32_t (&pairs)[4]) {
                : "memory");
 }
 
-#define LOWRANK_SUM_NAMES \
-  LOWRANK_NAMES_64 ", " \
-  "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, "             \
-  "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, "             \
-  "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, " \
-  "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+#define LOWRANK_SUM_NAMES                                                                          \
+  LOWRANK_NAMES_64                                                                                 \
+      ", "                                                                                         \
+      "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, "           \
+      "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, "           \
+      "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, "     \
+      "%111, "                                                                                     \
+      "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, " \
+      "%127"
 #define LOWRANK_WGMMA(kind)                                                               \
   asm volatile("wgmma.mma_async.sync.aligned.m64n256k16.f32." kind " {" LOWRANK_SUM_NAMES \
                "}, %128, %129, 1, 1, 1, 0, %130;"                                         \
-               : LOWRANK_SUMS_64(0), LOWRANK_SUMS_64(16)                                            \
-               : "l"(ptx::wgmma_descriptor(a)), "l"(ptx::wgmma_descriptor(b)), "n"(kColumnMajor ? 1 : 0))
+               : LOWRANK_SUMS_64(0), LOWRANK_SUMS_64(16)                                  \
+               : "l"(ptx::wgmma_descriptor(a)), "l"(ptx::wgmma_descriptor(b)),            \
+                 "n"(kColumnMajor ? 1 : 0))
 
 // Starts sums (64 x 256) += a (64 x 16) b^T (16 x 256), both in shared memory.
 template <class T, bool kColumnMajor>

@@ -12,7 +12,9 @@ namespace lowrank::layer {
 LOWRANK_DEVICE int adapter_thread(const AdapterParams& params) {
   return fresh_thread_id() - params.first_thread;
 }
-LOWRANK_DEVICE void adapter_barrier(const AdapterParams& params) { ptx::bar_sync(2, params.threads); }
+LOWRANK_DEVICE void adapter_barrier(const AdapterParams& params) {
+  ptx::bar_sync(2, params.threads);
+}
 
 // It lies in the header of shared memory, after the mbarriers.
 struct Groups {
@@ -91,7 +93,8 @@ LOWRANK_DEVICE void start_terms(const AdapterParams& params, int top, int rows) 
     const auto scale = bad ? Scale<float>::out_of_range() : Scale<float>::missing();
     auto terms = read_rows<T>(params.epilogue.add, {}, own, vector);
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) terms.values[i] = scale.apply(0, terms.values[i] + bias.values[i]);
+    for (int i = 0; i < kCount; ++i)
+      terms.values[i] = scale.apply(0, terms.values[i] + bias.values[i]);
     *reinterpret_cast<decltype(terms)*>(to + vector * params.terms_pitch) = terms;
   }
 }
@@ -131,16 +134,16 @@ LOWRANK_DEVICE void gather_down(const AdapterParams& params, const FactorTable& 
 }
 
 // The products for those of a block's rows that belong to one slice. An item is one step of ranks,
-// of one band of rows, for a run of groups with one pair. Each warp numbers its own from 0. All steps
-// of a band and a group are one warp's, so no two warps add to the same term.
+// of one band of rows, for a run of groups with one pair. Each warp numbers its own from 0. All
+// steps of a band and a group are one warp's, so no two warps add to the same term.
 template <class F>
 class SliceProducts {
  public:
   static constexpr int kAtOnce = kMostThinRank / kStepRanks;
   using Held = uint4[kAtOnce][2];
 
-  LOWRANK_DEVICE SliceProducts(const AdapterParams& params, const FactorTable& table, int slice, int top,
-                               int rows)
+  LOWRANK_DEVICE SliceProducts(const AdapterParams& params, const FactorTable& table, int slice,
+                               int top, int rows)
       : params_(params),
         first_rank_(table.span[slice].first_rank),
         first_row_(max(0, table.span[slice].first_row - top)),
@@ -159,9 +162,7 @@ class SliceProducts {
     adapter_barrier(params);
   }
 
-  LOWRANK_DEVICE bool has_item(int number) const {
-    return item(number).group < groups_;
-  }
+  LOWRANK_DEVICE bool has_item(int number) const { return item(number).group < groups_; }
 
   // A thread takes one row.
   LOWRANK_DEVICE void prefetch() const {
@@ -186,8 +187,8 @@ class SliceProducts {
       for (int half = 0; half < 2; ++half) {
         const int row = min(own.row + 8 * half, rows_ - 1);
         held[i][half] = own.group >= groups_ ? uint4{}
-                        : factor.is_aligned ? load_ranks<F, true>(factor.a, row, own.rank)
-                                            : load_ranks<F, false>(factor.a, row, own.rank);
+                        : factor.is_aligned  ? load_ranks<F, true>(factor.a, row, own.rank)
+                                             : load_ranks<F, false>(factor.a, row, own.rank);
       }
     }
   }
@@ -264,7 +265,8 @@ class SliceProducts {
   }
 
   LOWRANK_DEVICE Item item(int number) const {
-    const int unit = (adapter_thread(params_) + (number >> params_.steps_log2) * params_.threads) >> floor_log2(kWarpSize);
+    const int unit = (adapter_thread(params_) + (number >> params_.steps_log2) * params_.threads) >>
+                     floor_log2(kWarpSize);
     // It is exact for numbers this small, and far shorter than an integer division.
     const auto run = static_cast<int>((static_cast<float>(unit) + 0.5F) * per_band_);
     return {run * params_.run_groups, (unit - run * bands()) * kBand + quad_id(),
@@ -288,7 +290,8 @@ LOWRANK_DEVICE void add_products(const AdapterParams& params, const FactorTable&
 #pragma unroll 1
   for (int slice = slice_of(table, top); slice <= slice_of(table, top + rows - 1); ++slice) {
     if (table.span[slice].rows == 0) continue;
-    if (has_t) adapter_barrier(params);  // Until then, a warp may be reading the last slice's factors.
+    if (has_t)
+      adapter_barrier(params);  // Until then, a warp may be reading the last slice's factors.
     const Products products(params, table, slice, top, rows);
 #pragma unroll 1
     for (int first = 0; !has_t || products.has_item(first); first += Products::kAtOnce) {
@@ -310,8 +313,8 @@ LOWRANK_DEVICE void add_products(const AdapterParams& params, const FactorTable&
 
 // For `rows` rows of Y from `top` on.
 template <class T>
-LOWRANK_DEVICE void compute_adapter_terms(const AdapterParams& params, const FactorTable& table, int top,
-                                          int rows) {
+LOWRANK_DEVICE void compute_adapter_terms(const AdapterParams& params, const FactorTable& table,
+                                          int top, int rows) {
   if (rows == 0) return ptx::griddepcontrol_wait();
   if (adapter_thread(params) < kWarpSize) Groups::get().find(table.index, params.vectors);
   adapter_barrier(params);

@@ -60,11 +60,12 @@ double adapter_microseconds(const Shape& shape, const Device& device, const Plan
   const auto units = ceil_div<int64_t>(adapter.bands * runs, adapter.threads / kWarpSize);
   const int64_t items = units << adapter.steps_log2;
   // Two blocks of the direct kernel share an SM.
-  const int64_t waves =
-      plan.is_staged() ? plan.staged.waves(device)
-                       : ceil_div(shape.n, int64_t{2} * device.sms * plan.direct.share_rows);
-  return static_cast<double>(waves) * (static_cast<double>(ceil_div<int64_t>(items, 4) - 1) +
-         0.06 * static_cast<double>((items + 2 * units) * adapter.run_groups));
+  const int64_t waves = plan.is_staged()
+                            ? plan.staged.waves(device)
+                            : ceil_div(shape.n, int64_t{2} * device.sms * plan.direct.share_rows);
+  return static_cast<double>(waves) *
+         (static_cast<double>(ceil_div<int64_t>(items, 4) - 1) +
+          0.06 * static_cast<double>((items + 2 * units) * adapter.run_groups));
 }
 
 // Only what depends on the tiles. The constants were fitted to an H100.
@@ -73,8 +74,9 @@ double staged_microseconds(const Shape& shape, const Device& device, const Plan&
   const double steps = tiling.block_steps();
   const double refills = steps / tiling.stages - 1;
   // B waits behind all of W that has been asked for.
-  const double megabytes_ahead = 1e-6 * tiling.stages * (tiling.stage_bytes - tiling.matrix_offset) *
-                                 static_cast<double>(std::min<int64_t>(tiling.blocks(), device.sms));
+  const double megabytes_ahead =
+      1e-6 * tiling.stages * (tiling.stage_bytes - tiling.matrix_offset) *
+      static_cast<double>(std::min<int64_t>(tiling.blocks(), device.sms));
   return static_cast<double>(tiling.waves(device)) * (3 + 0.038 * steps + 0.3 * refills) +
          0.23 * megabytes_ahead + 1.9 * adapter_microseconds(shape, device, plan);
 }

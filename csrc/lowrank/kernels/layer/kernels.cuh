@@ -97,7 +97,8 @@ __global__ __launch_bounds__(kStagedThreads + kGemmThreads, 1) void staged_layer
     const int top = tile.top + share;
     if (warp_start > tiling.threads) {
       if (tiling.split_log2 > 0) ptx::cluster_arrive_relaxed();
-      const int rows = min(1 << tiling.share_log2, min(tiling.tile_rows - share, tiling.rows - top));
+      const int rows =
+          min(1 << tiling.share_log2, min(tiling.tile_rows - share, tiling.rows - top));
       compute_adapter_terms<T>(params.adapter, table, top, max(0, rows));
       ptx::bar_arrive(kTermsReady, kMeeting);
       if (tiling.split_log2 > 0) ptx::cluster_wait();

@@ -38,12 +38,13 @@ LaunchShape base_shape(const Shape& shape, const Plan& plan) {
             .dependent = true,
             .shared_percent = 100};
   }
-  return {.grid = dim3(ceil_div<int64_t>(shape.n, plan.direct.tile_rows) << plan.direct.split_k_log2),
-          .block = dim3(kDirectThreads),
-          .shared_bytes = plan.shared_bytes,
-          .cluster = 1 << plan.direct.cluster_log2,
-          .dependent = true,
-          .shared_percent = kDirectSharedPercent};
+  return {
+      .grid = dim3(ceil_div<int64_t>(shape.n, plan.direct.tile_rows) << plan.direct.split_k_log2),
+      .block = dim3(kDirectThreads),
+      .shared_bytes = plan.shared_bytes,
+      .cluster = 1 << plan.direct.cluster_log2,
+      .dependent = true,
+      .shared_percent = kDirectSharedPercent};
 }
 
 StagedParams staged_params(const Problem& problem, const TmaTiling& tiling,

@@ -44,16 +44,20 @@ bool plan_direct(const Shape& shape, const Device& device, const GemmConfig& con
     return false;
   }
   plan.direct = *tiling;
-  place_adapter(shape, tiling->share_rows, kGemmThreads, kDirectThreads, tiling->shared_bytes, plan);
+  place_adapter(shape, tiling->share_rows, kGemmThreads, kDirectThreads, tiling->shared_bytes,
+                plan);
   return tiling->share_rows <= plan.adapter.threads;
 }
 
 bool plan_staged(const Shape& shape, const Device& device, const TmaConfig& config, Plan& plan) {
-  if (!device.has_wgmma() || !suits_tma(shape.weight, shape.m) || (shape.vectors > 1 && !suits_tma(shape.x, shape.m)) ||
-      !shape.aligned_result || config.vectors < shape.vectors || config.vectors > kMostVectors) {
+  if (!device.has_wgmma() || !suits_tma(shape.weight, shape.m) ||
+      (shape.vectors > 1 && !suits_tma(shape.x, shape.m)) || !shape.aligned_result ||
+      config.vectors < shape.vectors || config.vectors > kMostVectors) {
     return false;
   }
-  const Instance instance{Step::kStaged, shape.vector_type, shape.vector_type,
+  const Instance instance{Step::kStaged,
+                          shape.vector_type,
+                          shape.vector_type,
                           {kBand, round_up(config.vectors, kWgmmaVectors)}};
   plan.base_instance = find_instance(instance);
   const auto tiling =
@@ -72,13 +76,13 @@ std::optional<Plan> plan_of(const Shape& shape, const Device& device, const Conf
   const auto down = make_gemm_tiling(config.down, kDownWarp, Rows::kAligned, shape.m, device);
   if (!down) return std::nullopt;
   const int64_t row_bytes = shape.m * size_of(shape.vector_type) / kChunkBytes * kChunkBytes;
-  Plan plan{
-      .down = *down,
-      .vectors = make_vector_tiling(shape, grouping_without_sort(shape), down->tile_vectors,
-                                    kSearchWindow),
-      .down_instance = find_instance({Step::kDown, shape.factor_type, shape.vector_type, kDownWarp}),
-      .prefetch_bytes = static_cast<int>(std::min<int64_t>(config.prefetch_bytes, row_bytes)),
-      .workspace_bytes = down_result_bytes(shape, *down)};
+  Plan plan{.down = *down,
+            .vectors = make_vector_tiling(shape, grouping_without_sort(shape), down->tile_vectors,
+                                          kSearchWindow),
+            .down_instance =
+                find_instance({Step::kDown, shape.factor_type, shape.vector_type, kDownWarp}),
+            .prefetch_bytes = static_cast<int>(std::min<int64_t>(config.prefetch_bytes, row_bytes)),
+            .workspace_bytes = down_result_bytes(shape, *down)};
   const bool fits = config.staged.stages > 0 ? plan_staged(shape, device, config.staged, plan)
                                              : plan_direct(shape, device, config.direct, plan);
   return fits && plan.shared_bytes <= device.shared_per_block ? std::optional(plan) : std::nullopt;

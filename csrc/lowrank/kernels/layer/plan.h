@@ -29,7 +29,9 @@ struct Instance {
   WarpShape warp;
 
   bool operator==(const Instance&) const = default;
-  constexpr TmaLoop loop() const { return {.type = x, .vectors = warp.vectors, .most_long_vectors = 32}; }
+  constexpr TmaLoop loop() const {
+    return {.type = x, .vectors = warp.vectors, .most_long_vectors = 32};
+  }
 };
 
 // The one table of kernels.

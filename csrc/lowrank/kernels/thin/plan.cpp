@@ -32,7 +32,7 @@ std::optional<Plan> plan_of(const Shape& shape, const Device& device, const Conf
                        .stages = static_cast<uint8_t>(config.stages),
                        .counts = counts_index(shape),
                        .loads_ahead = config.loads_ahead,
- .copies_words = !shape.factor[kUp].aligned},
+                       .copies_words = !shape.factor[kUp].aligned},
             .instance = *instance};
   Tiling& tiling = plan.tiling;
   // A warp reads whole bands of vectors, and what lies past the last is the factor.

@@ -57,7 +57,8 @@ std::vector<TmaConfig> candidates_for(const Shape& shape, const Device& device, 
   const ProductSizes sizes{shape.rows(phase), shape.cols(phase), shape.vectors};
   const auto least_tiles = ceil_div<int64_t>(shape.vectors, kMaxTileVectors);
   for (const int64_t tiles : {least_tiles, 2 * least_tiles, 4 * least_tiles}) {
-    const auto vectors = static_cast<int>(round_up<int64_t>(ceil_div(shape.vectors, tiles), kOctet));
+    const auto vectors =
+        static_cast<int>(round_up<int64_t>(ceil_div(shape.vectors, tiles), kOctet));
     if (tiles > least_tiles && vectors < kBand) break;
     for (TmaConfig config : wave_filling_tiles(sizes, vectors, device)) {
       int sharing = 0;
@@ -102,10 +103,13 @@ double kernel_microseconds(const Shape& shape, const Device& device, const Plan&
     return device.microseconds_to_move(2 * static_cast<double>(elements));
   };
   // Y is stored in short runs, which makes its bytes the dearest.
-  return 4.3 + at_peak(shape.m) * (0.67 * static_cast<double>(shape.k) + 0.4 * static_cast<double>(shape.vectors)) +
-         at_peak(shape.n) * (0.35 * static_cast<double>(shape.k) + 1.4 * static_cast<double>(shape.vectors)) + 1.08 *
-         both_microseconds(device, Launch(shape, device, kDown, plan.tiling[kDown]),
-                           Launch(shape, device, kUp, plan.tiling[kUp]));
+  return 4.3 +
+         at_peak(shape.m) *
+             (0.67 * static_cast<double>(shape.k) + 0.4 * static_cast<double>(shape.vectors)) +
+         at_peak(shape.n) *
+             (0.35 * static_cast<double>(shape.k) + 1.4 * static_cast<double>(shape.vectors)) +
+         1.08 * both_microseconds(device, Launch(shape, device, kDown, plan.tiling[kDown]),
+                                  Launch(shape, device, kUp, plan.tiling[kUp]));
 }
 
 }  // namespace lowrank::wide

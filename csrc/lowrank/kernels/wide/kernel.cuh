@@ -30,8 +30,10 @@ LOWRANK_DEVICE void run_tile(const Params& params) {
 
 // Two blocks of the smaller tiles, one of each launch, have room on an SM.
 template <size_t kRow>
-__global__ __launch_bounds__(2 * kWgmmaThreads + kWarpSize, kInstances[kRow].vectors <= 64 ? 2 : 1)
-    void wide_kernel(const __grid_constant__ Params params) {
+__global__ __launch_bounds__(2 * kWgmmaThreads + kWarpSize,
+                             kInstances[kRow].vectors <= 64
+                                 ? 2
+                                 : 1) void wide_kernel(const __grid_constant__ Params params) {
   if constexpr (tma::kAvailable) run_tile<kInstances[kRow]>(params);
 }
 

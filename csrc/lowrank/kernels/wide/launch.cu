@@ -25,9 +25,9 @@ CUtensorMap factor_map(const Matrix& factor, const TmaTiling& tiling, const TmaL
   const int64_t stride = factor.row_stride;
   if (loop.rows == Rows::kAligned)
     return swizzled_map({factor.data, tiling.rows, tiling.cols, stride}, tiling.tile_rows);
-  return plain_map(
-      {factor.data, tiling.rows / kShiftedBoxes, (kShiftedBoxes - 1) * stride + tiling.cols, kShiftedBoxes * stride},
-      tiling.tile_rows / kShiftedBoxes, loop.shifted_pitch() / 2);
+  return plain_map({factor.data, tiling.rows / kShiftedBoxes,
+                    (kShiftedBoxes - 1) * stride + tiling.cols, kShiftedBoxes * stride},
+                   tiling.tile_rows / kShiftedBoxes, loop.shifted_pitch() / 2);
 }
 
 }  // namespace
@@ -49,8 +49,8 @@ void Family::launch(const Problem& problem, const Shape& /*shape*/, const Plan& 
     params.matrix = factor_map(factor, params.tiling, kInstances[plan.instance[phase]]);
     params.row_stride = static_cast<int>(factor.row_stride);
     params.result = phase == kDown ? problem.saved : problem.y;
-    launch_kernel(kernels()[plan.instance[phase]], launch_shape(plan, phase, context.device), context,
-                  {&params});
+    launch_kernel(kernels()[plan.instance[phase]], launch_shape(plan, phase, context.device),
+                  context, {&params});
   }
 }
 

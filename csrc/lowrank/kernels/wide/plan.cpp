@@ -61,7 +61,8 @@ std::optional<Plan> Family::plan(const Shape& shape, const Device& device) {
     return std::nullopt;
   }
   const std::optional<Plan> plan = plan_of(shape, device, default_config(shape, device));
-  return plan && plan->microseconds < wide_library_microseconds(shape, device) ? plan : std::nullopt;
+  return plan && plan->microseconds < wide_library_microseconds(shape, device) ? plan
+                                                                               : std::nullopt;
 }
 
 }  // namespace lowrank::wide

@@ -11,7 +11,8 @@
 
 namespace lowrank::wide {
 
-// The one table of kernels. For each phase, type and kind of rows, from the smallest to the largest.
+// The one table of kernels. For each phase, type and kind of rows, from the smallest to the
+// largest.
 inline constexpr auto kInstances = [] {
   std::array<TmaLoop, 18> all{};
   auto* next = all.begin();

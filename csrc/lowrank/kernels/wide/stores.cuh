@@ -1,4 +1,5 @@
-// Where a thread's totals go: to T in the down phase, and through the epilogue to Y in the up phase.
+// Where a thread's totals go: to T in the down phase, and through the epilogue to Y in the up
+// phase.
 #pragma once
 
 #include "lowrank/device/cluster_sums.cuh"
@@ -92,7 +93,8 @@ class UpStore {
   LOWRANK_DEVICE void store_with_add(const float (&sums)[kOctets][4]) const {
     constexpr int kEnd = kFirst + 4;
     const Matrix& add = params_.epilogue.add;
-    const Y* from = static_cast<const Y*>(add.data) + BatchCoord{}.offset(add, own_.row, own_.vector);
+    const Y* from =
+        static_cast<const Y*>(add.data) + BatchCoord{}.offset(add, own_.row, own_.vector);
     uint32_t added[kEnd - kFirst][2];
     own_.for_each<kFirst, kEnd>([&](int number, int i) {
       added[number - kFirst][i] =

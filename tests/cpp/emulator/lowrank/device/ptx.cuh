@@ -231,7 +231,8 @@ void wgmma(float (&sums)[kOctets][4], uint4 a, uint32_t b) {
     const uint32_t col = 8 * octet + lane / 4;
     // `row` counts 16 bits.
     const auto element = [&](uint32_t row) -> uint32_t {
-      const uint32_t offset = kColumnMajor ? (col / 64 * 64 + row) * 128 + col % 64 * 2 : col * 128 + row * 2;
+      const uint32_t offset =
+          kColumnMajor ? (col / 64 * 64 + row) * 128 + col % 64 * 2 : col * 128 + row * 2;
       return *reinterpret_cast<const uint16_t*>(emulator::swizzled(b * 16 + offset));
     };
     const auto bits = [&](int chunk) {

@@ -68,6 +68,17 @@ def stale_nan(device):
         [torch.full((size,), torch.nan, device=device) for size in [2**22] + [2**17] * 16]
 
 
+def eager_or_replayed(function, capture):
+    """The result of a call, or of its replay from a CUDA graph."""
+    result = function()
+    if capture:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            result = function()
+        graph.replay()
+    return result
+
+
 def saved_bytes(function, besides):
     """Of the tensors that autograd keeps for the backward pass."""
     saved = {}

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from support import (
     HALVES,
     assert_within_bound,
+    eager_or_replayed,
     kernel_of,
     needs_gpu,
     needs_hopper,
@@ -197,13 +198,7 @@ def test_a_layer_sees_what_the_kernel_before_it_wrote(rows, capture):
             x = lowrank.linear(x, A, B, weight=W, scale=-float(step % 2))
         return x
 
-    x = chain()
-    if capture:
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            x = chain()
-        graph.replay()
-    assert torch.equal(x, start.roll(200, 1))
+    assert torch.equal(eager_or_replayed(chain, capture), start.roll(200, 1))
 
 
 @needs_gpu

@@ -9,6 +9,7 @@ from support import (
     HALVES,
     assert_near,
     assert_within_bound,
+    eager_or_replayed,
     embedded,
     kernel_of,
     needs_hopper,
@@ -27,7 +28,7 @@ def wide_linear(x, A, B, **terms):
 
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
-@pytest.mark.parametrize("k", [200, 331, 334])
+@pytest.mark.parametrize("k", [328, 331, 334])
 @pytest.mark.parametrize("rows", [35, 77, 130])
 def test_values_and_gradients(dtype, k, rows):
     n, m = 2056, 1544
@@ -83,10 +84,4 @@ def test_it_sees_what_the_kernel_before_it_wrote(capture):
             x = wide_linear(x, A, identity)
         return x
 
-    x = chain()
-    if capture:
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            x = chain()
-        graph.replay()
-    assert torch.equal(x, start.roll(300, 1))
+    assert torch.equal(eager_or_replayed(chain, capture), start.roll(300, 1))

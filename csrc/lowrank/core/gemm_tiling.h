@@ -123,20 +123,4 @@ inline std::optional<GemmTiling> make_gemm_tiling(const GemmConfig& config, Warp
   return tiling.shared_bytes <= device.shared_per_block ? std::optional(tiling) : std::nullopt;
 }
 
-// Calls visit(config, tiling) for each staged config that fits the device, and whose splits a
-// cluster of up to `most_splits` adds up. Those with more stages come first.
-void for_each_staged_config(int64_t cols, int tile_vectors, Rows staged, int most_splits,
-                            const Device& device, auto visit) {
-  const WarpShape warp{kBand, std::max(tile_vectors, kWgmmaVectors)};
-  for (int stages = 4; stages >= 2; --stages) {
-    for (int split = 1; split <= most_splits; split *= 2) {
-      for (int height = kBand; height <= kMaxStagedRows; height += 8) {
-        const GemmConfig config{height, tile_vectors, split, split, kBand, stages};
-        if (const auto tiling = make_gemm_tiling(config, warp, staged, cols, device))
-          visit(config, *tiling);
-      }
-    }
-  }
-}
-
 }  // namespace lowrank

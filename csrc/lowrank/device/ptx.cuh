@@ -398,11 +398,11 @@ __device__ inline uint64_t wgmma_descriptor(uint32_t address) {
 #define LOWRANK_NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
 #define LOWRANK_NAMES_32 \
   LOWRANK_NAMES_16       \
-      ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define LOWRANK_NAMES_64                                                                 \
-  LOWRANK_NAMES_32                                                                       \
-      ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
-      ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+  ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define LOWRANK_NAMES_64                                                             \
+  LOWRANK_NAMES_32                                                                   \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 
 // Starts sums (64 x 8 kOctets) += a (64 x K) b (K x 8 kOctets), for four warps that each hold 16
 // rows of a and of the sums as mma does. b is at that address, K-major with a 128-byte swizzle.

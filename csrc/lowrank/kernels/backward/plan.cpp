@@ -20,18 +20,16 @@ bool has_stages(int64_t rows, const Device& device) {
   return device.has_wgmma() && rows >= int64_t{4} * kSlabRows;
 }
 
-// Over a streamed matrix, beside a thin one that may be absent. Empty unless TMA can read both.
-std::optional<Pass> staged_pass(const Matrix& streamed, const Matrix& thin, int64_t rows,
-                                int64_t cols, int64_t k, bool gives_dx, const Device& device) {
+bool suits_tma(const Matrix& vectors, int64_t length) {
+  return has_aligned_columns(vectors) && vectors.col_stride >= length;
+}
+
+// `thin_size` is that of the thin matrix's elements, or 0 if the pass reads none.
+Pass staged_pass(const Problem& problem, int64_t cols, int thin_size, bool gives_dx,
+                 const Device& device) {
   constexpr int kMostStages = 4;
-  const bool has_thin = thin.data != nullptr;
-  if (!has_stages(rows, device) || streamed.col_stride < cols ||
-      (has_thin &&
-       (!has_aligned_columns(thin) || thin.col_stride < k || thin.type == DType::kFloat16))) {
-    return std::nullopt;
-  }
-  StagedTiling tiling{.ranks = k <= kMostThinRank / 2 ? kMostThinRank / 2 : kMostThinRank};
-  tiling.thin_bytes = has_thin ? kSlabRows * thin_row_bytes(tiling.ranks, size_of(thin.type)) : 0;
+  StagedTiling tiling{.ranks = problem.k <= kMostThinRank / 2 ? kMostThinRank / 2 : kMostThinRank};
+  tiling.thin_bytes = thin_size > 0 ? kSlabRows * thin_row_bytes(tiling.ranks, thin_size) : 0;
   tiling.stage_bytes = kSlabBytes + tiling.thin_bytes;
   const int factor_bytes = gives_dx ? kStripCols * tiling.ranks * 4 : 0;
   const int room = device.shared_per_block - kGemmHeaderBytes - factor_bytes;
@@ -40,12 +38,12 @@ std::optional<Pass> staged_pass(const Matrix& streamed, const Matrix& thin, int6
   tiling.shared_bytes = tiling.factor_offset + factor_bytes;
 
   // A block has an SM to itself, and takes as long to start and to end as for a few slabs.
-  const auto time = [&, slabs = ceil_div<int64_t>(rows, kSlabRows),
+  const auto time = [&, slabs = ceil_div<int64_t>(problem.rows, kSlabRows),
                      strips = ceil_div<int64_t>(cols, kStripCols)](int64_t splits) {
     return ceil_div<int64_t>(strips * splits, device.sms) * (ceil_div(slabs, splits) + 4);
   };
   const int splits = std::ranges::min(std::views::iota(1, device.sms + 1), {}, time);
-  return Pass{splits, tiling};
+  return {splits, tiling};
 }
 
 }  // namespace
@@ -76,16 +74,17 @@ std::optional<Plan> plan(const Problem& problem, const Device& device) {
   plan.pass[kDown].row_splits = row_splits(
       problem, device,
       std::max<int64_t>(1, ceil_div<int64_t>(problem.m, kStripCols)) * std::min<int64_t>(steps, 2));
-  const auto stage = [&](Phase phase, const Matrix& streamed, const Matrix& thin, int64_t cols) {
-    const bool gives_dx = phase == kDown && problem.dx != nullptr;
-    plan.pass[phase] = staged_pass(streamed, thin, problem.rows, cols, problem.k, gives_dx, device)
-                           .value_or(plan.pass[phase]);
-  };
-  if (problem.sorted.order == nullptr) {
-    stage(kUp, problem.dy, problem.gradient[kUp] != nullptr ? problem.t : Matrix{}, problem.n);
-    // Any aligned address can stand for the workspace.
-    if (problem.gradient[kDown] != nullptr)
-      stage(kDown, problem.x, u_in(problem, {.workspace = problem.x.data}), problem.m);
+  if (problem.sorted.order == nullptr && has_stages(problem.rows, device)) {
+    const bool reads_t = problem.gradient[kUp] != nullptr;
+    const Matrix& t = problem.t;
+    if (suits_tma(problem.dy, problem.n) &&
+        (!reads_t || (suits_tma(t, problem.k) && t.type != DType::kFloat16))) {
+      plan.pass[kUp] =
+          staged_pass(problem, problem.n, reads_t ? size_of(t.type) : 0, false, device);
+    }
+    if (problem.gradient[kDown] != nullptr && suits_tma(problem.x, problem.m))
+      plan.pass[kDown] =
+          staged_pass(problem, problem.m, sizeof(float), problem.dx != nullptr, device);
   }
   const auto parts = [&](Phase phase, int64_t cols) {
     return plan.pass[phase].has_parts() ? plan.pass[phase].row_splits * cols : 0;

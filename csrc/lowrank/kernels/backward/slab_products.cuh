@@ -2,100 +2,10 @@
 // as two half-precision terms each.
 #pragma once
 
-#include "lowrank/device/slab.cuh"
+#include "lowrank/kernels/backward/rank_operand.cuh"
 #include "lowrank/kernels/backward/slab_ring.cuh"
 
 namespace lowrank::backward {
-
-// Brings a rank's values to the top of float16's range by a power of 2, which its sums then carry.
-// bfloat16 needs none.
-template <class T>
-class RankScale {
- public:
-  static constexpr bool kNeeded = std::is_same_v<T, Float16>;
-
-  LOWRANK_DEVICE float factor() const { return kNeeded ? power(2 * kBias + kTop - exponent_) : 1; }
-  LOWRANK_DEVICE float inverse() const { return kNeeded ? power(exponent_ - kTop) : 1; }
-
-  // Makes room for the largest magnitude that a quad has. Returns what the sums so far must be
-  // multiplied by.
-  LOWRANK_DEVICE float fit(float largest) {
-    const float before = inverse();
-    exponent_ = max(exponent_, static_cast<int>(__float_as_uint(largest) >> 23));
-    for (const int other : {1, 2})
-      exponent_ = max(exponent_, __shfl_xor_sync(kWholeWarp, exponent_, other));
-    return before * factor();
-  }
-
- private:
-  static constexpr int kBias = 127;
-  static constexpr int kTop = 14;  // The exponent that the largest value gets.
-
-  static LOWRANK_DEVICE float power(int biased) { return __uint_as_float(biased << 23); }
-
-  int exponent_ = kTop + 1;  // Biased.
-};
-
-// wgmma's first operand for kSteps steps of 16, as two terms of the slab's type. The ranks are its
-// 64 rows. A lane has two of those: two neighbouring ranks, or with 32 ranks both terms of one,
-// which halves the work.
-template <class T, int kRanks, int kSteps>
-class RankOperand {
- public:
-  static constexpr int kOwn = kRanks / 32;
-  // By step, by place(), and by rank.
-  using Values = Fragment<float, kOwn>[kSteps][4];
-
-  static LOWRANK_DEVICE int first_rank() { return thread_id() % kWgmmaThreads / 4 * kOwn; }
-  // Which of a step's 16 places a lane's value i has.
-  static LOWRANK_DEVICE int place(int i) { return 2 * lane_in_quad() + i % 2 + i / 2 * 8; }
-
-  // For one of the lane's ranks, and the first or second of its columns of an octet.
-  LOWRANK_DEVICE float total(const float (&sums)[4], int rank, int col) const {
-    return scales_[rank].inverse() * (kOwn == 1 ? sums[col] + sums[2 + col] : sums[2 * rank + col]);
-  }
-
-  // Calls rescale(factors), with one for each of the lane's two rows, if the sums so far need it.
-  LOWRANK_DEVICE void set(const Values& values, auto rescale) {
-    if constexpr (RankScale<T>::kNeeded) {
-      float largest[kOwn] = {};
-#pragma unroll
-      for (int i = 0; i < 4 * kSteps * kOwn; ++i)
-        largest[i % kOwn] =
-            fmaxf(largest[i % kOwn], fabsf(values[i / kOwn / 4][i / kOwn % 4].values[i % kOwn]));
-      float factors[2];
-      factors[0] = scales_[0].fit(largest[0]);
-      factors[1] = kOwn == 1 ? factors[0] : scales_[kOwn - 1].fit(largest[kOwn - 1]);
-      if (__ballot_sync(kWholeWarp, factors[0] * factors[1] != 1) != 0) rescale(factors);
-    }
-#pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      Split terms[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const Fragment<float, kOwn>* pair = values[step] + i / 2 * 2;
-        const float factor = scales_[i % kOwn].factor();
-        terms[i] =
-            Split::of<T>({factor * pair[0].values[i % kOwn], factor * pair[1].values[i % kOwn]});
-      }
-      rows_[step][0] = kOwn == 1 ? uint4{terms[0].high, terms[0].low, terms[2].high, terms[2].low}
-                                 : high_terms(terms);
-      if constexpr (kOwn == 2) rows_[step][1] = low_terms(terms);
-      for (uint4& rows : rows_[step]) ptx::finish_before_wgmma(rows);
-    }
-  }
-
-  // That step by the part of a slab at that address.
-  template <bool kColumnMajor>
-  LOWRANK_DEVICE void multiply(auto& sums, int step, uint32_t slab) const {
-#pragma unroll
-    for (const uint4& rows : rows_[step]) ptx::wgmma<T, kColumnMajor>(sums, rows, slab);
-  }
-
- private:
-  uint4 rows_[kSteps][kOwn];
-  RankScale<T> scales_[kOwn];
-};
 
 // kCount neighbouring ranks of a row of the stage's thin matrix.
 template <class Element, int kRanks, int kCount>
@@ -105,7 +15,7 @@ LOWRANK_DEVICE Fragment<float, kCount> read_thin(int stage, int row, int rank) {
   return Fragment<float, kCount>::of(own.values);
 }
 
-// A factor's gradient, thin^T slab, for kHalves halves of the strip.
+// A factor's gradient, t^T dy or u^T x, for kHalves halves of the strip.
 template <class T, int kRanks, int kHalves>
 class GradientProduct {
  public:
@@ -165,11 +75,11 @@ class GradientProduct {
   float sums_[kHalves][kOctets][4] = {};
 };
 
-// The strip's part of slab x factor. One group holds the whole strip of the factor in registers.
+// The strip's part of u = dy A. One group holds the whole strip of the factor in registers.
 template <class T, int kRanks>
-class ThinProduct {
+class UProduct {
  public:
-  LOWRANK_DEVICE explicit ThinProduct(const StagedParams& params) {
+  LOWRANK_DEVICE explicit UProduct(const StagedParams& params) {
     typename Operand::Values values;
     params.factor.type == DType::kFloat32 ? load<float>(params, values) : load<T>(params, values);
     factor_.set(values, [](const float* /*factors*/) {});
@@ -232,11 +142,11 @@ class ThinProduct {
   Operand factor_;
 };
 
-// thin x factor^T, for a group's half of the strip. In shared memory each column of the factor has
+// dx = u B, for a group's half of the strip. In shared memory each column of the factor has
 // its high terms and then its low ones. The columns are in the order that gives a lane its
 // OwnChunks.
 template <int kRanks>
-class WideProduct {
+class DxProduct {
  public:
   using Sums = float[kGroupCols / 8][4];
 

@@ -14,7 +14,7 @@ __global__ __launch_bounds__(kGemmThreads, 1) void staged_dy_pass_kernel(
     const SlabRing ring(params);
     const int group = warp_group();
     if (group == 0 && params.product != nullptr) {
-      const ThinProduct<T, kRanks> u(params);
+      const UProduct<T, kRanks> u(params);
       ring.for_each([&](int stage, int top) { u.store(params, stage, top); });
     } else if (group == 1 && params.gradient.data != nullptr) {
       GradientProduct<T, kRanks, 2> gradient;
@@ -31,7 +31,7 @@ template <class T, int kRanks>
 __global__ __launch_bounds__(kGemmThreads, 1) void staged_x_pass_kernel(
     const __grid_constant__ StagedParams params) {
   if constexpr (tma::kAvailable) {
-    using Dx = WideProduct<kRanks>;
+    using Dx = DxProduct<kRanks>;
     const SlabRing ring(params);
     const DropoutMask dropout(params.dropout);
     const int group = warp_group();

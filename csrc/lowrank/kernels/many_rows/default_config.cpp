@@ -137,6 +137,22 @@ bool stages_both(const Shape& shape, const Device& device) {
          has_step(Step::kStagedUp, shape);
 }
 
+// Calls visit(config, tiling) for each staged config that fits the device, and whose splits a
+// cluster adds up. Those with more stages come first.
+void for_each_staged_config(int64_t cols, int tile_vectors, Rows staged, const Device& device,
+                            auto visit) {
+  const WarpShape warp{kBand, std::max(tile_vectors, kWgmmaVectors)};
+  for (int stages = 4; stages >= 2; --stages) {
+    for (int split = 1; split <= 1 << kMaxClusterLog2; split *= 2) {
+      for (int height = kBand; height <= kMaxStagedRows; height += 8) {
+        const GemmConfig config{height, tile_vectors, split, split, kBand, stages};
+        if (const auto tiling = make_gemm_tiling(config, warp, staged, cols, device))
+          visit(config, *tiling);
+      }
+    }
+  }
+}
+
 void choose_staged(const Shape& shape, const Device& device, Config& config) {
   const int most =
       power_of_2_within(2 * group_size(shape, config) - 1, kWgmmaVectors, kMaxTileVectors);
@@ -156,7 +172,7 @@ void choose_staged(const Shape& shape, const Device& device, Config& config) {
       best = time;
     };
     for (int vectors = most; vectors >= least; vectors /= 2) {
-      for_each_staged_config(shape.cols(phase), vectors, rows, 1 << kMaxClusterLog2, device, weigh);
+      for_each_staged_config(shape.cols(phase), vectors, rows, device, weigh);
     }
   }
   config.gemm = both;

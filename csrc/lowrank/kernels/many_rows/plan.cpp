@@ -95,7 +95,7 @@ std::optional<Plan> plan_of(const Shape& shape, const Device& device, const Conf
 
 std::optional<Plan> Family::plan(const Shape& shape, const Device& device) {
   if (!can_compute(shape, device)) return std::nullopt;
-  // cuBLAS is as quick for a wide product, unless it must pad a rank or convert x.
+  // cuBLAS is as quick for a large rank, unless it must pad that or convert x.
   const bool is_odd = shape.factor_type == DType::kBFloat16 && device.has_wgmma() &&
                       shape.factor[kUp].has_rows() && !shape.factor[kUp].aligned &&
                       shape.factor[kDown].has_aligned_rows() && shape.x.has_aligned_rows();

@@ -99,15 +99,14 @@ Config default_config(const Shape& shape, const Device& device) {
 }
 
 double kernel_microseconds(const Shape& shape, const Device& device, const Plan& plan) {
-  const auto at_peak = [&](int64_t elements) {
-    return device.microseconds_to_move(2 * static_cast<double>(elements));
+  const auto at_peak = [&](int64_t rows, int64_t cols) {
+    return device.microseconds_to_move(2 * static_cast<double>(rows * cols));
   };
   // Y is stored in short runs, which makes its bytes the dearest.
-  return 4.3 +
-         at_peak(shape.m) *
-             (0.67 * static_cast<double>(shape.k) + 0.4 * static_cast<double>(shape.vectors)) +
-         at_peak(shape.n) *
-             (0.35 * static_cast<double>(shape.k) + 1.4 * static_cast<double>(shape.vectors)) +
+  const double moving = 0.67 * at_peak(shape.k, shape.m) + 0.35 * at_peak(shape.n, shape.k) +
+                        0.4 * at_peak(shape.m, shape.vectors) +
+                        1.4 * at_peak(shape.n, shape.vectors);
+  return 4.3 + moving +
          1.08 * both_microseconds(device, Launch(shape, device, kDown, plan.tiling[kDown]),
                                   Launch(shape, device, kUp, plan.tiling[kUp]));
 }

@@ -118,7 +118,7 @@ def test_each_side_of_the_layer_familys_limits(dtype, wide_factors, pairs):
         (18, 0, {16: "gemv", 257: "thin", 5000: "thin"}),
         (17, 0, {16: "gemv", 257: "many-rows", 5000: "many-rows"}),
         (65, 0, {3: "gemv", 16: "wide", 1024: "wide", 1025: "aten"}),
-        (1024, 0, {3: "gemv", 16: "wide", 64: "wide", 512: "aten"}),
+        (1024, 0, {3: "gemv", 32: "wide", 64: "wide", 512: "aten"}),
         (1638, 0, {3: "gemv", 16: "wide", 128: "wide", 129: "wide", 1025: "aten"}),
         (16, 16, {256: "few-rows", 257: "thin", 4096: "thin", 4097: "thin"}),
         (17, 16, {257: "many-rows", 1024: "many-rows", 1025: "many-rows"}),

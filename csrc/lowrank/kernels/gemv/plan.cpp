@@ -24,7 +24,7 @@ bool beats_cublas(const Shape& shape, const Device& device, double ours) {
 }
 
 // The model ranks this family's tiles. Beside other families it expects too little where a block
-// takes its pair's vectors in several turns, or has many vectors or a large rank to move.
+// takes its pair's vectors in several turns, or many vectors are moved element by element.
 double optimism(const Shape& shape, const Plan& plan) {
   if (plan.grouped) {
     const int64_t group = ceil_div(shape.vectors, std::max<int64_t>(1, shape.groups()));
@@ -33,8 +33,10 @@ double optimism(const Shape& shape, const Plan& plan) {
     return 0.55 + 0.5 * static_cast<double>(turns);
   }
   const bool is_unaligned = plan.tiling[kDown].unaligned || plan.tiling[kUp].unaligned;
+  if (shape.vectors > kTensorVectors) return is_unaligned ? 1.35 : 1.1;
+  // With aligned rows it is left a small edge, since one launch costs the host less than two.
   const bool is_wide = shape.k > kMostThinRank && is_half(shape.factor_type) && shape.vectors > 1;
-  return shape.vectors <= kTensorVectors && !is_wide ? 1 : is_unaligned ? 1.3 : 1.12;
+  return is_wide && is_unaligned ? 1.3 : 1;
 }
 
 }  // namespace

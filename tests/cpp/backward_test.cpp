@@ -165,7 +165,13 @@ using Backward = OnDevice;
 
 TEST_F(Backward, GivesTheGradientsWithEveryKernel) {
   if (!device_.has_tensor_cores()) GTEST_SKIP() << "the backward kernels need sm_80";
-  for (int i = 0; i < case_count() && !HasFailure(); ++i) {
+  // The staged kernels, which come last, need sm_90.
+  const auto have_all_run = [&] {
+    const std::span<const Kernel> all = backward::kernels();
+    return std::ranges::all_of(device_.has_wgmma() ? all : all.first(all.size() - 8),
+                               [](const Kernel& kernel) { return kernel.prepared != 0; });
+  };
+  for (int i = 0; (i < case_count() || (i < 200 && !have_all_run())) && !HasFailure(); ++i) {
     SCOPED_TRACE("case " + std::to_string(i));
     Draw draw{std::mt19937(i)};
     BackwardCase problem(draw, i % 3 == 0);
@@ -175,10 +181,7 @@ TEST_F(Backward, GivesTheGradientsWithEveryKernel) {
     problem.run(device);
     problem.verify();
   }
-  // The staged kernels, which come last, need sm_90.
-  const std::span<const Kernel> all = backward::kernels();
-  for (const Kernel& kernel : device_.has_wgmma() ? all : all.first(all.size() - 8))
-    EXPECT_NE(kernel.prepared, 0U);
+  EXPECT_TRUE(have_all_run());
 }
 
 TEST_F(Backward, TheMaskKernelDrawsTheHostsMask) {

@@ -30,7 +30,9 @@ __global__ __launch_bounds__(kGemmThreads,
   });
 }
 
-inline constexpr int kTermsReady = 3;  // A named barrier.
+// A named barrier. All warps of a block wait at it, since compute-sanitizer loses the arrival of
+// one that has ended.
+inline constexpr int kTermsReady = 3;
 
 // blockIdx.x counts the splits of K, and then the tiles of W's rows.
 template <class T, int kWarpRows, int kWarpVectors>
@@ -47,7 +49,7 @@ __global__ __launch_bounds__(kDirectThreads,
   if (thread_id() >= kGemmThreads) {
     const RowShare share(tiling, rows);
     compute_adapter_terms<T>(params.adapter, table, top + share.first, share.count);
-    ptx::bar_arrive(kTermsReady, kDirectThreads);
+    ptx::bar_sync(kTermsReady, kDirectThreads);
     if (tiling.cluster_log2 > 0) ptx::cluster_wait();
     return;
   }
@@ -87,12 +89,15 @@ __global__ __launch_bounds__(kStagedThreads + kGemmThreads, 1) void staged_layer
   if constexpr (tma::kAvailable) {
     constexpr TmaLoop kLoop = kInstances[kRow].loop();
     using T = ElementOf<kLoop.type>;
-    constexpr int kMeeting = kStagedThreads - kWarpSize;
     const TmaTiling& tiling = params.tiling;
     const TmaTile tile(tiling);
     const TmaMainloop<kLoop> mainloop(params, tile);
     const int warp_start = mainloop.first_thread_of_warp();
-    if (warp_start == tiling.threads) return mainloop.load(ptx::griddepcontrol_launch_dependents);
+    if (warp_start == tiling.threads) {
+      mainloop.load(ptx::griddepcontrol_launch_dependents);
+      ptx::bar_sync(kTermsReady, kStagedThreads);
+      return;
+    }
     const int share = tile.part << tiling.share_log2;
     const int top = tile.top + share;
     if (warp_start > tiling.threads) {
@@ -100,7 +105,7 @@ __global__ __launch_bounds__(kStagedThreads + kGemmThreads, 1) void staged_layer
       const int rows =
           min(1 << tiling.share_log2, min(tiling.tile_rows - share, tiling.rows - top));
       compute_adapter_terms<T>(params.adapter, table, top, max(0, rows));
-      ptx::bar_arrive(kTermsReady, kMeeting);
+      ptx::bar_sync(kTermsReady, kStagedThreads);
       if (tiling.split_log2 > 0) ptx::cluster_wait();
       return;
     }
@@ -116,7 +121,7 @@ __global__ __launch_bounds__(kStagedThreads + kGemmThreads, 1) void staged_layer
         shared_at<float>(params.adapter.terms_offset) + own.vector * pitch + own.row - top;
     T* to = static_cast<T*>(params.y.data) + BatchCoord{}.offset(params.y, own.row, own.vector);
     ptx::pin(to);
-    ptx::bar_sync(kTermsReady, kMeeting);
+    ptx::bar_sync(kTermsReady, kStagedThreads);
     own.for_each<0, kLoop.vectors / kOctet>([&](int number, int i) {
       const int slot = number * own.step + i;
       const float2 term = *reinterpret_cast<const float2*>(terms + slot * pitch);

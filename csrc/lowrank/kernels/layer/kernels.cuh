@@ -49,7 +49,7 @@ __global__ __launch_bounds__(kDirectThreads,
   if (thread_id() >= kGemmThreads) {
     const RowShare share(tiling, rows);
     compute_adapter_terms<T>(params.adapter, table, top + share.first, share.count);
-    ptx::bar_sync(kTermsReady, kDirectThreads);
+    ptx::barrier_sync(kTermsReady, kDirectThreads);
     if (tiling.cluster_log2 > 0) ptx::cluster_wait();
     return;
   }
@@ -62,7 +62,7 @@ __global__ __launch_bounds__(kDirectThreads,
   TileGemm<T, T, WarpShape{kWarpRows, kWarpVectors}> gemm(tiling, rows, params.adapter.vectors);
   run_direct<kWarpRows == kBand ? 12 : 10>(gemm, split.count, w, x);
   const TileTotals totals = gemm.totals();
-  ptx::bar_sync(kTermsReady, kDirectThreads);
+  ptx::barrier_sync(kTermsReady, kDirectThreads);
 
   constexpr int kCount = 4;
   const OutputMap<kCount> map(totals.rows);
@@ -95,7 +95,7 @@ __global__ __launch_bounds__(kStagedThreads + kGemmThreads, 1) void staged_layer
     const int warp_start = mainloop.first_thread_of_warp();
     if (warp_start == tiling.threads) {
       mainloop.load(ptx::griddepcontrol_launch_dependents);
-      ptx::bar_sync(kTermsReady, kStagedThreads);
+      ptx::barrier_sync(kTermsReady, kStagedThreads);
       return;
     }
     const int share = tile.part << tiling.share_log2;
@@ -105,7 +105,7 @@ __global__ __launch_bounds__(kStagedThreads + kGemmThreads, 1) void staged_layer
       const int rows =
           min(1 << tiling.share_log2, min(tiling.tile_rows - share, tiling.rows - top));
       compute_adapter_terms<T>(params.adapter, table, top, max(0, rows));
-      ptx::bar_sync(kTermsReady, kStagedThreads);
+      ptx::barrier_sync(kTermsReady, kStagedThreads);
       if (tiling.split_log2 > 0) ptx::cluster_wait();
       return;
     }
@@ -121,7 +121,7 @@ __global__ __launch_bounds__(kStagedThreads + kGemmThreads, 1) void staged_layer
         shared_at<float>(params.adapter.terms_offset) + own.vector * pitch + own.row - top;
     T* to = static_cast<T*>(params.y.data) + BatchCoord{}.offset(params.y, own.row, own.vector);
     ptx::pin(to);
-    ptx::bar_sync(kTermsReady, kStagedThreads);
+    ptx::barrier_sync(kTermsReady, kStagedThreads);
     own.for_each<0, kLoop.vectors / kOctet>([&](int number, int i) {
       const int slot = number * own.step + i;
       const float2 term = *reinterpret_cast<const float2*>(terms + slot * pitch);

@@ -161,6 +161,8 @@ void cp_async_wait() {
   emulator::wait_for_copies(kPending);
 }
 
+inline void barrier_sync(uint32_t barrier, uint32_t threads) { bar_sync(barrier, threads); }
+
 inline void griddepcontrol_wait() {}
 inline void griddepcontrol_launch_dependents() {}
 

@@ -16,7 +16,7 @@ SOURCES = $(shell find csrc tests benchmarks -name '*.h' -o -name '*.cpp' -o -na
 .PHONY: bench test build develop bench-all fuzz sanitize test-sm75 test-installs lint tidy format
 
 # Without a GPU to build for, one architecture will do.
-bench: export LOWRANK_DEFAULT_ARCH_LIST := 9.0+PTX
+bench: export LOWRANK_DEFAULT_ARCH_LIST := 9.0
 bench: build
 	$(RUN) -m lowrank bench
 

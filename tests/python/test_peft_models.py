@@ -147,3 +147,69 @@ def test_a_compiled_model_follows_pefts_switches(device):
     ):
         step(model), step(twins.theirs)
         twins.assert_same_logits(use_cache=False)
+
+
+def lora_layers(model):
+    return [layer for layer in model.modules() if hasattr(layer, "merged_adapters")]
+
+
+CHANGES = {
+    "merge": [lambda own: own.merge_adapter(), lambda own: own.unmerge_adapter()],
+    "two active": [lambda own: own.base_model.set_adapter(["default", "c"])],
+    "delete": [lambda own: own.set_adapter("c"), lambda own: own.delete_adapter("c")],
+    "merged by hand": [
+        lambda own: [layer.merged_adapters.append("default") for layer in lora_layers(own)],
+        lambda own: [setattr(layer, "merged_adapters", []) for layer in lora_layers(own)],
+    ],
+    "active by hand": [
+        lambda own: [layer.active_adapters.__setitem__(0, "c") for layer in lora_layers(own)],
+        lambda own: [setattr(layer, "_active_adapter", "default") for layer in lora_layers(own)],
+    ],
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("pickled", [False, True], ids=["fresh", "pickled"])
+def test_a_compiled_model_follows_its_lists_of_names(change, pickled):
+    twins = Twins("cpu", target_modules=["q_proj"])
+    twins.add_adapters()
+    model = pickle.loads(pickle.dumps(twins.ours)) if pickled else twins.ours
+    twins.ours = torch.compile(model, backend="eager", fullgraph=True)
+    for step in (lambda own: None, *CHANGES[change]):
+        step(model), step(twins.theirs)
+        # The second call takes the compiler's short cut past unchanged modules.
+        for _ in range(2):
+            twins.assert_same_logits(use_cache=False)
+
+
+@pytest.mark.parametrize("options", [{}, {"adapter_names": NAMES}], ids=["active", "mixed"])
+def test_pefts_own_forward_still_compiles_whole(options):
+    twins = Twins("cpu")
+    twins.add_adapters()
+    ours, theirs = twins.first_layers()
+    for layer in (ours, theirs):
+        layer.set_adapter(["default", "c"])
+        layer.lora_A["c"].register_forward_hook(lambda module, inputs, output: 2 * output)
+    x = torch.randn(4, 32)
+    compiled = torch.compile(ours, backend="eager", fullgraph=True)
+    assert_near(compiled(x, **options), theirs(x, **options), 1e-4)
+
+
+def test_no_guard_looks_into_a_list_of_names():
+    layer, _ = Twins("cpu").first_layers()
+    names = []
+
+    def note(guards):
+        names.extend(guard.name for guard in guards)
+        return [True] * len(guards)
+
+    torch.compile(layer, backend="eager", options={"guard_filter_fn": note})(torch.randn(2, 32))
+    assert any("lora_A" in name for name in names)
+    assert not any("_active_adapter" in name or "merged_adapters" in name for name in names)
+
+
+def test_restore_leaves_a_layer_as_peft_made_it():
+    twins = Twins("cpu")
+    lowrank.peft.restore(twins.ours)
+    ours, theirs = ({k: type(v) for k, v in vars(own).items()} for own in twins.first_layers())
+    assert ours == theirs

@@ -65,7 +65,7 @@ def accelerate(model: torch.nn.Module) -> Report:
                 continue
             report.changed.append(name)
         if replacement := layers.replacement_for(type(module)):
-            module.__class__ = replacement
+            layers.change_class(module, replacement)
     return report
 
 
@@ -86,7 +86,7 @@ def restore(model: torch.nn.Module) -> None:
         theirs: Any = original_of(ours)
         if theirs is ours:
             continue
-        module.__class__ = theirs
+        layers.change_class(module, theirs)
         # Accelerate's hooks keep the method that they replace.
         for name, value in list(vars(module).items()):
             if isinstance(value, MethodType) and value.__func__ is ours.forward:

@@ -16,8 +16,9 @@ from .._functional import linear
 from . import _dora
 from ._batches import Batch, FusedLoraModel, TakesBatch, batch_of
 from ._plain import is_plain_call, unpatched
+from ._switches import Switches, unwatch, watch
 
-__all__ = ["LoraLayer", "original_of", "reason_to_skip", "replacement_for"]
+__all__ = ["LoraLayer", "change_class", "original_of", "reason_to_skip", "replacement_for"]
 
 # PEFT's layers that return base_layer(x) plus their adapters' products, by the names of ours, which
 # pickles use. Another kind of quantized layer joins with a line here, once a test covers it.
@@ -39,7 +40,7 @@ class _Recipe(NamedTuple):
     is_dora: bool
 
 
-class FusedLayer(TakesBatch):
+class FusedLayer(TakesBatch, Switches):
     """PEFT's LoRA layer, as one call for an adapter or for a whole mixed batch."""
 
     _original: Any
@@ -48,12 +49,11 @@ class FusedLayer(TakesBatch):
     def forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         names = kwargs.pop("adapter_names", None)
         batch = batch_of(self) if names is None else Batch(names)
-        unusual = args or kwargs or self._disable_adapters or self.merged_adapters
+        unusual = args or kwargs or self._disable_adapters or self._frozen_merged["names"]
         result = None
         if not unusual and is_plain_call(x):
             if batch is None:
-                active = self._active_adapter
-                result = _fused(self, x, [active] if type(active) is str else list(active), None)
+                result = _fused(self, x, list(self._frozen_active["names"]), None)
             elif x.dim() > 1 and 0 < batch.rows == x.shape[0]:
                 result = _fused(self, x, *batch.choice_for(x))
         if result is None:
@@ -200,6 +200,14 @@ def replacement_for(kind: type) -> type | None:
 
 def original_of(kind: type) -> type | None:
     return LoraModel if kind is FusedLoraModel else vars(kind).get("_original")
+
+
+def change_class(module: nn.Module, kind: type) -> None:
+    if isinstance(module, Switches):
+        unwatch(module)
+    module.__class__ = kind
+    if isinstance(module, Switches):
+        watch(module)
 
 
 def reason_to_skip(layer: Any) -> str | None:

@@ -51,7 +51,7 @@ fuzz: develop
 	  $(RUN) -m pytest tests/python/test_differential.py $(PYTEST_FLAGS)
 
 sanitize: develop
-	for tool in memcheck "racecheck --kernel-name-exclude kns=few_rows" synccheck; do \
+	for tool in memcheck synccheck "racecheck --kernel-name-exclude kns=few_rows"; do \
 	  LOWRANK_TEST_CASES=20 compute-sanitizer --tool $$tool --error-exitcode 1 $(KERNEL_TEST) || exit 1; \
 	done
 

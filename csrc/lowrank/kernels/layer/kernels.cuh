@@ -30,8 +30,8 @@ __global__ __launch_bounds__(kGemmThreads,
   });
 }
 
-// A named barrier. All warps of a block wait at it, since compute-sanitizer loses the arrival of
-// one that has ended.
+// A named barrier, at which all warps of a block wait. It lies between the last write of the
+// adapter's terms and their first read.
 inline constexpr int kTermsReady = 3;
 
 // blockIdx.x counts the splits of K, and then the tiles of W's rows.

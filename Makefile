@@ -21,7 +21,7 @@ bench: build
 	$(RUN) -m lowrank bench
 
 test: develop
-	ctest --test-dir $(LOWRANK_BUILD_DIR) --output-on-failure
+	ctest --test-dir $(LOWRANK_BUILD_DIR) --output-on-failure --parallel "$$(nproc)"
 	$(RUN) -m pytest -m "not installs" $(PYTEST_FLAGS)
 
 build: $(ENVIRONMENT)
@@ -50,9 +50,14 @@ fuzz: develop
 	LOWRANK_TEST_CASES=5000 LOWRANK_TEST_SEED=$$(date +%s) \
 	  $(RUN) -m pytest tests/python/test_differential.py $(PYTEST_FLAGS)
 
+# Each case runs by itself under each tool, several at a time.
 sanitize: develop
-	for tool in memcheck synccheck "racecheck --kernel-name-exclude kns=few_rows"; do \
-	  LOWRANK_TEST_CASES=20 compute-sanitizer --tool $$tool --error-exitcode 1 $(KERNEL_TEST) || exit 1; \
+	for tool in memcheck synccheck racecheck; do \
+	  test $$tool = racecheck && export LOWRANK_TEST_RACECHECK=1; \
+	  $(KERNEL_TEST) --gtest_list_tests | awk '/^[A-Z].*\.$$/ {suite = $$1} /^ / {print suite $$1}' | \
+	    LOWRANK_TEST_CASES=$${LOWRANK_TEST_CASES:-12} xargs -P "$$(nproc)" -I{} timeout 600 \
+	    compute-sanitizer --tool $$tool --error-exitcode 1 $(KERNEL_TEST) --gtest_brief=1 \
+	    --gtest_filter={} || exit 1; \
 	done
 
 # The oldest target's kernels, which a newer GPU compiles from their PTX.

@@ -51,9 +51,8 @@ def preconditioner() -> list[Row]:
     """One use of inv(D + U U^T) at n = 100000, k = 32, by Timer."""
     U, v = torch.randn(100_000, 32, device="cuda"), torch.randn(100_000, device="cuda")
     inverse = lowrank.LowRankMatrix(U, U.T, diagonal=torch.rand_like(v) + 1).inverse()
-    eager = timing.timer_us(
-        lambda A, B, d: d * v + A @ (B @ v), (inverse.A, inverse.B, inverse.added_diagonal)
-    )
+    terms = inverse.A.float(), inverse.B.float(), torch.as_tensor(inverse.added_diagonal).float()
+    eager = timing.timer_us(lambda A, B, d: d * v + A @ (B @ v), terms)
     return [{"eager": eager, "lowrank": timing.timer_us(inverse.__matmul__, (v,))}]
 
 

@@ -26,7 +26,7 @@ link_torch(lowrank_torch INTERFACE c10 torch_cpu)
 
 add_library(lowrank_ops SHARED
   ops/aten.cpp ops/autograd.cpp ops/backward.cpp ops/call.cpp ops/checks.cpp ops/dropout.cpp
-  ops/entry.cpp ops/gradients.cpp ops/ops.cpp ops/row_norms.cpp ops/schedule.cpp)
+  ops/entry.cpp ops/gradients.cpp ops/matmul_to_float.cpp ops/ops.cpp ops/row_norms.cpp ops/schedule.cpp)
 # Only these see the families, so an edit to one compiles nothing else of torch's again.
 set(gpu_sources ops/base_gemm.cpp ops/cublas.cpp ops/gpu.cpp ops/gpu_training.cpp)
 if(LOWRANK_CUDA)

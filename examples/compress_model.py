@@ -42,7 +42,7 @@ def main() -> None:
     calibration, test = batches[: -len(batches) // 4], batches[-len(batches) // 4 :]
 
     plain, calibrated = (copy.deepcopy(dense.to(device).eval()) for _ in range(2))
-    lowrank.compress(plain, keep=options.keep)
+    lowrank.compress(plain, keep=options.keep, calibration=False)
     print(lowrank.compress(calibrated, keep=options.keep, calibration=calibration))
     for name, model in {"dense": dense, "plain SVD": plain, "calibrated": calibrated}.items():
         print(

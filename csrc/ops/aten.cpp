@@ -1,13 +1,10 @@
 #include "ops/aten.h"
 
-#include <ATen/ExpandUtils.h>
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/TracerMode.h>
 #include <ATen/ops/add.h>
-#include <ATen/ops/bmm.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/linear.h>
-#include <ATen/ops/mm.h>
 #include <ATen/ops/where.h>
 
 #include <limits>
@@ -159,28 +156,6 @@ Tensor scaled(const Call& call, const Tensor& t, int64_t pair) {
   Tensor result = call.scale_of(pair) == 1 ? t : t.mul(number_for(t, call.scale_of(pair)));
   if (!call.scales.defined()) return result;
   return as(result.mul(call.scales.dim() == 0 ? call.scales : call.scales[pair]), t.scalar_type());
-}
-
-Tensor matmul_to_float(const Tensor& left, const Tensor& right) {
-  if (left.dim() == 2 && right.dim() == 2) return at::mm(left, right, at::kFloat);
-  const auto batch_of = [](const Tensor& tensor) {
-    return tensor.sym_sizes().slice(0, tensor.dim() - 2);
-  };
-  const c10::SymDimVector batch = at::infer_size_symdimvector(batch_of(left), batch_of(right));
-  const c10::SymInt count =
-      std::accumulate(batch.begin(), batch.end(), c10::SymInt(1), std::multiplies());
-  const auto whole = [&](const c10::SymInt& rows, const c10::SymInt& cols) {
-    c10::SymDimVector sizes = batch;
-    sizes.append({rows, cols});
-    return sizes;
-  };
-  const auto stacked = [&](const Tensor& tensor) {
-    const c10::SymInt rows = tensor.sym_size(-2);
-    const c10::SymInt cols = tensor.sym_size(-1);
-    return tensor.expand_symint(whole(rows, cols)).reshape_symint({count, rows, cols});
-  };
-  return at::bmm(stacked(left), stacked(right), at::kFloat)
-      .view_symint(whole(left.sym_size(-2), right.sym_size(-1)));
 }
 
 Tensor aten_down(const Call& call) {

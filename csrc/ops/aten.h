@@ -18,9 +18,6 @@ Tensor aten_down(const Call& call);
 // t times the scale of a pair.
 Tensor scaled(const Call& call, const Tensor& t, int64_t pair = 0);
 
-// matmul() of half-precision operands on CUDA, with a float32 result. It has no derivative.
-Tensor matmul_to_float(const Tensor& left, const Tensor& right);
-
 // All vectors, as the rows of one matrix.
 Tensor as_matrix(const Tensor& rows);
 

@@ -77,12 +77,12 @@ Call slice_of(const Call& call, size_t slice, const c10::SymInt& first) {
 }
 
 Result layer_by_parts(const Call& call, Result (*product)(const Call&)) {
-  Call adapter = with_x_dropped(call);
+  Call adapter = with_x_masked(call);
   if (call.weight.defined()) {
     const Tensor base = at::linear(call.x, std::exchange(adapter.weight, {}));
     adapter.add = call.add.defined() ? base.add(call.add) : base;
   }
-  if (!call.packed) return product(adapter);
+  if (!call.packed) return with_saved_rescaled(call, product(adapter));
   std::vector<Tensor> parts;
   c10::SymInt first = 0;
   for (size_t slice = 0; slice < call.a.size(); ++slice) {

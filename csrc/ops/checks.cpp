@@ -6,6 +6,8 @@
 #include <cmath>
 #include <sstream>
 
+#include "lowrank/core/problem.h"
+
 namespace lowrank::op {
 namespace {
 
@@ -176,6 +178,8 @@ void check_linear_terms(const Call& call) {
   TORCH_CHECK(index.scalar_type() == at::kLong || index.scalar_type() == at::kInt,
               "lowrank: expected index of dtype torch.int32 or torch.int64, but it is ",
               dtype(index));
+  TORCH_CHECK(call.pairs() <= kMaxExtent, "lowrank: expected at most ", kMaxExtent,
+              " pairs of factors, but A has shape ", shape(call.a[0]));
   const c10::SymIntArrayRef leading = call.x.sym_sizes().slice(0, call.x.dim() - 1);
   TORCH_CHECK(
       index.dim() < call.x.dim() && expect_equal(index.sym_sizes(), leading.slice(0, index.dim())),

@@ -37,7 +37,8 @@ Context context_on(c10::DeviceIndex index) {
   cudaStream_t stream = c10::cuda::getCurrentCUDAStream(index).stream();
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   check_cuda(cudaStreamIsCapturing(stream, &status));
-  return {devices[index], choose_schedule(status != cudaStreamCaptureStatusNone), stream};
+  return {devices[index], current_schedule(), stream, nullptr,
+          status == cudaStreamCaptureStatusNone};
 }
 
 }  // namespace lowrank::op

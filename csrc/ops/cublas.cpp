@@ -10,6 +10,7 @@
 #include "lowrank/kernels/pad/pad.h"
 #include "ops/aten.h"
 #include "ops/bind.h"
+#include "ops/matmul_to_float.h"
 
 namespace lowrank::op {
 namespace {
@@ -48,7 +49,8 @@ Call with_aligned_rank(const Call& call, const Context& context) {
 Tensor expand_rows(const Call& call, const Tensor& t, double alpha, const Tensor& out) {
   const bool direct = out.defined() && out.is_contiguous();
   const Tensor y = direct ? out : t.new_empty_symint(result_sizes(call));
-  Tensor rows = as_matrix(y);
+  // A dimension of size 1 may have any stride in a contiguous tensor, but not for cuBLAS.
+  Tensor rows = y.view(-1).view({-1, y.size(-1)});
   const Tensor terms = !call.bias.defined() ? call.add
                        : call.add.defined() ? call.add.add(call.bias)
                                             : call.bias;

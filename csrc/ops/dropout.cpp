@@ -1,8 +1,8 @@
 #include "ops/dropout.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <ATen/ops/dropout.h>
 #include <ATen/ops/native_dropout_backward.h>
+#include <ATen/ops/rand_like.h>
 #include <ATen/ops/randint.h>
 #include <torch/library.h>
 
@@ -35,21 +35,33 @@ Tensor draw_seed(const Call& call) {
   return at::randint(INT64_MAX, {}, call.x.options().dtype(at::kLong));
 }
 
-Tensor dropped(const Call& call, const Tensor& rows) {
+Tensor masked(const Call& call, const Tensor& rows) {
   static const auto mask_op = c10::Dispatcher::singleton()
                                   .findSchemaOrThrow("lowrank::dropout_mask", "")
                                   .typed<decltype(mask_shape)>();
   if (call.dropout == 0) return rows;
-  if (!call.seed.defined()) return at::dropout(rows, call.dropout, true);
+  if (!call.seed.defined())
+    return rows.mul(at::rand_like(rows, rows.options().dtype(at::kFloat)).ge(call.dropout));
   return at::native_dropout_backward(rows, mask_op.call(call.seed, rows.sym_sizes(), call.dropout),
-                                     dropout_scale(call.dropout));
+                                     1);
 }
 
-Call with_x_dropped(Call call) {
-  call.x = dropped(call, call.x);
+Call with_dropout_in_scale(Call call) {
+  for (double& scale : call.scale) scale *= dropout_scale(call.dropout);
+  return call;
+}
+
+Call with_x_masked(const Call& given) {
+  Call call = with_dropout_in_scale(given);
+  call.x = masked(call, call.x);
   call.dropout = 0;
   call.seed = Tensor();
   return call;
+}
+
+Result with_saved_rescaled(const Call& call, Result result) {
+  if (call.keep && call.dropout > 0) result.saved = result.saved.mul(dropout_scale(call.dropout));
+  return result;
 }
 
 Tensor empty_mask(const Tensor& seed, c10::SymIntArrayRef sizes) {

@@ -8,11 +8,18 @@ namespace lowrank::op {
 
 Tensor draw_seed(const Call& call);
 
-// `rows`, of x's shape, with the call's mask and scale. Without a seed ATen draws a mask.
-Tensor dropped(const Call& call, const Tensor& rows);
+// `rows`, of x's shape, with zeros where the call drops x. Without a seed ATen draws a mask.
+Tensor masked(const Call& call, const Tensor& rows);
 
-// The same product, as one without dropout of an x that has had it.
-Call with_x_dropped(Call call);
+// Multiplies the call's scale by the factor that makes up for the zeros. Multiplying x by it could
+// overflow float16.
+Call with_dropout_in_scale(Call call);
+
+// The same product as one without dropout, of a masked x.
+Call with_x_masked(const Call& call);
+
+// From the result of that product to the result of `call`, whose saved B x includes the factor.
+Result with_saved_rescaled(const Call& call, Result result);
 
 // The op lowrank::dropout_mask without its values.
 Tensor empty_mask(const Tensor& seed, c10::SymIntArrayRef sizes);

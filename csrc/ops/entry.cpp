@@ -3,6 +3,7 @@
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/TracerMode.h>
 #include <ATen/autocast_mode.h>
+#include <ATen/ops/_nested_tensor_from_tensor_list.h>
 #include <ATen/ops/zeros.h>
 #include <ATen/record_function.h>
 
@@ -109,6 +110,18 @@ bool make_column(Call& call) {
   return true;
 }
 
+// A nested tensor of the strided layout has no sizes, but each of its components has.
+Tensor apply_to_components(Call call) {
+  TORCH_CHECK(call.rows && !call.add.defined() && !call.index.defined(),
+              "lowrank: expected a nested input only as the x of a call without add and index");
+  std::vector<Tensor> results = call.x.unbind();
+  for (Tensor& component : results) {
+    call.x = component;
+    component = apply(call);
+  }
+  return at::_nested_tensor_from_tensor_list(results);
+}
+
 // Its memory holds its values.
 bool is_plain(const Tensor& tensor) {
   return (tensor.key_set() & at::kTensorSubclassLike).empty() && !tensor._is_zerotensor();
@@ -149,6 +162,7 @@ Result route(const Call& call) {
 }
 
 Tensor apply(Call call) {
+  if (call.x.is_nested() && call.x.layout() == at::kStrided) return apply_to_components(call);
   normalize(call, autocast(call));
   const bool column = make_column(call);
   const Tensor y = route(call).y;

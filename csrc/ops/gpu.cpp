@@ -68,7 +68,7 @@ Result flattened_product(const Call& call, const Tensor& out) {
     return tensor.defined() ? tensor.view_symint(result_sizes(call, is_saved)) : tensor;
   };
   if (out.defined() && !flat_out.is_alias_of(out)) out.copy_(shaped(y, false));
-  return {out.defined() ? out : shaped(y, false), shaped(saved, true)};
+  return {out.defined() ? out : shaped(y, false), call.keep ? shaped(saved, true) : Tensor()};
 }
 
 // B x comes from a product with only a few rows of A, which is one launch where the rows are
@@ -140,9 +140,13 @@ Result gpu_product(const Call& call, const Tensor& out) {
     return result;
   result = {};
   if (call.weight.defined()) return base_and_adapter(call, context, out);
-  if (call.dropout > 0) return gpu_product(with_x_dropped(call), out);
+  if (call.dropout > 0) return with_saved_rescaled(call, gpu_product(with_x_masked(call), out));
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   return call.packed ? Result{slice_by_slice(call, out)} : cublas_product(call, context, out);
+}
+
+bool has_bfloat16_gemm(c10::Device device) {
+  return context_on(device.index()).device.has_tensor_cores();
 }
 
 std::string gpu_explain(const Call& call, c10::Device device) {

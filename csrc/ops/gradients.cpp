@@ -13,6 +13,7 @@
 #include "ops/backward.h"
 #include "ops/dropout.h"
 #include "ops/entry.h"
+#include "ops/matmul_to_float.h"
 
 namespace lowrank::op {
 namespace {
@@ -33,11 +34,12 @@ Tensor contract(const Tensor& vectors, const Tensor& ranks, bool flip) {
   constexpr int64_t kFewRows = 64;
   const at::ScalarType half = vectors.scalar_type();
   const std::optional<int64_t> rows = ranks.sym_size(-2).maybe_as_int();
-  if (half == ranks.scalar_type() || !vectors.is_cuda() || (rows && *rows <= kFewRows) ||
+  if (!at::isReducedFloatingType(half) || !vectors.is_cuda() || (rows && *rows <= kFewRows) ||
       at::GradMode::is_enabled() || needs_composite({.x = vectors, .middle = ranks})) {
     return multiply(vectors.to(ranks.scalar_type()), ranks, std::mem_fn(&Tensor::matmul));
   }
-  // So the float32 ranks go in as two half-precision terms. For float16 they are first brought to
+  if (half == ranks.scalar_type()) return multiply(vectors, ranks, matmul_to_float);
+  // float32 ranks go in as two half-precision terms. For float16 they are first brought to
   // the top of its range, and the product is brought back.
   const Tensor excess =
       half == at::kHalf ? ranks.abs().amax(-2, true).mul(0x1p-15).clamp_min(0x1p-100) : Tensor();
@@ -164,7 +166,8 @@ Call composite_gradients(const Call& call, const Tensor& t, const Tensor& gradie
   // is cheaper. A second derivative needs the history that only ATen gives it.
   const bool needs_u = needs.b || needs.scales;
   const at::ScalarType type = saved_type(call);
-  Call back = transposed(call, gradient);
+  const Call rescaled = with_dropout_in_scale(call);
+  Call back = transposed(rescaled, gradient);
   back.keep = needs_u && !at::GradMode::is_enabled() &&
               (needs.x || call.index.defined() || type != gradient.scalar_type());
   if (needs_u && !needs.x) drop_up_phase(back);
@@ -174,8 +177,8 @@ Call composite_gradients(const Call& call, const Tensor& t, const Tensor& gradie
   Call result;
   if (needs.a) result.a = factor_gradients(call, gradient, t, false, gradient.sym_sizes());
   if (needs.b)
-    result.b = factor_gradients(call, dropped(call, call.x), u, true, gradient.sym_sizes());
-  if (needs.x) result.x = dropped(call, x_gradient);
+    result.b = factor_gradients(rescaled, masked(call, call.x), u, true, gradient.sym_sizes());
+  if (needs.x) result.x = masked(call, x_gradient);
   if (needs.x && call.weight.defined() && !back.weight.defined()) {
     result.x = result.x.add(gradient.matmul(call.weight));
   }

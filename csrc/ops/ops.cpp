@@ -187,6 +187,7 @@ TORCH_LIBRARY(lowrank, library) {
       {at::Tag::pt2_compliant_tag});
   library.def("squared_row_norms(Tensor weight, Tensor A, Tensor B, float scale) -> Tensor",
               {at::Tag::pt2_compliant_tag});
+  library.def("matmul_to_float(Tensor left, Tensor right) -> Tensor", {at::Tag::pt2_compliant_tag});
   library.def("dropout_mask(Tensor seed, SymInt[] size, float probability) -> Tensor",
               {at::Tag::pt2_compliant_tag});
   library.def(

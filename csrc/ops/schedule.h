@@ -11,9 +11,8 @@ namespace lowrank::op {
 void set_schedule(const std::string& name);
 std::string get_schedule();
 
-// Whether this process has a process group. A launcher's WORLD_SIZE counts even before it has.
-void set_distributed(bool distributed);
-
-Schedule choose_schedule(bool capturing);
+// Only "fused" is cooperative. Such a launch waits until the GPU has room for all of its blocks,
+// and so for any kernel of another stream that holds SMs, such as a collective that waits for us.
+Schedule current_schedule();
 
 }  // namespace lowrank::op

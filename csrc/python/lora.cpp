@@ -80,7 +80,6 @@ struct Adapters {
   c10::SmallVector<int64_t, 8> slots;
   c10::SmallVector<double, 8> scales;  // One for each name.
   c10::SmallVector<double, 8> dropouts;
-  bool usual = true;  // None has a bias or a tensor for a scale.
 };
 
 class LayerReader {
@@ -95,7 +94,7 @@ class LayerReader {
     return transposed;
   }
 
-  // Empty unless there are some, and all are plain.
+  // Empty unless there are some, and all are plain, without a bias and with a number for a scale.
   std::optional<Adapters> adapters(py::handle layer, const py::list& names, at::ScalarType dtype,
                                    bool mixed) const {
     const py::handle parts = children(layer);
@@ -112,20 +111,12 @@ class LayerReader {
       Linear up = plain_linear(entry(ups, name), linear_);
       Linear down = plain_linear(entry(downs, name), linear_);
       const std::optional<double> drops = probability_of(entry(dropouts, name));
-      if (!up.weight.defined() || !down.weight.defined() || down.bias.defined() || !drops ||
-          (mixed && (*drops > 0 || up.bias.defined()))) {
+      const std::optional<double> number = number_of(entry(scaling, name));
+      if (!up.weight.defined() || !down.weight.defined() || up.bias.defined() ||
+          down.bias.defined() || !number || !drops || (mixed && *drops > 0)) {
         return std::nullopt;
       }
-      const py::handle number = entry(scaling, name);
-      if (const std::optional<double> plain = number_of(number)) {
-        scale = *plain;
-      } else if (const Tensor tensor = plain_tensor(number);
-                 tensor.defined() && tensor.dim() == 0) {
-        found.usual = false;
-      } else {
-        return std::nullopt;
-      }
-      found.usual &= !up.bias.defined();
+      scale = *number;
       found.dropouts.push_back(*drops);
       found.slots.push_back(std::ssize(found.scales) - 1);
       found.ups.push_back(std::move(up.weight));
@@ -259,18 +250,6 @@ Tensor add_products(Linear base, Tensor add, const Tensor& x, const Adapters& fo
 
 }  // namespace
 
-bool has_plain_adapters(py::handle layer, const py::list& names, at::ScalarType dtype, bool mixed) {
-  return reader().adapters(layer, names, dtype, mixed).has_value();
-}
-
-bool has_plain_base(py::handle layer) {
-  return reader().plain_base(reader().base_layer(layer)).weight.defined();
-}
-
-bool draws_dropout(c10::Device device, at::ScalarType dtype) {
-  return device.is_cuda() && at::isReducedFloatingType(dtype);
-}
-
 py::object lora_forward(py::handle layer, const Tensor& x, const py::list& names,
                         const OptionalTensor& index) {
   const c10::DeviceType device = x.device().type();
@@ -279,9 +258,9 @@ py::object lora_forward(py::handle layer, const Tensor& x, const py::list& names
   const std::optional<Adapters> found =
       reader().adapters(layer, names, x.scalar_type(), index.has_value());
   const auto module = py::reinterpret_borrow<py::object>(reader().base_layer(layer));
-  if (!module || !found || !found->usual) return py::none();
-  if (std::ranges::max(found->dropouts) > 0 && !draws_dropout(x.device(), x.scalar_type()))
-    return py::none();
+  if (!module || !found) return py::none();
+  const bool kernels_drop = x.is_cuda() && at::isReducedFloatingType(x.scalar_type());
+  if (std::ranges::max(found->dropouts) > 0 && !kernels_drop) return py::none();
   if (Linear base = reader().plain_base(module); base.weight.defined()) {
     return py::cast(add_products(std::move(base), {}, x, *found, index));
   }

@@ -14,23 +14,6 @@ namespace {
 
 using namespace op;
 
-// Kernels also run without the GIL, in the backward pass and in compiled code, so whoever holds it
-// leaves them a note.
-void note_distributed() {
-  static PyObject* const module_name =
-      PyUnicode_InternFromString("torch.distributed.distributed_c10d");
-  static PyObject* const world_name = PyUnicode_InternFromString("_world");
-  static PyObject* const group_name = PyUnicode_InternFromString("default_pg");
-  // This is torch.distributed.is_initialized() without its Python calls.
-  PyObject* module = PyDict_GetItem(PyImport_GetModuleDict(), module_name);
-  PyObject* world = module != nullptr && PyModule_Check(module)
-                        ? PyDict_GetItem(PyModule_GetDict(module), world_name)
-                        : nullptr;
-  const py::object group =
-      world != nullptr ? py::getattr(world, group_name, py::none()) : py::none();
-  set_distributed(!group.is_none());
-}
-
 // What pybind11 can convert, in place of a view.
 template <class T>
 struct Owned {
@@ -45,7 +28,6 @@ template <class... Argument>
 void define(py::module_& module, const std::string& name, Call (*build)(Argument...)) {
   module.def(name.c_str(), [build](typename Owned<Argument>::Type... arguments) {
     HANDLE_TH_ERRORS
-    note_distributed();
     const py::gil_scoped_release no_gil;
     return apply(build(arguments...));
     END_HANDLE_TH_ERRORS_PYBIND
@@ -53,7 +35,6 @@ void define(py::module_& module, const std::string& name, Call (*build)(Argument
   module.def((name + "_out").c_str(),
              [build](typename Owned<Argument>::Type... arguments, const Tensor& out) {
                HANDLE_TH_ERRORS
-               note_distributed();
                const py::gil_scoped_release no_gil;
                apply_out(build(arguments...), out);
                END_HANDLE_TH_ERRORS_PYBIND
@@ -61,7 +42,6 @@ void define(py::module_& module, const std::string& name, Call (*build)(Argument
   module.def((name + "_explain").c_str(),
              [build](typename Owned<Argument>::Type... arguments, c10::Device device) {
                HANDLE_TH_ERRORS
-               note_distributed();
                return explain(build(arguments...), device);
                END_HANDLE_TH_ERRORS_PYBIND
              });
@@ -69,7 +49,6 @@ void define(py::module_& module, const std::string& name, Call (*build)(Argument
 
 bool is_user_subclass(const Tensor& tensor) {
   const py::gil_scoped_acquire gil;
-  note_distributed();
   const py::object object = py::cast(tensor);
   const std::string_view name = Py_TYPE(object.ptr())->tp_name;
   return name != "FakeTensor" && name != "FunctionalTensor";
@@ -105,17 +84,11 @@ PYBIND11_MODULE(_C, module) {
   module.def("lora_forward", [](py::handle layer, const Tensor& x, const py::list& names,
                                 const OptionalTensor& index) {
     HANDLE_TH_ERRORS
-    note_distributed();
     return lora_forward(layer, x, names, index);
     END_HANDLE_TH_ERRORS_PYBIND
   });
-  module.def("lora_has_plain_adapters", has_plain_adapters);
-  module.def("lora_draws_dropout", draws_dropout);
-  module.def("lora_has_plain_base", has_plain_base);
   module.def("set_schedule", torch::wrap_pybind_function(set_schedule));
   module.def("get_schedule", torch::wrap_pybind_function(get_schedule));
-  module.def("note_distributed", note_distributed);
-  note_distributed();
 }
 
 }  // namespace lowrank::python

@@ -4,9 +4,9 @@
 use the letters the other way round: ``A`` here is ``lora_B.weight``.
 """
 
-from . import nn, peft
+from . import _compress, _flops, _merging, nn, peft
+from ._after_import import after_import as _after_import
 from ._compress import compress, from_pretrained
-from ._flops import register_flop_formulas as _register_flop_formulas
 from ._functional import (
     explain,
     explain_linear,
@@ -20,7 +20,9 @@ from ._functional import (
 from ._matrix import LowRankMatrix
 from ._version import VERSION as __version__
 
-_register_flop_formulas()
+_after_import("torch.utils.flop_counter", _flops.register_flop_formulas)
+_after_import("transformers.modeling_utils", _compress.plug_into_transformers)
+_after_import("peft.tuners.lora.layer", _merging.plug_into_peft)
 
 __all__ = [
     "LowRankMatrix",

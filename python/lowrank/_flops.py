@@ -1,18 +1,10 @@
-"""Tells torch.utils.flop_counter what a product costs.
+"""Tells torch.utils.flop_counter what a product costs."""
 
-That module imports Triton, which takes far longer than all of lowrank, and a counter copies the
-formulas when it is made. So the formula is registered when someone else imports the module.
-"""
-
-import importlib.machinery
 import math
-import sys
 from types import ModuleType
 from typing import Any
 
 import torch
-
-_COUNTER = "torch.utils.flop_counter"
 
 
 def _product_flops(A: Any, B: Any, x: Any, *others: Any, out_shape: Any) -> int:
@@ -43,28 +35,12 @@ def _backward_flops(
     return 2 * math.prod(dy[:-1]) * (thin + (n * m if for_x and weight is not None else 0))
 
 
-def _register(counter: ModuleType) -> None:
+def _matmul_flops(left: Any, right: Any, *, out_shape: Any) -> int:
+    return 2 * math.prod(out_shape) * left[-1]
+
+
+def register_flop_formulas(counter: ModuleType) -> None:
     counter.register_flop_formula(torch.ops.lowrank.product)(_product_flops)
     counter.register_flop_formula(torch.ops.lowrank.layer)(_layer_flops)
     counter.register_flop_formula(torch.ops.lowrank.linear_backward)(_backward_flops)
-
-
-class _Loader(importlib.machinery.SourceFileLoader):
-    def exec_module(self, module: ModuleType) -> None:
-        super().exec_module(module)
-        _register(module)
-
-
-class _Finder:
-    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        spec = importlib.machinery.PathFinder.find_spec(name, path) if name == _COUNTER else None
-        if spec is not None and spec.origin is not None:
-            spec.loader = _Loader(name, spec.origin)
-        return spec
-
-
-def register_flop_formulas() -> None:
-    if _COUNTER in sys.modules:
-        _register(sys.modules[_COUNTER])
-    else:
-        sys.meta_path.insert(0, _Finder())
+    counter.register_flop_formula(torch.ops.lowrank.matmul_to_float)(_matmul_flops)

@@ -1,4 +1,8 @@
-"""The products. Each picks a way into the C++ op, and the checks of values are all there."""
+"""The products. The checks of values are all in C++.
+
+Tracers and ``__torch_function__`` get there through ``torch.ops``. Other calls go through the
+extension module, which takes a few microseconds less.
+"""
 
 from collections.abc import Iterable, Sequence
 from numbers import Complex, Real
@@ -20,13 +24,6 @@ _NUMBERS: Any = (float, int, Real)
 _LISTS = (list, tuple, torch.nn.ParameterList)
 # The ops that take lists of factors, and the place of A among their arguments. B comes next.
 _FACTOR_LISTS = {"linear_list": 1, "layer_linear_list": 3, "packed_linear": 2}
-
-
-def _ops() -> Any:
-    """The way in for tracers and ``__torch_function__``. It costs a few microseconds more."""
-    if not is_dynamo_compiling():
-        extension.note_distributed()
-    return torch.ops.lowrank
 
 
 # What an argument may be, where that is more than a tensor.
@@ -77,7 +74,7 @@ def matmul(
     if diagonal is not None and not isinstance(diagonal, Tensor):
         shift, terms = _number_or_tensor(diagonal, None)
     traced = is_dynamo_compiling() or has_torch_function_variadic(A, B, v, middle, terms, out)
-    ops = _ops() if traced else extension
+    ops: Any = torch.ops.lowrank if traced else extension
     try:
         if out is None:
             return ops.matmul(A, B, v, middle, terms, shift)
@@ -160,7 +157,7 @@ def _run(name: str, arguments: tuple[Any, ...], out: Tensor | None) -> Tensor:
         arguments if lists is None else (*arguments, *arguments[lists], *arguments[lists + 1])
     )
     traced = is_dynamo_compiling() or has_torch_function_variadic(*operands, out)
-    ops = _ops() if traced else extension
+    ops: Any = torch.ops.lowrank if traced else extension
     try:
         if out is None:
             return getattr(ops, name)(*arguments)
@@ -327,8 +324,8 @@ def explain_linear(
 def set_schedule(schedule: Schedule) -> None:
     """Chooses, for the whole process, how the two phases are launched. The bits do not change.
 
-    ``"fused"`` is one cooperative launch and ``"chained"`` is two overlapped launches. ``"auto"``
-    is chained under graph capture and in a distributed job, and otherwise fused. The default is
+    ``"chained"`` is two overlapped launches, and ``"auto"`` chooses it. ``"fused"`` is one
+    cooperative launch, which waits until other streams leave it enough of the GPU. The default is
     ``$LOWRANK_SCHEDULE``, or ``"auto"``.
     """
     if not isinstance(schedule, str):

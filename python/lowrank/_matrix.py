@@ -15,6 +15,21 @@ def _summary(tensor: Tensor) -> str:
     return f"{tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}"
 
 
+def product(
+    A: Tensor, B: Tensor, v: Tensor, middle: Any, diagonal: Any, dtype: torch.dtype | None
+) -> Tensor:
+    """matmul. With `dtype`, v and the result are of that, and the arithmetic of the factors'."""
+    casts = dtype is not None and torch._C._is_any_autocast_enabled()
+    if dtype is None or (dtype == A.dtype and not casts):
+        return matmul(A, B, v, middle=middle, diagonal=diagonal)
+    if v.dtype != dtype and not casts:
+        raise RuntimeError(
+            f"lowrank: expected v of the matrix's dtype {dtype}, but it is {v.dtype}"
+        )
+    with torch.autocast(v.device.type, enabled=False):
+        return matmul(A, B, v.to(A.dtype), middle=middle, diagonal=diagonal).to(dtype)
+
+
 class LowRankMatrix:
     """``A @ diag(middle) @ B + diag(diagonal)``, with the arguments of :func:`lowrank.matmul`.
 
@@ -23,6 +38,8 @@ class LowRankMatrix:
 
     # NumPy would otherwise wrap this in an array of objects.
     __array_ufunc__ = None
+    # An inverse's terms cancel, so they are never narrowed, and may be wider than this, its dtype.
+    _result_dtype: torch.dtype | None = None
 
     def __init__(
         self,
@@ -58,7 +75,7 @@ class LowRankMatrix:
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.A.dtype
+        return self._result_dtype or self.A.dtype
 
     @property
     def device(self) -> torch.device:
@@ -67,7 +84,14 @@ class LowRankMatrix:
     @property
     def mT(self) -> "LowRankMatrix":
         """The transpose. Nothing is copied."""
-        return LowRankMatrix(self.B.mT, self.A.mT, middle=self.middle, diagonal=self.added_diagonal)
+        transposed = LowRankMatrix(
+            self.B.mT, self.A.mT, middle=self.middle, diagonal=self.added_diagonal
+        )
+        return transposed._giving(self._result_dtype)
+
+    def _giving(self, dtype: torch.dtype | None) -> "LowRankMatrix":
+        self._result_dtype = dtype
+        return self
 
     def __repr__(self) -> str:
         return (
@@ -75,8 +99,9 @@ class LowRankMatrix:
             f"diagonal={self.added_diagonal is not None}, dtype={self.dtype}, device={self.device})"
         )
 
-    def _times(self, v: Tensor) -> Tensor:
-        return matmul(self.A, self.B, v, middle=self.middle, diagonal=self.added_diagonal)
+    def _times(self, v: Tensor, transposed: bool = False) -> Tensor:
+        A, B = (self.B.mT, self.A.mT) if transposed else (self.A, self.B)
+        return product(A, B, v, self.middle, self.added_diagonal, self._result_dtype)
 
     def __matmul__(self, v: Tensor) -> Tensor:
         return self._times(v) if isinstance(v, Tensor) else NotImplemented
@@ -90,21 +115,32 @@ class LowRankMatrix:
                 f"but it has shape {tuple(x.shape)}"
             )
         columns = x if x.dim() == 1 else x.mT
-        y = matmul(self.B.mT, self.A.mT, columns, middle=self.middle, diagonal=self.added_diagonal)
+        y = self._times(columns, transposed=True)
         return y if x.dim() == 1 else y.mT
 
     def to(self, *args: Any, **kwargs: Any) -> "LowRankMatrix":
         """Returns the matrix with ``Tensor.to`` applied to each of its tensors."""
+        if self._result_dtype is not None:
+            like = self.A.new_empty(0, dtype=self.dtype).to(*args, **kwargs)
+            args, kwargs = (like.device, torch.promote_types(like.dtype, self.A.dtype)), {}
 
         def move(value: Any) -> Any:
             return value.to(*args, **kwargs) if isinstance(value, Tensor) else value
 
-        return LowRankMatrix(
+        moved = LowRankMatrix(
             move(self.A), move(self.B), middle=move(self.middle), diagonal=move(self.added_diagonal)
         )
+        return moved._giving(self._result_dtype and like.dtype)
 
-    def _up(self) -> Tensor:
-        return self.A if self.middle is None else self.A * self.middle.unsqueeze(-2)
+    def _weighted_factors(self) -> tuple[Tensor, Tensor]:
+        """A diag(middle) and B. float16 is widened, since only the whole need be in its range."""
+        wide = torch.float32 if self.A.dtype == torch.float16 else self.A.dtype
+        A, B = self.A.to(wide), self.B.to(wide)
+        return A if self.middle is None else A * self.middle.unsqueeze(-2), B
+
+    def _narrowed(self, values: Tensor) -> Tensor:
+        was_widened = self._result_dtype is not None or self.A.dtype == torch.float16
+        return values.to(self.dtype) if was_widened else values
 
     def _diagonal_vector(self, dtype: torch.dtype) -> Tensor | None:
         if self.added_diagonal is None:
@@ -116,14 +152,19 @@ class LowRankMatrix:
     def diagonal(self) -> Tensor:
         """Returns the main diagonal of the whole matrix, without building it."""
         length = min(self.shape[-2:])
-        result = (self._up()[..., :length, :] * self.B.mT[..., :length, :]).sum(-1)
-        return result if self.added_diagonal is None else result + self.added_diagonal
+        A, B = self._weighted_factors()
+        result = (A[..., :length, :] * B.mT[..., :length, :]).sum(-1)
+        return self._narrowed(
+            result if self.added_diagonal is None else result + self.added_diagonal
+        )
 
     def to_dense(self) -> Tensor:
         """Builds the (..., n, m) matrix."""
-        dense = self._up() @ self.B
-        added = self._diagonal_vector(self.dtype)
-        return dense if added is None else dense + torch.diag_embed(added)
+        A, B = self._weighted_factors()
+        with torch._C._DisableAutocast():
+            dense = A @ B
+        added = self._diagonal_vector(A.dtype)
+        return self._narrowed(dense if added is None else dense + torch.diag_embed(added))
 
     def _woodbury(self, what: str) -> Woodbury:
         added = self._diagonal_vector(torch.promote_types(self.dtype, torch.float64))
@@ -167,19 +208,17 @@ class LowRankMatrix:
         return solution.squeeze(-1) if v.dim() == 1 else solution
 
     def inverse(self) -> "LowRankMatrix":
-        """Returns the inverse, in the same dtype, so each use is one fused product.
+        """Returns the inverse, of the same dtype. Each use of it is one fused product.
 
-        Its two terms cancel, so a product is off by about the dtype's epsilon times the condition
-        number. That suits a preconditioner; :meth:`solve` is accurate. The rank is the same, plus
+        Its two terms cancel, so a product is off by about their epsilon times the condition number.
+        They are kept in a wider dtype where that would be more than 1%. The rank is the same, plus
         one for each diagonal entry that is far smaller than the others.
+
+        Raises:
+            torch.linalg.LinAlgError: if the matrix is singular, or float64 is too narrow as well.
         """
-        A, B, diagonal = (part.to(self.dtype) for part in self._woodbury("inverse").inverse())
-        if not all(bool(part.isfinite().all()) for part in (A, B, diagonal)):
-            raise torch.linalg.LinAlgError(
-                f"lowrank: the terms of the inverse are beyond the range of {self.dtype}. "
-                "Use solve, or a wider dtype"
-            )
-        return LowRankMatrix(A.contiguous(), B.contiguous(), diagonal=diagonal)
+        A, B, diagonal = self._woodbury("inverse").inverse(self.dtype)
+        return LowRankMatrix(A, B, diagonal=diagonal)._giving(self.dtype)
 
     def logdet(self) -> Tensor:
         """Returns the logarithm of the determinant: NaN where a real one is negative."""
@@ -187,8 +226,9 @@ class LowRankMatrix:
 
     def to_linear_operator(self) -> Any:
         """Returns a ``linear_operator.LinearOperator``, for GPyTorch. Gradients flow through it."""
-        operator = import_with_extra("_linear_operator", "linear_operator").LowRankLinearOperator
-        return operator.of(self.A, self.B, self.middle, self._diagonal_vector(self.dtype))
+        operators = import_with_extra("_linear_operator.operator", "linear_operator")
+        kind = operators.class_for(self.dtype, self.A.dtype)
+        return kind.of(self.A, self.B, self.middle, self._diagonal_vector(self.A.dtype))
 
     def to_scipy(self) -> Any:
         """Returns a ``scipy.sparse.linalg.LinearOperator`` that computes on this device."""

@@ -7,11 +7,15 @@ import torch
 from torch import Tensor
 from torch.linalg import LinAlgError, vector_norm
 
+from ._functional import matmul
+
 EPS = torch.finfo(torch.float64).eps
 # The identity divides by the diagonal, so an entry this far below the others costs as many digits.
 _SMALL = 2.0**-8
 _MOST_CONDITION = 2.0**-6 / EPS
 _MOST_REFINEMENTS = 10
+_INVERSE_TOLERANCE = 0.01
+_WIDER = (torch.float32, torch.float64)
 
 
 def _largest(values: Tensor, dim: int) -> Tensor:
@@ -153,6 +157,10 @@ class Woodbury:
 
     def solve(self, columns: Tensor) -> Tensor:
         """Refines the solution until it is the exact one for terms that differ by rounding."""
+        if self.up.dim() == 2 and columns.dim() > 2:  # Or each would factor the matrix again.
+            side_by_side = columns.movedim(-2, 0)
+            solution = self.solve(side_by_side.flatten(1))
+            return solution.reshape(side_by_side.shape).movedim(0, -2).contiguous()
         columns = columns.to(self.up.dtype)
         magnitudes = self.matrix.magnitudes()
         finite = columns.isfinite().all(-2)
@@ -166,18 +174,43 @@ class Woodbury:
             if not 2 * EPS < error < previous / 2:
                 break
             solution, previous = solution + self._estimate(residual), error
-        if not error <= 64 * EPS:
+        # The residual is itself a sum of n + k rounded terms, whose errors may all have one sign.
+        if not error <= (64 + sum(self.up.shape[-2:]) / 2) * EPS:
             raise LinAlgError(
                 "lowrank: the matrix is too ill-conditioned for Woodbury's identity in float64: "
                 f"after refinement the solution's backward error is still {error:.3g}"
             )
         return solution
 
-    def inverse(self) -> Terms:
+    def inverse(self, dtype: torch.dtype) -> Terms:
+        """In that dtype, or else in the narrowest wider one whose products pass a check.
+
+        The inverse's two terms cancel in the directions that the matrix stretches most. So those
+        are tried: the matrix times the rows of `down`, and the inverse times that.
+        """
         up = -self.up @ torch.linalg.inv(self.capacitance)
         down = self.down / self.diagonal.unsqueeze(-2)
         # Factors of one size keep both within a narrow dtype's range.
-        return Terms(up, down, self.diagonal.reciprocal()).balanced()
+        exact = Terms(up, down, self.diagonal.reciprocal()).balanced()
+        tolerance = max(_INVERSE_TOLERANCE, 4 * torch.finfo(dtype).eps)
+        with torch.no_grad():
+            images = self.matrix.times(self.down.mH)
+            sizes = _largest(images, -2).clamp_min(1e-300).unsqueeze(-2)
+            probes, answers = images / sizes, self.down.mH / sizes
+        for candidate in dict.fromkeys(torch.promote_types(dtype, own) for own in (dtype, *_WIDER)):
+            terms = Terms(*(part.to(candidate).contiguous() for part in exact))
+            with torch.no_grad(), torch.autocast(up.device.type, enabled=False):
+                rounded = probes.to(candidate)
+                expected = answers + exact.times(rounded - probes)
+                result = matmul(terms.up, terms.down, rounded, diagonal=terms.diagonal)
+                errors = _largest(result - expected, -2) / _largest(expected, -2).clamp_min(1e-300)
+            error = _largest(errors.flatten(), 0).item()
+            if error <= tolerance and all(bool(part.isfinite().all()) for part in terms):
+                return terms
+        raise LinAlgError(
+            "lowrank: the matrix is too ill-conditioned for an inverse in float64: a product with "
+            f"it has the relative error {error:.3g}, where {tolerance:.3g} is allowed"
+        )
 
     def logdet(self) -> Tensor:
         sign, magnitude = torch.linalg.slogdet(self.capacitance)

@@ -2,6 +2,7 @@
 
 import math
 from numbers import Integral
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -16,6 +17,15 @@ __all__ = ["LowRankLinear"]
 def _parameter(values: Tensor) -> torch.nn.Parameter:
     """A contiguous copy, since safetensors refuses the column-major factors of an SVD."""
     return torch.nn.Parameter(values.detach().clone(memory_format=torch.contiguous_format))
+
+
+_Layer = TypeVar("_Layer", bound=torch.nn.Module)
+
+
+def in_place_of(old: torch.nn.Module, new: _Layer) -> _Layer:
+    """Gives `new` the mode of `old`, and the mark without which transformers initializes it."""
+    vars(new)["_is_hf_initialized"] = True
+    return new.train(old.training)
 
 
 class LowRankLinear(torch.nn.Linear):
@@ -103,7 +113,7 @@ class LowRankLinear(torch.nn.Linear):
         result.requires_grad_(layer.weight.requires_grad)
         if result.bias is not None:
             result.bias.requires_grad_(layer.bias.requires_grad)
-        return result.train(layer.training)
+        return in_place_of(layer, result)
 
     def to_linear(self) -> torch.nn.Linear:
         """Returns a dense layer with the same values."""
@@ -117,4 +127,4 @@ class LowRankLinear(torch.nn.Linear):
             torch.mm(self.A, self.B, out=layer.weight)  # out= turns autocast off.
         if self.bias is not None:
             layer.bias = torch.nn.Parameter(self.bias.detach().clone(), self.bias.requires_grad)
-        return layer.train(self.training)
+        return in_place_of(self, layer)

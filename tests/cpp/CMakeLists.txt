@@ -5,14 +5,17 @@ if(NOT GTest_FOUND)
   return()
 endif()
 
+include(GoogleTest)
+
 function(lowrank_test name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES")
   add_executable(${name} ${arg_SOURCES})
   add_dependencies(develop ${name})
   target_link_libraries(${name} PRIVATE ${arg_LIBRARIES} GTest::gtest_main)
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
-  add_test(NAME ${name} COMMAND ${name})
-  set_tests_properties(${name} PROPERTIES TIMEOUT 900 SKIP_REGULAR_EXPRESSION "\\[  SKIPPED \\]")
+  # Each case is a test of its own, so that one that is skipped hides no other's failure.
+  gtest_discover_tests(${name} TEST_PREFIX ${name}. DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
+    PROPERTIES TIMEOUT 900)
 endfunction()
 
 add_library(lowrank_kernel_cases OBJECT 
@@ -21,9 +24,13 @@ target_link_libraries(lowrank_kernel_cases PUBLIC lowrank_host GTest::gtest)
 add_subdirectory(emulator)
 
 set(common lowrank_kernel_cases lowrank_host)
-lowrank_test(lowrank_kernel_test SOURCES stale_memory.cu LIBRARIES ${common} lowrank_kernels)
+lowrank_test(lowrank_kernel_test SOURCES base_gemm_test.cpp stale_memory.cu LIBRARIES ${common} lowrank_kernels)
 lowrank_test(lowrank_emulated_test LIBRARIES ${common} lowrank_emulator)
-lowrank_test(lowrank_plan_test SOURCES plan_test.cpp LIBRARIES lowrank_host lowrank_kernels)
+# The planners are compiled again, so that any overflow in them stops the test.
+lowrank_test(lowrank_plan_test SOURCES plan_test.cpp ${LOWRANK_HOST_SOURCES} LIBRARIES lowrank_kernels)
+set(overflow -fsanitize=signed-integer-overflow,shift,integer-divide-by-zero -fno-sanitize-recover=all)
+target_compile_options(lowrank_plan_test PRIVATE -O1 ${overflow})
+target_link_options(lowrank_plan_test PRIVATE ${overflow})
 
 if(TARGET lowrank_ops)
   lowrank_test(lowrank_without_python_test SOURCES without_python_test.cpp

@@ -8,6 +8,7 @@
 namespace lowrank::testing {
 
 constexpr int64_t kSeed = -12345;
+constexpr int kGuardBytes = 4096;
 
 double dropout_factor(const Dropout& dropout, int64_t seed, int64_t element) {
   if (dropout.seed == nullptr) return 1;
@@ -19,7 +20,9 @@ Case::Case(Draw& draw, const Sizes& sizes) : draw_(draw), sizes_(sizes), tidy_(d
   type_ = sizes.half ? draw.half_type() : draw.type();
   factor_type_ = is_half(type_) && sizes.batch == 1 && draw.one_in(3) ? DType::kFloat32 : type_;
   problem_ = {.k = sizes.k, .m = sizes.m, .vectors = sizes.vectors, .batch = {1, sizes.batch}};
-  const int count = sizes.pairs == Pairs::kNone ? sizes.batch : draw.size(sizes.weight ? 32 : 40);
+  const int count = sizes.pairs == Pairs::kNone ? sizes.batch
+                    : sizes.count > 0           ? sizes.count
+                                                : draw.size(sizes.weight ? 32 : 40);
   draw_factors(count);
   if (sizes.pairs != Pairs::kNone) draw_index(count);
   if (sizes.weight) {
@@ -39,16 +42,25 @@ Case::Case(Draw& draw, const Sizes& sizes) : draw_(draw), sizes_(sizes), tidy_(d
   problem_.weight = weight_.view();
   draw_terms();
   y_layout_ = result_arrangement();
+  y_layout_.guard = kGuardBytes / size_of(type_);
   saves_ = !sizes.weight && sizes.slices == 0 && draw.one_in(3);
   renew_outputs();
 }
 
 std::vector<char> Case::run(const AnyPlan& plan, const Device& device, Schedule schedule) {
   renew_outputs();
-  const std::vector<char> nan(workspace_bytes(plan), '\xff');
-  const auto workspace = upload(nan.data(), nan.size());
+  const bool eager = schedule == Schedule::kCooperative;
+  const int64_t guard = eager ? kGuardBytes : 0;
+  const std::vector<char> nan(workspace_bytes(plan) + 2 * guard, '\xff');
+  const auto memory = upload(nan.data(), nan.size());
+  char* const workspace = static_cast<char*>(memory.get()) + guard;
   fill_shared_memory_with_nan(device);
-  launch(problem_, shape(), plan, {device, schedule, nullptr, workspace.get()});
+  launch(problem_, shape(), plan, {device, schedule, nullptr, workspace, eager});
+  for (const char* start : {workspace - guard, workspace + workspace_bytes(plan)}) {
+    std::vector<char> band(guard);
+    check_cuda(cudaMemcpy(band.data(), start, guard, cudaMemcpyDeviceToHost));
+    EXPECT_EQ(std::ranges::count(band, '\xff'), guard) << "a write beside the workspace";
+  }
   y_.fetch();
   if (saves_) saved_.fetch();
   return y_.bytes();
@@ -56,6 +68,7 @@ std::vector<char> Case::run(const AnyPlan& plan, const Device& device, Schedule 
 
 void Case::verify() const {
   ASSERT_TRUE(y_.surroundings_intact());
+  ASSERT_TRUE(!saves_ || saved_.surroundings_intact());
   for (int i = 0; i < sizes_.batch * sizes_.vectors && !::testing::Test::HasFailure(); ++i) {
     verify_vector(i / sizes_.vectors, i % sizes_.vectors);
   }
@@ -153,8 +166,8 @@ void Case::renew_outputs() {
   y_ = DeviceMatrix(type_, sizes_.batch, problem_.n, sizes_.vectors, y_layout_);
   problem_.y = y_.view();
   if (!saves_) return;
-  saved_ =
-      DeviceMatrix(traits_of(factor_type_).saved, sizes_.batch, sizes_.k, sizes_.vectors, {true});
+  saved_ = DeviceMatrix(traits_of(factor_type_).saved, sizes_.batch, sizes_.k, sizes_.vectors,
+                        {.column_major = true, .guard = y_layout_.guard});
   problem_.saved = saved_.view();
 }
 

@@ -24,6 +24,7 @@ struct Sizes {
   bool drops = false;
   bool aligned = false;  // The factors and x are contiguous rows, and lower ranks multiples of 8.
   bool aligned_result = false;  // So are y and `add`, and all slices' widths.
+  int count = 0;                // Of the pairs. With 0 it is drawn.
 };
 
 // What a dropout multiplies that element of x by.
@@ -36,6 +37,8 @@ class Case {
   Shape shape() const { return shape_of(problem_); }
 
   // With NaN in the outputs, the workspace and shared memory. Returns the bytes of the result.
+  // A cooperative run is an eager one, and has guard bands around its workspace. The other has
+  // none, so that memcheck sees the workspace's ends.
   std::vector<char> run(const AnyPlan& plan, const Device& device, Schedule schedule);
 
   void verify() const;

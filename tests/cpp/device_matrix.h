@@ -29,13 +29,14 @@ struct Arrangement {
   int step = 1;     // Between the elements of a line.
   int padding = 0;  // After each line.
   int offset = 0;
+  int guard = 0;  // Elements before the first and after the last.
 };
 
 class DeviceMatrix {
  public:
   DeviceMatrix() = default;
   DeviceMatrix(DType type, int64_t batch, int64_t rows, int64_t cols, const Arrangement& how)
-      : batch_(batch), rows_(rows), cols_(cols), offset_(how.offset) {
+      : batch_(batch), rows_(rows), cols_(cols), offset_(how.guard + how.offset) {
     const int64_t line = (how.column_major ? rows : cols) * how.step + how.padding;
     view_ = {nullptr,
              how.column_major ? how.step : line,
@@ -43,7 +44,7 @@ class DeviceMatrix {
              {0, batch > 1 ? line * (how.column_major ? cols : rows) : 0},
              type};
     const int64_t end = rows * cols == 0 ? offset_ : position(batch - 1, rows - 1, cols - 1) + 1;
-    host_.assign(end * size_of(type), '\xff');
+    host_.assign((end + how.guard) * size_of(type), '\xff');
     send();
   }
 

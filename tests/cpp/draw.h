@@ -1,6 +1,7 @@
 // Seeded random choices.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <random>
 #include <vector>
@@ -22,6 +23,13 @@ struct Draw {
     const double exponent = std::uniform_real_distribution(0.0, std::log(most + 1.0))(random);
     const auto value = static_cast<int>(std::exp(exponent));
     return one_in(2) && most >= 8 ? (value + 7) / 8 * 8 : value;
+  }
+
+  // One of those limits, a neighbour of it, or now and then a good deal more.
+  int around(const std::vector<int>& limits, int step = 1) {
+    const int limit = one_of(limits);
+    return std::max(step,
+                    one_in(5) ? limit + limit / 4 / step * step : limit + step * between(-1, 1));
   }
 
   template <class T>

@@ -1,7 +1,6 @@
 // The kernels against a float64 reference, under the planner's plans and random ones: on a GPU, and
 // in the emulator.
 #include <algorithm>
-#include <typeinfo>
 
 #include "case.h"
 #include "lowrank/kernels/gemv/instances.h"
@@ -116,6 +115,33 @@ Sizes aligned_layer(Draw& d) {
   return sizes;
 }
 
+// Each of the sizes that count something is near a limit of the planners, so that several are
+// crossed at once. The others are small.
+Sizes near_limits(Draw& d) {
+  const Pairs pairs = d.one_in(4) ? Pairs::kNone : d.one_in(2) ? Pairs::kStack : Pairs::kList;
+  const int step = d.one_in(4) ? 1 : 8;
+  const int vectors =
+      d.around({1, gemv::kTensorVectors, layer::kMostVectors, kMaxTileVectors, kSearchWindow,
+                kSearchWindow, gemv::kMostVectors, thin::kMostWindow});
+  const bool has_slices = pairs != Pairs::kList && d.one_in(3);
+  const bool weight = vectors < 2 * layer::kMostVectors && d.one_in(3);
+  return {.n = step * d.size(3),
+          .k = vectors > gemv::kMostVectors / 2 && !d.one_in(4)
+                   ? 8
+                   : d.around({8, 16, 32, kMostThinRank}, step),
+          .m = step * d.size(3),
+          .vectors = vectors,
+          .pairs = pairs,
+          .slices = has_slices ? std::min(kMaxSlices, d.around({1, kMaxSlices})) : 0,
+          .weight = weight,
+          .half = !d.one_in(5),
+          .drops = !has_slices && !weight && step == 8 && d.one_in(5),
+          .aligned = step == 8,
+          .aligned_result = step == 8,
+          .count = d.around({1, 8, kPairsPerLaunch, kPairsPerLaunch, 2 * kPairsPerLaunch,
+                             kSearchWindow, thin::kMostPairs})};
+}
+
 // Only aligned rows have kernels for an index.
 Sizes gemv_sizes(Draw& d) {
   const int vectors = d.one_in(3) ? 1 : d.between(2, 16);
@@ -160,6 +186,14 @@ class Kernels : public OnDevice {
     const int cases = case_count() / share;
     for (int i = 0; i < cases && !HasFailure(); ++i) check_case(seed * 100000 + i, draw_sizes);
   }
+};
+
+class EveryInstanceRuns : public Kernels {
+ protected:
+  void SetUp() override {
+    Kernels::SetUp();
+    if (!IsSkipped() && !device_.has_wgmma()) GTEST_SKIP() << "some instances need sm_90a";
+  }
 
   // There are too many instances to run all plans until each has come up. So only one that has a
   // new instance is run.
@@ -177,6 +211,7 @@ class Kernels : public OnDevice {
         }
       }
     }
+    expect_all_have_run<Family>();
   }
 
   template <class Family>
@@ -187,15 +222,23 @@ class Kernels : public OnDevice {
       if (const auto plan = Family::plan(problem.shape(), device_))
         check(problem, PlanOf<Family>{*plan});
     }
+    expect_all_have_run<Family>();
   }
 
  private:
+  template <class Family>
+  static void expect_all_have_run() {
+    for (size_t row = 0; row < Family::kernels().size(); ++row)
+      EXPECT_TRUE(has_run(Family::kernels()[row])) << "instance " << row;
+  }
+
   std::vector<size_t> instances_of(const Shape& shape, const gemv::Plan& plan) const {
     std::vector<size_t> rows;
     for (const Schedule schedule : {Schedule::kCooperative, Schedule::kPdl}) {
-      const gemv::Launches all = launches_of(shape, plan, device_, schedule);
+      const gemv::Launches all = launches_of(shape, plan, {device_, schedule});
+      const bool eager = schedule == Schedule::kCooperative;
       for (const gemv::Launch& one : std::span(all.launch).first(all.count)) {
-        rows.push_back(find_instance(shape, plan, one.first, one.last).value());
+        rows.push_back(find_instance(shape, plan, one.first, one.last, eager).value());
       }
     }
     return rows;
@@ -282,25 +325,38 @@ TEST_F(Kernels, Slices) {
   });
 }
 
-TEST_F(Kernels, EveryInstanceRuns) {
-  if (!device_.has_clusters()) GTEST_SKIP() << "some instances need sm_90";
-  check_own_plans_until_all_have_run<small_batch::Family>(small_batch);
-  check_own_plans_until_all_have_run<generic::Family>(indexed);
-  check_until_all_have_run<gemv::Family>(gemv_sizes, random_gemv_plan);
-  check_until_all_have_run<thin::Family>(thin, random_thin_plan);
-  check_until_all_have_run<few_rows::Family>(few_rows, random_few_rows_plan);
-  check_until_all_have_run<wide::Family>(wide, random_wide_plan);
-  check_until_all_have_run<layer::Family>(aligned_layer, random_layer_plan);
-  check_until_all_have_run<many_rows::Family>(
-      [](Draw& d) { return d.one_in(2) ? aligned_adapters(d) : many_rows(d); },
-      random_many_rows_plan);
+TEST_F(Kernels, SeveralLimitsAtOnce) { check_cases(17, near_limits); }
 
-  const auto expect_all_run = []<class Family>(Family) {
-    for (size_t row = 0; row < Family::kernels().size(); ++row) {
-      EXPECT_TRUE(has_run(Family::kernels()[row])) << typeid(Family).name() << ", instance " << row;
-    }
-  };
-  [&]<class... Family>(FamilyList<Family...>) { (expect_all_run(Family{}), ...); }(Families{});
+TEST_F(EveryInstanceRuns, SmallBatch) {
+  check_own_plans_until_all_have_run<small_batch::Family>(small_batch);
+}
+
+TEST_F(EveryInstanceRuns, Generic) { check_own_plans_until_all_have_run<generic::Family>(indexed); }
+
+TEST_F(EveryInstanceRuns, Gemv) {
+  check_until_all_have_run<gemv::Family>(gemv_sizes, random_gemv_plan);
+}
+
+TEST_F(EveryInstanceRuns, Thin) { check_until_all_have_run<thin::Family>(thin, random_thin_plan); }
+
+TEST_F(EveryInstanceRuns, FewRows) {
+  check_until_all_have_run<few_rows::Family>(few_rows, random_few_rows_plan);
+}
+
+TEST_F(EveryInstanceRuns, Wide) { check_until_all_have_run<wide::Family>(wide, random_wide_plan); }
+
+TEST_F(EveryInstanceRuns, Layer) {
+  check_until_all_have_run<layer::Family>(aligned_layer, random_layer_plan);
+}
+
+TEST_F(EveryInstanceRuns, ManyRows) {
+  check_until_all_have_run<many_rows::Family>(
+      [](Draw& d) {
+        return d.one_in(8)   ? thousands_of_rows(d)
+               : d.one_in(2) ? aligned_adapters(d)
+                             : many_rows(d);
+      },
+      random_many_rows_plan);
 }
 
 }  // namespace

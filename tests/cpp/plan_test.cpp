@@ -12,7 +12,7 @@
 namespace lowrank::testing {
 namespace {
 
-constexpr Device kH100{132, 228 << 10, 227 << 10, 90, 3352, true, {132, 66, 30, 15, 7}};
+constexpr Device kH100{132, 228 << 10, 227 << 10, 90, 3352, true, {132, 66, 30, 15}};
 constexpr Device kT4{40, 64 << 10, 64 << 10, 75, 320, true};
 
 Device draw_device(Draw& draw) {
@@ -86,7 +86,7 @@ void expect_sound(const Shape& shape, const gemv::Plan& plan, const Device& devi
   EXPECT_LE(plan.grid_y, kMaxGridYZ);
   EXPECT_LE(plan.shared_bytes, device.shared_per_block);
   for (const Schedule schedule : {Schedule::kCooperative, Schedule::kPdl}) {
-    const gemv::Launches launches = launches_of(shape, plan, device, schedule);
+    const gemv::Launches launches = launches_of(shape, plan, {device, schedule});
     const gemv::Launch& last = launches.launch[launches.count - 1];
     EXPECT_EQ(launches.launch[0].first, kDown);
     EXPECT_TRUE(last.last == kUp || plan.cluster_fused);
@@ -230,18 +230,43 @@ TEST(Planner, ExpectsNoDeviceToBeatItsOwnBandwidth) {
 TEST(Planner, SmallProductsLeaveMostOfTheDeviceFree) {
   const Shape shape = shape_of(dense_problem(256, 8, 256, 1, DType::kFloat32));
   const gemv::Plan plan = gemv::Family::plan(shape, kH100).value();
-  EXPECT_LE(launches_of(shape, plan, kH100, Schedule::kCooperative).launch[0].grid_x,
+  EXPECT_LE(launches_of(shape, plan, {kH100, Schedule::kCooperative}).launch[0].grid_x,
             kH100.sms / 2);
 }
 
 TEST(Planner, SmallFactorsTakeOneLaunchWhereThereAreClusters) {
   const Shape shape = shape_of(dense_problem(1024, 8, 1024, 1, DType::kBFloat16));
   const gemv::Plan plan = gemv::Family::plan(shape, kH100).value();
-  EXPECT_EQ(launches_of(shape, plan, kH100, Schedule::kPdl).count, 1);
+  EXPECT_EQ(launches_of(shape, plan, {kH100}).count, 1);
   EXPECT_EQ(plan.workspace_bytes, 0);
   Device without = kH100;
   without.clusters = {};
   EXPECT_FALSE(gemv::Family::plan(shape, without).value().has_clusters());
+}
+
+// This program is built to stop at any signed overflow.
+TEST(Planner, TakesEverySizeUpToTheLimitAndNoneBeyond) {
+  for (unsigned seed = 0; seed < 6000; ++seed) {
+    SCOPED_TRACE(seed);
+    Draw draw{std::mt19937(seed)};
+    std::array<int64_t, 5> sizes{};  // n, k, m, vectors, and pairs or problems.
+    for (int64_t& size : sizes) size = draw.one_of<int>({1, 3, 8, 16, 64, 200, 1024});
+    int64_t& large = sizes[draw.between(0, 4)];
+    large = kMaxExtent + draw.one_of<int>({-8, -1, 0, 0, 1});
+    Problem problem = dense_problem(sizes[0], sizes[1], sizes[2], sizes[3], draw.type());
+    if (draw.one_in(3)) problem.factor[kUp] = {nullptr, 1, problem.n, {}, problem.x.type};
+    if (draw.one_in(2)) {
+      problem.index = {&aligned, 1, 1, sizes[4]};
+    } else if (&large == &sizes[4]) {
+      problem.batch[1] = large;
+    } else if (draw.one_in(3)) {
+      problem.weight = {&aligned, problem.m, 1, {}, problem.x.type};
+    }
+    const AnyPlan plan = make_plan(shape_of(problem), draw_device(draw));
+    EXPECT_TRUE(large <= kMaxExtent || std::holds_alternative<HandOver>(plan));
+    EXPECT_GE(workspace_bytes(plan), 0);
+  }
+  EXPECT_EQ(kernel_for(dense_problem(kMaxExtent, 1, 8, 1, DType::kFloat32)), "warp-shuffle");
 }
 
 TEST(Planner, ExplainsAHandOver) {

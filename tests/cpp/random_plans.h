@@ -20,7 +20,7 @@ inline GemmConfig random_gemm(Draw& draw) {
 inline TmaConfig random_tma(Draw& draw) {
   return {.rows = 8 * draw.between(1, 16),
           .vectors = 8 * draw.between(1, 16),
-          .split_k = 1 << draw.between(0, draw.one_in(4) ? 4 : 2),
+          .split_k = 1 << draw.between(0, kMaxClusterLog2),
           .stages = draw.size(kMostTmaStages)};
 }
 
@@ -67,7 +67,7 @@ inline std::optional<thin::Plan> random_thin_plan(Draw& draw, const Shape& shape
                                                   const Device& device) {
   return thin::plan_of(shape, device,
                        {.tile_vectors = 8 * draw.size(16),
-                        .cluster = 1 << draw.between(0, draw.one_in(4) ? 4 : 2),
+                        .cluster = 1 << draw.between(0, kMaxClusterLog2),
                         .stages = draw.between(2, thin::kMostStages),
                         .loads_ahead = draw.one_in(2)});
 }
@@ -76,7 +76,7 @@ inline std::optional<few_rows::Plan> random_few_rows_plan(Draw& draw, const Shap
                                                           const Device& device) {
   return few_rows::plan_of(shape, device,
                            {.tile_vectors = 8 << draw.between(0, 1),
-                            .cluster = 1 << draw.between(0, draw.one_in(4) ? 4 : 2),
+                            .cluster = 1 << draw.between(0, kMaxClusterLog2),
                             .cuts = draw.between(1, 3),
                             .loads_early = draw.one_in(2)});
 }

@@ -1,3 +1,5 @@
+#include <cstdlib>
+
 #include "lowrank/runtime/launch.h"
 #include "stale_memory.h"
 
@@ -14,6 +16,8 @@ __global__ void fill_kernel(int count) {
 }  // namespace
 
 void fill_shared_memory_with_nan(const Device& device) {
+  // racecheck would spend nearly all of its time on these writes.
+  if (std::getenv("LOWRANK_TEST_RACECHECK") != nullptr) return;
   static const Kernel kernel{reinterpret_cast<const void*>(fill_kernel)};
   const int count = device.shared_per_block / 4;
   launch_kernel(

@@ -124,6 +124,7 @@ def test_opcheck_of_every_op(device):
         "layer_linear_list": [(W, 0.0, x, [A], [B], [1], 2, bias, [1.0, 2.0], None, add, index)],
         "packed_linear": [(None, x, [ups, ups], [downs, downs], None, 1.0, scales, None, index)],
         "layer": [([A], [B], x, W, bias, None, None, None, index[0], [0.5], 0.25, False, True)],
+        "matmul_to_float": [(x.detach().half(), W.detach().half())],
         "dropout_mask": [(index[0], [3, 5], 0.5)],
         "squared_row_norms": [(x.detach(), add.detach(), W.detach(), 0.5)],
         "product": [

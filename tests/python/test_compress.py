@@ -59,10 +59,14 @@ def layers(*widths, **options):
     return nn.Sequential(*(nn.Linear(m, n, **options) for m, n in itertools.pairwise(widths)))
 
 
+def plain_svd(model, **options):
+    return lowrank.compress(model, calibration=False, **options)
+
+
 def test_without_calibration_it_is_the_truncated_svd(device):
     dense = layers(40, 90, 30, device=device, dtype=torch.float64)
     small = copy.deepcopy(dense)
-    report = lowrank.compress(small, rank=5)
+    report = plain_svd(small, rank=5, include=["0", "1"])
     for name, (rank, error) in report.changed.items():
         values = torch.linalg.svdvals(dense[int(name)].weight)
         assert rank == 5 and error == pytest.approx((values[5:].norm() / values.norm()).item())
@@ -76,28 +80,30 @@ def test_calibration_gives_the_least_error_on_its_activations(device, width):
     dense = layers(40, width, bias=False, device=device, dtype=torch.float64).train()
     x = torch.randn(300, 40, dtype=torch.float64) * torch.logspace(0, -2, 40)
     small = copy.deepcopy(dense)
-    report = lowrank.compress(small, rank=4, calibration=iter([x[:100], {"input": x[100:]}]))
+    batches = iter([x[:100], {"input": x[100:]}])
+    report = lowrank.compress(small, rank=4, calibration=batches, include="0")
     y = dense(x.to(device))
     least = (torch.linalg.svdvals(y)[4:].norm() / y.norm()).item()
     assert ((small(x.to(device)) - y).norm() / y.norm()).item() == pytest.approx(least, rel=1e-3)
-    assert report.changed["0"].error == pytest.approx(least, rel=1e-3) and small.training
+    assert report.changed["0"].error == pytest.approx(least, rel=0.2) and small.training
 
 
-def test_a_weight_of_lower_rank_and_a_short_calibration_lose_nothing():
+def test_a_weight_of_lower_rank_loses_nothing():
     model = layers(30, 50, 30)
     for layer in model:
         layer.weight.data = torch.randn(layer.out_features, 2) @ torch.randn(2, layer.in_features)
-    x = torch.randn(9, 30)
+    x = torch.randn(90, 30)
     before = model(x)
-    lowrank.compress(model, rank=8, calibration=[x[:1]])
+    assert (
+        len(lowrank.compress(model, rank=8, calibration=[x[:32]], include=["0", "1"]).changed) == 2
+    )
     assert_near(model(x), before, 1e-4)
 
 
 def test_which_layers_and_ranks():
     def changed(**options):
         return {
-            name: own.rank
-            for name, own in lowrank.compress(MODELS["llama"](), **options).changed.items()
+            name: own.rank for name, own in plain_svd(MODELS["llama"](), **options).changed.items()
         }
 
     assert set(changed(keep=0.7).values()) == {16, 24} and len(changed(keep=0.7)) == 14
@@ -105,10 +111,10 @@ def test_which_layers_and_ranks():
     assert changed(rank={"layers.1.mlp.up_proj": 5, "q_proj": 32}) == {
         "model.layers.1.mlp.up_proj": 5
     }
-    report = lowrank.compress(MODELS["llama"](), rank=32)
+    report = plain_svd(MODELS["llama"](), rank=32)
     assert "tied" in report.skipped["lm_head"]
     assert "would not make it smaller" in report.skipped["model.layers.0.self_attn.q_proj"]
-    assert "output head" in lowrank.compress(MODELS["classifier"](), rank=8).skipped["classifier"]
+    assert "output head" in plain_svd(MODELS["classifier"](), rank=8).skipped["classifier"]
 
 
 @pytest.mark.parametrize(
@@ -120,22 +126,26 @@ def test_which_layers_and_ranks():
         ({"rank": 2.5}, "rank to be a positive integer, but got 2.5"),
         ({"rank": {"nobody": 2}}, "'nobody' names none"),
         ({"rank": 2, "exclude": ["7"]}, "exclude to name linear layers"),
+        ({"rank": 2}, "expected calibration"),
+        ({"rank": 2, "calibration": True}, "batches or False, but got True"),
+        ({"rank": 2, "calibration": [torch.eye(16)[:15]]}, "at least 16 distinct rows.* has 15"),
+        ({"rank": 2, "calibration": [torch.eye(16)[:4]] * 50}, "at least 16 distinct rows.* has 4"),
         ({"rank": 2, "calibration": []}, "it is empty"),
         ({"rank": 2, "calibration": ["text"]}, "batch 1 is str"),
     ],
 )
 def test_bad_arguments_change_nothing(options, message):
-    model = layers(16, 16)
+    model = layers(16, 16, 16)
     with pytest.raises((ValueError, TypeError), match=message):
         lowrank.compress(model, **options)
     assert type(model[0]) is nn.Linear and not model[0]._forward_pre_hooks
 
 
 def test_a_layer_that_fails_stays_dense():
-    model = layers(16, 16, 16)
+    model = layers(16, 16, 16, 16)
     model[0].weight.data[0, 0] = torch.inf
     with pytest.warns(UserWarning, match="0 stays dense"):
-        report = lowrank.compress(model, rank=2)
+        report = plain_svd(model, rank=2)
     assert list(report.changed) == ["1"] and "inf or NaN" in report.skipped["0"]
     assert model(torch.ones(16)).shape == (16,)
 
@@ -146,7 +156,7 @@ def test_round_trip(device, name, dtype, tmp_path):
     model = MODELS[name]().to(device)
     for parameter in model.parameters():  # As from_pretrained does, this leaves the buffers alone.
         parameter.data = parameter.data.to(dtype)
-    assert lowrank.compress(model, keep=0.5).changed
+    assert plain_svd(model, keep=0.5).changed
     model.save_pretrained(tmp_path / "first", max_shard_size="40KB")
     assert len(list(tmp_path.glob("first/*.safetensors"))) > 1
     loaded = lowrank.from_pretrained(tmp_path / "first", device_map=device)
@@ -163,7 +173,7 @@ def test_round_trip(device, name, dtype, tmp_path):
 
 def test_a_tied_head_that_is_asked_for_by_name(tmp_path):
     model = MODELS["llama"]()
-    assert list(lowrank.compress(model, rank=8, include="lm_head").changed) == ["lm_head"]
+    assert list(plain_svd(model, rank=8, include="lm_head").changed) == ["lm_head"]
     model.tie_weights()
     model.save_pretrained(tmp_path)
     assert torch.equal(logits(lowrank.from_pretrained(tmp_path)), logits(model))
@@ -181,10 +191,14 @@ KEY = "model.layers.0.mlp.up_proj"
             lambda tensors, config: tensors.update({f"{KEY}.B": torch.ones(3, 64)}),
             r"B of shape \(8, 64\).* shape \(3, 64\)",
         ),
-        (lambda tensors, config: config["quantization_config"].update(version=2), "has version 2"),
+        (lambda tensors, config: config["quantization_config"].update(version=3), "has version 3"),
         (
             lambda tensors, config: config["quantization_config"]["ranks"].pop(KEY),
-            f"lacks {KEY}.weight",
+            rf"{KEY}.weight of shape \(128, 64\)",
+        ),
+        (
+            lambda tensors, config: config["quantization_config"]["ranks"].update({KEY: 10**12}),
+            f"rank for {KEY}",
         ),
         (
             lambda tensors, config: config["quantization_config"]["ranks"].update(nobody=1),
@@ -195,7 +209,7 @@ KEY = "model.layers.0.mlp.up_proj"
 )
 def test_a_damaged_model_is_an_error(tmp_path, damage, message):
     model = MODELS["llama"]()
-    lowrank.compress(model, rank=8)
+    plain_svd(model, rank=8)
     model.save_pretrained(tmp_path)
     tensors, config = (
         load_file(tmp_path / "model.safetensors"),
@@ -211,7 +225,7 @@ def test_a_damaged_model_is_an_error(tmp_path, damage, message):
 
 def test_t5_builds_no_dense_matrix():
     model = MODELS["t5"]()
-    lowrank.compress(model, rank=8)
+    plain_svd(model, rank=8)
     with FlopCounterMode(display=False) as counter:
         logits(model)
     feed_forward = [
@@ -227,7 +241,7 @@ def test_t5_builds_no_dense_matrix():
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
 def test_lora_repairs_a_compressed_model(name, tmp_path):
     base = MODELS[name]()
-    lowrank.compress(base, keep=0.5)
+    plain_svd(base, keep=0.5)
     base.save_pretrained(tmp_path / "base")
     model = get_peft_model(base, LoraConfig(target_modules="all-linear")).eval()
     assert not lowrank.peft.accelerate(model).skipped
@@ -244,5 +258,10 @@ def test_lora_repairs_a_compressed_model(name, tmp_path):
         lowrank.from_pretrained(tmp_path / "base"), tmp_path / "adapter"
     )
     assert_near(logits(loaded), logits(model), 1e-4)
-    with pytest.raises(RuntimeError, match="cannot be written to"):
-        loaded.merge_and_unload()
+    loaded.merge_adapter()
+    loaded.unmerge_adapter()
+    assert_near(logits(loaded), logits(model), 1e-4)
+    loaded.merge_and_unload().save_pretrained(tmp_path / "merged")
+    merged = lowrank.from_pretrained(tmp_path / "merged")
+    assert_near(logits(merged), logits(model), 1e-4)
+    assert any(isinstance(own, LowRankLinear) for own in merged.modules())

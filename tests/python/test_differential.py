@@ -13,6 +13,14 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 CASES = int(os.environ.get("LOWRANK_TEST_CASES", "300"))
 SEED = int(os.environ.get("LOWRANK_TEST_SEED", "0"))
 PARTS = 4
+# The sizes at which the planners change their kernels, their tiles or their number of launches.
+LIMITS = {
+    "rows": [1, 16, 64, 128, 256, 256, 1024, 4096],
+    "rank": [8, 16, 32, 64, 128],
+    "pairs": [1, 8, 32, 32, 64, 256, 511],
+    "slices": [1, 8],
+}
+GUARD = 2048  # Elements.
 
 
 class Draw(random.Random):
@@ -23,6 +31,16 @@ class Draw(random.Random):
         self.dtype = self.choice([*DTYPES, *HALVES])
         self.tidy = self.random() < 0.5  # Only such operands reach the quickest kernels.
         self.most = 700 if device == "cuda" else 40
+        self.is_at_limits = self.random() < 0.4
+        if self.is_at_limits:  # All else is then small.
+            self.most = 24
+
+    def count(self, what, usual):
+        """`usual`, or else a limit, a neighbour of it or a good deal more."""
+        if not self.is_at_limits:
+            return usual
+        limit, step = self.choice(LIMITS[what]), 8 if what == "rank" and self.tidy else 1
+        return max(1, limit + step * self.choice([-1, 0, 1, 1, limit // 4 // step]))
 
     def size(self, most):
         if self.random() < 0.02:
@@ -68,17 +86,18 @@ class Draw(random.Random):
         n, m, pairs = (
             self.size(self.most),
             self.size(self.most),
-            self.randint(1, self.choice([4, 40])),
+            self.count("pairs", self.randint(1, self.choice([4, 40]))),
         )
-        rows = self.choice(
-            [(), (self.size(self.most),), (self.size(self.most),), (3, self.size(90))]
-        )
+        count = self.count("rows", self.size(self.most))
+        rows = self.choice([(), (count,), (count,), (count,), (3, self.size(90))])
         factor_dtype = (
             self.choice([self.dtype, torch.float32]) if self.dtype in HALVES else self.dtype
         )
 
+        most_rank = self.count("rank", 200)
+
         def pair(width, *stack):
-            k = self.size(self.choice([64, 64, 200]))
+            k = min(most_rank, self.count("rank", self.size(self.choice([64, 64, 200]))))
             return [
                 self.tensor(*stack, *shape, dtype=factor_dtype) for shape in ((width, k), (k, m))
             ]
@@ -90,7 +109,8 @@ class Draw(random.Random):
             ]
             self.shuffle(entries)
         elif form.startswith("packed"):
-            widths = [self.size(self.most) for _ in range(self.randint(1, self.choice([3, 10])))]
+            slices = self.count("slices", self.randint(1, self.choice([3, 10])))
+            widths = [self.size(self.most) for _ in range(slices)]
             entries, n = (
                 [pair(width, *[pairs] * ("stack" in form)) for width in widths],
                 sum(widths),
@@ -141,6 +161,17 @@ def evaluate(function, operands, wanted, gradient):
     ]
 
 
+def check_guard_bands(function, operands, like):
+    """A call with `out` writes all of it, and nothing beside it or beside its workspace."""
+    band = like.new_full((like.numel() + 2 * GUARD,), 7)
+    out = band[GUARD:-GUARD].view(like.shape).fill_(math.nan)
+    # The allocator takes workspaces from the holes between these.
+    fences = [like.new_full((size,), 7) for size in (256, 1024, 4096, 32768) for _ in range(8)][::2]
+    function(**operands, out=out)
+    assert bool((torch.cat([band[:GUARD], band[-GUARD:], *fences]) == 7).all()), "a stray write"
+    return out
+
+
 def check_call(seed, device):
     draw = Draw(seed, device)
     ours, plain, operands = draw.matmul() if draw.random() < 0.3 else draw.linear()
@@ -167,9 +198,9 @@ def check_call(seed, device):
     results = evaluate(ours, operands, wanted, lambda _: dy)
     assert results[0].dtype == draw.dtype and results[0].is_contiguous()
     limits = torch.finfo(draw.dtype)
-    for i, (result, exact, size) in enumerate(
-        zip(results, reference(lambda own: own), reference(abs), strict=True)
-    ):
+    checks = list(zip(results, reference(lambda own: own), reference(abs), strict=True))
+    checks.append((check_guard_bands(ours, operands, results[0]), *checks[0][1:]))
+    for i, (result, exact, size) in enumerate(checks):
         assert result.shape == exact.shape
         finite = exact.isfinite()
         assert torch.equal(result.isfinite(), finite), f"result {i}: NaN or inf in other places"

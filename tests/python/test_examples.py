@@ -22,7 +22,7 @@ def test_peft_adapters():
 
 def test_compress_model():
     output = output_of("compress_model.py", "--width", 64)
-    assert "14 layers changed, 1 skipped" in output and "same after loading: True" in output
+    assert "14 layers changed, 2 skipped" in output and "same after loading: True" in output
 
 
 def test_gaussian_process():

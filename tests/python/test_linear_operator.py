@@ -2,6 +2,7 @@
 
 import unittest
 
+import gpytorch
 import pytest
 import torch
 from linear_operator.operators import DiagLinearOperator
@@ -158,3 +159,21 @@ def test_gradients_reach_the_original_tensors_and_nothing_dense_is_built(device)
     torch.testing.assert_close(
         *(torch.autograd.grad(y, (U, d, v), retain_graph=True) for y in (ours, expected))
     )
+
+
+def test_fast_variances_in_float32_at_small_noise(device):
+    class Model(gpytorch.models.ExactGP):
+        def forward(self, x):
+            angles = x * torch.arange(1, 9, device=device)
+            features = torch.cat([angles.sin(), angles.cos()], -1)
+            covariance = LowRankMatrix(features, features.T).to_linear_operator()
+            return gpytorch.distributions.MultivariateNormal(0 * x[:, 0], covariance)
+
+    def variances(dtype):
+        x = torch.linspace(0, 6, 500, device=device, dtype=dtype).unsqueeze(-1)
+        model = Model(x, x[:, 0].sin(), gpytorch.likelihoods.GaussianLikelihood()).to(x).eval()
+        model.likelihood.noise = 0.0025
+        with torch.no_grad(), gpytorch.settings.fast_pred_var():
+            return model(x[::10] + 0.003).lazy_covariance_matrix.diagonal()
+
+    assert (variances(torch.float32) / variances(torch.float64) - 1).abs().max() < 0.1

@@ -108,3 +108,53 @@ def test_scipy_cg_and_svds(device, dtype):
     np.testing.assert_allclose(
         sorted(values, reverse=True), torch.linalg.svdvals(U @ V)[:3].tolist(), rtol=1e-3
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("diagonal", [1e3, 1, 1e-2, 1e-4, 1e-6])
+def test_an_inverse_is_right_however_its_terms_cancel(device, dtype, diagonal):
+    (U,) = randn((2000, 16), device=device, dtype=dtype)
+    M, u = LowRankMatrix(U, U.T, diagonal=diagonal), U[:, 0]
+    inverse = M.inverse()
+    exact = M.to(torch.float64).solve(u.double())
+    with torch.autocast(device):
+        under_autocast = inverse @ u
+    operator = M.to_linear_operator().inverse()
+    for result in (
+        inverse @ u,
+        u @ inverse,
+        inverse.mT.to(dtype) @ u,
+        operator @ u,
+        under_autocast,
+    ):
+        assert result.dtype == inverse.dtype == operator.dtype == dtype
+        assert_near(result, exact, 0.04 if dtype == torch.bfloat16 else 0.015)
+    assert diagonal < 1e3 or inverse.A.dtype == dtype
+
+
+def test_an_inverse_that_float64_cannot_hold_is_refused(device):
+    (U,) = randn((2000, 16), device=device, dtype=torch.float64)
+    assert LowRankMatrix(U, U.T, diagonal=1e-7).inverse().dtype == torch.float64
+    with pytest.raises(torch.linalg.LinAlgError, match="too ill-conditioned for an inverse"):
+        LowRankMatrix(U, U.T, diagonal=1e-12).inverse()
+
+
+@pytest.mark.parametrize("n", [1000, 100_000])
+def test_solve_allows_for_the_rounding_of_its_own_check(device, n):
+    U = torch.ones(n, 1, device=device, dtype=torch.float64)
+    assert_near(LowRankMatrix(U, U.T, diagonal=0.1).solve(U), U / (n + 0.1), 1e-8)
+
+
+def test_scipy_narrows_no_vector(device):
+    U = torch.ones(3, 1, device=device, dtype=torch.int64)
+    assert (LowRankMatrix(U, U.T, diagonal=1).to_scipy() @ np.full(3, 0.5)).tolist() == [2] * 3
+    operator = LowRankMatrix(U.half(), U.half().T, diagonal=1).to_scipy()
+    for size in (1e-60, 1e-9, 1e5, 1e60):
+        np.testing.assert_allclose(operator @ np.full(3, size), 4 * size, rtol=1e-6)
+
+
+def test_float16_entries_whose_terms_are_out_of_range(device):
+    A = torch.full((2, 1), 256.0, device=device, dtype=torch.float16)
+    M = LowRankMatrix(A, 1 / A.T, middle=A[0])
+    for values in (M.to_dense(), M.diagonal(), M.to_linear_operator()[[0], [1]]):
+        assert values.dtype == torch.float16 and bool((values == 256).all())

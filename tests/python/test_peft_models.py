@@ -1,10 +1,12 @@
 """Quantized bases, DoRA and compiled serving, against PEFT's own code."""
 
+import copy
 import pickle
 
 import lowrank
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from support import HALVES, assert_near, needs_gpu, randn
 from torch._dynamo.testing import CompileCounterWithBackend
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, GPT2Config, GPT2LMHeadModel
@@ -204,7 +206,7 @@ def test_no_guard_looks_into_a_list_of_names():
         return [True] * len(guards)
 
     torch.compile(layer, backend="eager", options={"guard_filter_fn": note})(torch.randn(2, 32))
-    assert any("lora_A" in name for name in names)
+    assert any("_view" in name for name in names)
     assert not any("_active_adapter" in name or "merged_adapters" in name for name in names)
 
 
@@ -213,3 +215,31 @@ def test_restore_leaves_a_layer_as_peft_made_it():
     lowrank.peft.restore(twins.ours)
     ours, theirs = ({k: type(v) for k, v in vars(own).items()} for own in twins.first_layers())
     assert ours == theirs
+
+
+def half_dora(device, dtype, cast=True, **options):
+    torch.manual_seed(0)
+    base = torch.nn.Sequential(torch.nn.Linear(128, 256, bias=False, device=device, dtype=dtype))
+    base[0].weight.data[:64] *= 1e-3
+    shape = LoraConfig(target_modules=["0"], use_dora=True, **options)
+    return get_peft_model(base, shape, autocast_adapter_dtype=cast)
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize("grad", [False, True])
+def test_dora_in_half_precision_on_rows_that_the_adapter_outweighs(device, dtype, grad):
+    model = half_dora(device, dtype)
+    torch.nn.init.normal_(model.base_model.model[0].lora_B["default"].weight, std=0.05)
+    x = torch.randn(32, 128, device=device, dtype=dtype)
+    exact = copy.deepcopy(model).double()(x.double())[:, :64]
+    lowrank.peft.accelerate(model)
+    with torch.set_grad_enabled(grad):
+        assert (model(x)[:, :64] - exact).norm() / exact.norm() < 0.004
+
+
+@pytest.mark.parametrize("dropout", [0, 0.5])
+def test_a_fresh_dora_equals_its_base(device, dropout):
+    model = half_dora(device, torch.bfloat16, cast=False, lora_dropout=dropout).train()
+    lowrank.peft.accelerate(model)
+    x = torch.eye(128, device=device, dtype=torch.bfloat16)
+    assert torch.equal(model(x), model.base_model.model[0].base_layer(x))

@@ -12,7 +12,7 @@ from lowrank.peft import _batches
 from support import assert_near, saved_bytes
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn.utils._per_sample_grad import call_for_per_sample_grads
-from twins import NAMES, Twins
+from twins import NAMES, Twins, config, llama
 
 
 def test_calls_that_overlap_keep_their_own_adapters(device):
@@ -151,3 +151,38 @@ def test_an_untested_peft_warns_once(monkeypatch):
         lowrank.peft.accelerate(model)
         lowrank.peft.accelerate(model)
     assert len(seen) == 1
+
+
+def test_dropout_beside_float32_adapters_does_not_overflow_float16(device):
+    for options in ({}, {"use_dora": True}):
+        base = llama(device, torch.float16)
+        layer, _ = Twins(device, base, lora_dropout=0.5, lora_alpha=1, **options).first_layers()
+        x = torch.zeros(40, 32, device=device, dtype=torch.float16)
+        x[:, 0] = 60000
+        assert bool(layer.train()(x).isfinite().all())
+
+
+def test_the_report_names_offloaded_layers_and_a_model_without_adapters():
+    from accelerate import cpu_offload
+
+    model = cpu_offload(Twins("cpu").theirs, torch.device("cpu"))
+    with pytest.warns(UserWarning, match="nothing to speed up"):
+        report = lowrank.peft.accelerate(model)
+    assert not report.changed and len(report.skipped) == 14 and "offloaded" in str(report)
+    with pytest.warns(UserWarning, match="has no LoRA layers"):
+        lowrank.peft.accelerate(llama("cpu"))
+
+
+def test_names_that_transformers_would_ignore_are_refused():
+    twins = Twins("cpu")
+    with pytest.raises(ValueError, match="no adapter_names for generate_batch"):
+        twins.ours.generate_batch([[1, 2]], adapter_names=["default"])
+    model = llama("cpu")
+    model.add_adapter(config())
+    lowrank.peft.accelerate(model)
+    for call in (model, model.generate):
+        with pytest.raises(ValueError, match="adapter_names"):
+            call(twins.ids, adapter_names=["default", "__base__"] * 2)
+    assert model(twins.ids).logits.shape == (4, 6, 99)
+    lowrank.peft.restore(model)
+    assert not model._forward_pre_hooks

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import lowrank
 import pytest
 import torch
+from blocker import finishes_beside_held_sms
 from support import each_dtype, needs_gpu, ones, plain_linear, randn, run_script, signs
 
 pytestmark = needs_gpu
@@ -36,11 +37,31 @@ def test_same_bits_under_either_schedule_eager_or_captured(dtype, vectors, m):
         assert torch.equal(replayed, first) and torch.equal(lowrank.matmul(*operands), first)
 
 
-def test_auto_is_fused_eagerly_and_chained_under_capture():
+def test_auto_is_chained_eagerly_and_under_capture():
     operands, _ = exact_problem(5000, 1000, 4000)
-    assert "schedule: fused" in lowrank.explain(*operands)
+    assert "schedule: chained" in lowrank.explain(*operands)
     _, (plan, _) = captured(lambda: (lowrank.explain(*operands), lowrank.matmul(*operands)))
     assert "schedule: chained" in plan
+    lowrank.set_schedule("fused")
+    assert "schedule: fused" in lowrank.explain(*operands)
+
+
+def test_the_main_product_waits_for_no_other_stream():
+    operands, _ = exact_problem(5000, 1000, 4000)
+    assert finishes_beside_held_sms(lambda: lowrank.matmul(*operands))
+
+
+@pytest.mark.parametrize("rows", [1, 8, 64, 300, 4096])
+@pytest.mark.parametrize(("k", "pairs"), [(16, 0), (64, 2), (512, 0)])
+@pytest.mark.parametrize("has_weight", [False, True])
+def test_no_family_waits_for_another_stream(rows, k, pairs, has_weight):
+    stack, m = [pairs] * (pairs > 0), 14336
+    x, A, B, W = randn(
+        (rows, m), (*stack, 4096, k), (*stack, k, m), (4096, m), device="cuda", dtype=torch.bfloat16
+    )
+    index = torch.arange(rows, device="cuda") % pairs if pairs else None
+    weight = W if has_weight else None
+    assert finishes_beside_held_sms(lambda: lowrank.linear(x, A, B, index=index, weight=weight))
 
 
 def test_small_factors_take_one_plain_launch_on_hopper(schedule):

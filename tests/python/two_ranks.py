@@ -6,7 +6,7 @@ import lowrank
 import torch
 import torch.distributed as dist
 from peft import LoraConfig, get_peft_model
-from support import HAS_KERNELS, plain_linear, plain_matmul, randn
+from support import plain_linear, plain_matmul, randn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
@@ -77,16 +77,8 @@ def check_data_parallel(mesh, rank):
     torch.testing.assert_close(model(x), reference(x))
 
 
-def plan():
-    """For factors too large for one plain launch."""
-    A = torch.ones(1024, 1024, device="cuda")
-    return lowrank.explain(A, A, A[0])
-
-
 def run(rank, store):
-    assert not HAS_KERNELS or "schedule: fused" in plan()
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
-    assert not HAS_KERNELS or "schedule: chained" in plan()
     mesh = init_device_mesh("cpu", (2,))
     for placements in SHARDINGS.values():
         check_sharding(mesh, placements)

@@ -11,7 +11,10 @@ inline constexpr int kWarpSize = 32;
 inline constexpr int kChunkBytes = 16;
 inline constexpr int kWordBytes = 4;
 inline constexpr int kCacheLineBytes = 128;
-inline constexpr int kMaxClusterLog2 = 4;
+// A cluster starts only when one group of about 16 SMs has room for all of its blocks. Hopper
+// allows 16 blocks, but then another stream's kernel that holds a few SMs of each group keeps it
+// waiting.
+inline constexpr int kMaxClusterLog2 = 3;
 inline constexpr int64_t kMaxGridYZ = 65535;
 
 struct Device {

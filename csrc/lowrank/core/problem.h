@@ -12,8 +12,9 @@
 
 namespace lowrank {
 
-// Kernels count rows, columns and vectors in 32 bits. Offsets have 64.
-inline constexpr int64_t kMaxExtent = int64_t{1} << 30;
+// Kernels count rows, columns, vectors and pairs in 32 bits, and the bytes of a row too. This
+// leaves room for both, and for rounding up to whole tiles. Offsets have 64 bits.
+inline constexpr int64_t kMaxExtent = int64_t{1} << 27;
 // A list travels in a kernel's parameters, this many pairs a launch.
 inline constexpr int kPairsPerLaunch = 32;
 inline constexpr int kMaxSlices = 8;

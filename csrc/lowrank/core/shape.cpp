@@ -106,8 +106,7 @@ Shape shape_of(const Problem& problem) {
   shape.factor_type = problem.factor[kDown].type;
   shape.vector_type = problem.x.type;
   shape.indexed = problem.index.data != nullptr;
-  shape.pairs = problem.list.empty() ? problem.index.pairs
-                                     : std::min<int64_t>(problem.index.pairs, kPairsPerLaunch);
+  shape.pairs = problem.index.pairs;
   shape.long_list = std::ssize(problem.list) > kPairsPerLaunch;
   shape.index_repeat = problem.index.repeat;
   shape.has_matmul_terms =

@@ -39,7 +39,7 @@ struct Shape {
   int64_t m = 0;
   int64_t vectors = 1;
   int64_t batch = 1;
-  int64_t pairs = 0;         // How many pairs an index chooses among, in one launch.
+  int64_t pairs = 0;         // How many pairs an index chooses among.
   int64_t index_repeat = 1;  // The neighbouring vectors that share an entry of the index.
   int64_t slices = 0;
   int64_t widest = 0;      // The rows of the largest slice, or n without slices.
@@ -68,6 +68,7 @@ struct Shape {
   bool suits_gemm(const Device& device) const {
     return device.has_tensor_cores() && is_half(vector_type) && batch == 1 && !has_matmul_terms;
   }
+  int64_t pairs_per_launch() const { return long_list ? kPairsPerLaunch : pairs; }
   // The pairs in use, if an index spreads the vectors evenly.
   int64_t groups() const { return indexed ? std::min(pairs, ceil_div(vectors, index_repeat)) : 1; }
   int64_t rows(Phase phase) const { return phase == kDown ? k : widest; }

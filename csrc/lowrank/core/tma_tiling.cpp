@@ -4,7 +4,7 @@ namespace lowrank {
 
 bool suits_tma(const Layout& layout, int64_t cols) {
   return layout.has_rows() && layout.problems_aligned && layout.line_stride >= cols &&
-         layout.line_stride <= kMaxExtent / kShiftedBoxes;
+         layout.line_stride <= kMaxExtent;
 }
 
 std::optional<TmaTiling> make_tma_tiling(const TmaConfig& config, const TmaLoop& loop,

@@ -75,7 +75,7 @@ inline VectorTiling make_vector_tiling(const Shape& shape, Grouping grouping, in
   tiling.run = window;
   tiling.windows = ceil_div(tiling.vectors, window);
   if (grouping == Grouping::kSearch) {
-    tiling.grid_y = tiling.slots = static_cast<int>(std::min(count, shape.pairs + 1));
+    tiling.grid_y = tiling.slots = static_cast<int>(std::min(count, shape.pairs_per_launch() + 1));
     tiling.most_tiles = tiling.slots * static_cast<int>(ceil_div<int64_t>(count, tile_vectors));
     return tiling;
   }

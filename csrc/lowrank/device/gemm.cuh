@@ -53,7 +53,8 @@ struct RowShare {
 // `turn` counts the tiles that the block has had before.
 LOWRANK_DEVICE void open_cluster(const GemmTiling& tiling, int turn = 0) {
   if (!LOWRANK_RARELY(tiling.cluster_log2 > 0)) return;
-  if (thread_id() == 0 && turn == 0) ptx::mbarrier_init(shared_at<uint64_t>(0));
+  if (turn > 0) return ptx::cluster_arrive_shared();
+  if (thread_id() == 0) ptx::mbarrier_init(shared_at<uint64_t>(0));
   ptx::cluster_arrive_relaxed();
 }
 

@@ -289,6 +289,18 @@ __device__ inline void cluster_arrive_relaxed() {
   LOWRANK_SM90(cuda::ptx::barrier_cluster_arrive(cuda::ptx::sem_relaxed));
 }
 
+// It also orders this thread's accesses to its block's shared memory, which the other blocks may
+// then overwrite.
+__device__ inline void cluster_arrive_shared() {
+  using namespace cuda::ptx;
+#if __cccl_ptx_isa >= 860
+  LOWRANK_SM90(fence_sync_restrict(sem_release, space_shared, scope_cluster));
+  cluster_arrive_relaxed();
+#else
+  LOWRANK_SM90(barrier_cluster_arrive(sem_release));
+#endif
+}
+
 __device__ inline void cluster_wait() { LOWRANK_SM90(cuda::ptx::barrier_cluster_wait()); }
 
 // An mbarrier that counts the bytes that other blocks write to this block's shared memory.

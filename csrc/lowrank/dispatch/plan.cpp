@@ -43,8 +43,8 @@ AnyPlan quickest_of(const Shape& shape, const Device& device, FamilyList<Family.
 }  // namespace
 
 AnyPlan make_plan(const Shape& shape, const Device& device) {
-  if (std::max({shape.n, shape.k, shape.m, shape.vectors, shape.batch}) > kMaxExtent) {
-    return HandOver{"a size is beyond 2^30"};
+  if (std::max({shape.n, shape.k, shape.m, shape.vectors, shape.batch, shape.pairs}) > kMaxExtent) {
+    return HandOver{"a size is beyond 2^27"};
   }
   const bool only_product = shape.is_one_product() && !shape.indexed;
   if (std::min({shape.n, shape.vectors, shape.batch}) == 0 ||

@@ -22,10 +22,6 @@ void prepare(const Kernel& kernel, const Device& device) {
   if ((kernel.prepared.load(std::memory_order_acquire) & bit) != 0) return;
   check_cuda(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                   device.shared_per_block));
-  if (device.has_clusters()) {
-    check_cuda(
-        cudaFuncSetAttribute(kernel.function, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
-  }
   kernel.prepared.fetch_or(bit, std::memory_order_release);
 }
 

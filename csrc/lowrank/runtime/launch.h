@@ -48,7 +48,7 @@ std::span<const Kernel> kernel_table() {
   }(std::make_index_sequence<kRows>());
 }
 
-// Raises a kernel's limits on shared memory and on clusters, once for each device.
+// Raises a kernel's limit on shared memory, once for each device.
 void prepare(const Kernel& kernel, const Device& device);
 
 struct Context {
@@ -56,6 +56,9 @@ struct Context {
   Schedule schedule = Schedule::kPdl;
   cudaStream_t stream = nullptr;
   void* workspace = nullptr;  // As much device memory as the plan asks for, with any contents.
+  // The call is not being captured into a graph. A product of one launch is then launched as a
+  // dependent, which hides the gap between launches. In a graph that costs 0.2 us.
+  bool eager = false;
 };
 
 struct LaunchShape {

@@ -1,29 +1,33 @@
 """Replaces a model's linear layers by low-rank ones, and opens such a model again."""
 
+import importlib
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from os import PathLike
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import Any, Literal, NamedTuple
 
 import torch
 
 from .._optional import import_with_extra
-from ..nn import LowRankLinear
-from . import record
-from .factors import best_factors, gather_grams
+from ..nn import LowRankLinear, in_place_of
+from . import saving
+from .calibration import Inputs, calibrate, unfit_layers
+from .factors import best_factors
 from .selection import Patterns, choose_ranks, dense_weight
 
 
 class CompressedLayer(NamedTuple):
     rank: int
-    # Of the weight, or with calibration of the layer's output on it, relative to their norms.
+    # Relative. It is that of the weight, or with calibration that of the layer's output on rows that
+    # were left out of a fit.
     error: float
 
 
 @dataclass(frozen=True)
 class Report:
-    """The layers that were replaced, and for each other linear layer why it was not."""
+    """The layers that were replaced, and for each other weight matrix why it was not."""
 
     changed: dict[str, CompressedLayer] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
@@ -37,12 +41,12 @@ class Report:
         return "\n".join(lines + [f"  {name}: {reason}" for name, reason in self.skipped.items()])
 
 
-def _replace(model: torch.nn.Module, name: str, rank: int, gram: torch.Tensor | None) -> float:
+def _replace(model: torch.nn.Module, name: str, rank: int, inputs: Inputs | None) -> float:
     dense: Any = model.get_submodule(name)
-    A, B, error = best_factors(dense_weight(dense).detach(), rank, gram)
+    A, B, error = best_factors(dense_weight(dense).detach(), rank, inputs)
     layer = LowRankLinear.from_factors(A, B).requires_grad_(dense.weight.requires_grad)
     layer.bias = dense.bias
-    model.set_submodule(name, layer.train(dense.training))
+    model.set_submodule(name, in_place_of(dense, layer))
     return error
 
 
@@ -51,7 +55,7 @@ def compress(
     *,
     keep: float | None = None,
     rank: int | Mapping[str, int] | None = None,
-    calibration: Iterable[Any] | None = None,
+    calibration: Iterable[Any] | Literal[False] | None = None,
     include: Patterns = None,
     exclude: Patterns = None,
 ) -> Report:
@@ -65,28 +69,40 @@ def compress(
             fast. Give either this or ``rank``.
         rank: one for all layers, or a mapping from the layers to replace to their ranks.
         calibration: batches, each a tensor or a dict of the model's keywords. The factors then
-            minimize each layer's error on these, and not that of its weight.
+            minimize each layer's error on these. False asks for the plain SVD of each weight, which
+            ruins most trained models.
         include: if given, only these layers are replaced.
         exclude: these are not.
     """
     from tqdm.auto import tqdm  # It would double the time that `import lowrank` takes.
 
+    include, exclude = (
+        list(own) if isinstance(own, Iterator) else own for own in (include, exclude)
+    )
     ranks, skipped = choose_ranks(model, keep, rank, include, exclude)
-    grams = {} if calibration is None else gather_grams(model, list(ranks), calibration)
+    if ranks and calibration is None:
+        raise ValueError(
+            "lowrank: expected calibration, such as a list of batches of the model's inputs, but "
+            "got none. calibration=False asks for a plain SVD, which ruins most trained models"
+        )
+    inputs: dict[str, Inputs] = {}
+    if ranks and calibration is not None and calibration is not False:
+        inputs, heads = calibrate(model, list(ranks), calibration)
+        unfit = unfit_layers(model, ranks, inputs)
+        ranks, skipped = choose_ranks(model, keep, rank, include, exclude, heads, unfit)
     report = Report(skipped=skipped)
     try:
         for name, own in tqdm(ranks.items(), "compressing", unit="layer"):
             try:
-                report.changed[name] = CompressedLayer(
-                    own, _replace(model, name, own, grams.pop(name, None))
-                )
-            except RuntimeError as error:
-                report.skipped[name] = f"it failed: {error}"
+                error = _replace(model, name, own, inputs.pop(name, None))
+                report.changed[name] = CompressedLayer(own, error)
+            except RuntimeError as failure:
+                report.skipped[name] = f"it failed: {failure}"
                 warnings.warn(
                     f"lowrank: {name} stays dense, since {report.skipped[name]}", stacklevel=2
                 )
     finally:
-        record.note_ranks(model)
+        saving.untie(model, list(report.changed))
     return report
 
 
@@ -96,3 +112,14 @@ def from_pretrained(path: str | PathLike[str], **options: Any) -> Any:
     ``options`` are those of transformers' ``from_pretrained``. No dense layer is ever allocated.
     """
     return import_with_extra("_compress.loading", "transformers").load(path, options)
+
+
+def plug_into_transformers(modeling: ModuleType) -> None:
+    """From here on, transformers itself saves and opens models with low-rank layers."""
+    # Before version 5 it has neither the same hooks nor the same arguments.
+    if int(importlib.import_module("transformers").__version__.partition(".")[0]) < 5:
+        return
+    modeling.PreTrainedModel.save_pretrained = saving.with_record(
+        modeling.PreTrainedModel.save_pretrained
+    )
+    importlib.import_module(".loading", __name__)

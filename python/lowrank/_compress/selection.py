@@ -1,13 +1,17 @@
 """Which layers compress() replaces, and with which ranks."""
 
 import collections
+import re
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
 from numbers import Integral, Real
 from typing import Any, TypeAlias
 
 from torch import Tensor, nn
+
+from ..nn import LowRankLinear
+from .saving import pretrained_models
 
 Patterns: TypeAlias = str | Iterable[str] | None
 # The tensor cores want rows of whole 16-byte chunks. Other ranks take up to 5 times as long.
@@ -18,6 +22,10 @@ def is_dense_layer(module: nn.Module) -> bool:
     """A subclass may compute something else, or have its weight read by its parent."""
     conv1d = getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
     return type(module) in (nn.Linear, conv1d)
+
+
+def _is_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) or is_dense_layer(module)
 
 
 def dense_weight(layer: Any) -> Tensor:
@@ -54,17 +62,52 @@ def _check_sizes(keep: Any, rank: Any) -> None:
             raise ValueError(f"lowrank: expected rank to be a positive integer, but got {own!r}")
 
 
-def _spared_by_default(model: Any) -> dict[str, str]:
-    """For transformers' models, what lies outside the base model is a head."""
+def _spared_by_default(model: Any, last_to_run: Collection[str]) -> dict[str, str]:
+    """In a model of transformers, a head is what lies outside the base model. In any other it is
+    the last linear layer, as the model holds them and as they run."""
     uses = collections.Counter(id(own) for _, own in model.named_parameters(remove_duplicate=False))
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
-    body = set(getattr(model, "base_model", model).modules())
+    linear = {name: own for name, own in model.named_modules() if _is_linear(own)}
+    heads = set()
+    for own in pretrained_models(model):
+        heads |= (set(own.modules()) - set(own.base_model.modules())) | {
+            own.get_output_embeddings()
+        }
+    if pretrained_models(model)[:1] != [model]:
+        heads |= {linear[name] for name in [*last_to_run, *list(linear)[-1:]]}
     reasons = {}
-    for name, module in model.named_modules():
+    for name, module in linear.items():
         if is_dense_layer(module) and uses[id(module.weight)] > 1:
             reasons[name] = "its weight is tied to another"
-        elif module is head or module not in body or name.rpartition(".")[2] == "lm_head":
+        elif module in heads or name.rpartition(".")[2] == "lm_head":
             reasons[name] = "it is the output head"
+    return reasons
+
+
+def _converted_on_saving(model: nn.Module) -> Callable[[str], bool]:
+    """Whether transformers joins or splits that layer's weight when it saves or opens the model."""
+    if not (owners := pretrained_models(model)):
+        return lambda _: False
+    mapping = sys.modules["transformers.modeling_utils"].get_model_conversion_mapping(owners[0])
+    patterns = [
+        pattern.replace("*", ".*")
+        for conversion in mapping
+        if getattr(conversion, "operations", None)
+        for pattern in conversion.target_patterns
+    ]
+    return lambda name: any(re.search(pattern, f"{name}.weight") for pattern in patterns)
+
+
+def _other_matrices(model: nn.Module) -> dict[str, str]:
+    """The weights of two dimensions or more that are in no dense layer, with the reasons."""
+    reasons = {}
+    for name, module in model.named_modules():
+        if isinstance(module, LowRankLinear):
+            reasons[name] = "it is compressed already"
+            continue
+        for key, own in module.named_parameters(recurse=False):
+            if own.dim() > 1 and not is_dense_layer(module):
+                place = name if key == "weight" and name else f"{name}.{key}".lstrip(".")
+                reasons[place] = f"it is in a {type(module).__name__}, not a plain nn.Linear"
     return reasons
 
 
@@ -79,10 +122,7 @@ def _obstacle(layer: Any, rank: int) -> str | None:
     return None
 
 
-def choose_ranks(
-    model: nn.Module, keep: Any, rank: Any, include: Patterns, exclude: Patterns
-) -> tuple[dict[str, int], dict[str, str]]:
-    """Returns the rank of each layer to replace, and the reason for leaving each other one."""
+def _check_model(model: Any) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(
             f"lowrank: expected model to be a torch.nn.Module, but got {type(model).__name__}"
@@ -92,18 +132,39 @@ def choose_ranks(
             "lowrank: expected model to hold its layers, but it is a layer itself. "
             "Use LowRankLinear.from_linear."
         )
+    adapted = getattr(sys.modules.get("peft.tuners.tuners_utils"), "BaseTunerLayer", ())
+    for name, module in model.named_modules():
+        if isinstance(module, adapted):
+            raise ValueError(
+                f"lowrank: expected a model without PEFT's adapters, but {name} has one. Call "
+                "merge_and_unload() first, or compress the base model and then add the adapter"
+            )
+
+
+def choose_ranks(
+    model: nn.Module,
+    keep: Any,
+    rank: Any,
+    include: Patterns,
+    exclude: Patterns,
+    last_to_run: Collection[str] = (),
+    unfit: Mapping[str, str] = {},
+) -> tuple[dict[str, int], dict[str, str]]:
+    """Returns the rank of each layer to replace, and the reason for leaving each other matrix.
+
+    The last two arguments are what the calibration has shown.
+    """
+    _check_model(model)
     _check_sizes(keep, rank)
-    layers: dict[str, Any] = {
-        name: own for name, own in model.named_modules() if is_dense_layer(own)
-    }
-    known = [
-        name for name, own in model.named_modules() if name in layers or isinstance(own, nn.Linear)
-    ]
+    modules: dict[str, Any] = dict(model.named_modules(remove_duplicate=False))
+    places = collections.Counter(modules.values())
+    known = [name for name, own in modules.items() if _is_linear(own)]
     by_name = _listed("rank", rank, known) if isinstance(rank, Mapping) else []
     included, excluded = _listed("include", include, known), _listed("exclude", exclude, known)
-    spared = _spared_by_default(model)
+    spared, is_converted = _spared_by_default(model, last_to_run), _converted_on_saving(model)
     ranks, skipped = {}, {}
-    for name, layer in layers.items():
+    for name in filter(lambda name: is_dense_layer(modules[name]), known):
+        layer = modules[name]
         wanted, ranked, unwanted = (
             [own for own in patterns if _matches(name, own)]
             for patterns in (included, by_name, excluded)
@@ -121,8 +182,16 @@ def choose_ranks(
             most = int(keep * layer.weight.numel() / max(1, sum(layer.weight.shape)))
             own_rank = most - most % _RANK_MULTIPLE or max(1, most)
         by_itself = any(f".{name}".endswith(f".{pattern}") for pattern in wanted + ranked)
-        if reason := (None if by_itself else spared.get(name)) or _obstacle(layer, own_rank):
+        reasons = (
+            keep == 1 and "keep=1 keeps all of it",
+            places[layer] > 1 and "the model holds it in several places, which are tied",
+            not by_itself and spared.get(name),
+            _obstacle(layer, own_rank),
+            is_converted(name) and "transformers saves its weight joined with or split into others",
+            unfit.get(name),
+        )
+        if reason := next(filter(None, reasons), None):
             skipped[name] = reason
         else:
             ranks[name] = own_rank
-    return ranks, skipped
+    return ranks, skipped | _other_matrices(model)

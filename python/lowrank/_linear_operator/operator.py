@@ -13,8 +13,7 @@ from linear_operator.operators import (
 from linear_operator.utils.errors import NotPSDError
 from torch import Tensor
 
-from .._functional import matmul
-from .._matrix import LowRankMatrix
+from .._matrix import LowRankMatrix, product
 from .._woodbury import Terms, Woodbury, identity_like
 from . import roots
 
@@ -22,6 +21,8 @@ from . import roots
 class LowRankLinearOperator(LinearOperator):
     """The base class indexes, permutes and differentiates the tensors that it is given, so all have
     the whole batch shape, and `middle` and `diagonal` are columns: (..., k, 1) and (..., n, 1)."""
+
+    _result_dtype: torch.dtype | None = None  # As in LowRankMatrix.
 
     @classmethod
     def of(
@@ -42,15 +43,23 @@ class LowRankLinearOperator(LinearOperator):
 
     def _matrix(self) -> LowRankMatrix:
         A, B, middle, diagonal = self._parts()
-        return LowRankMatrix(A, B, middle=middle, diagonal=diagonal)
+        return LowRankMatrix(A, B, middle=middle, diagonal=diagonal)._giving(self._result_dtype)
 
     def _terms(self) -> Terms:
         A, B, middle, diagonal = self._parts()
         return Terms.of(A, B, middle, A.new_zeros(B.shape[-1]) if diagonal is None else diagonal)
 
     def _from_terms(self, terms: Terms) -> "LowRankLinearOperator":
-        up, down, diagonal = (part.to(self.dtype) for part in terms)
-        return self.of(up, down, None, diagonal)
+        """The terms of a root cancel as those of an inverse do, so they stay in float64."""
+        return class_for(self.dtype, terms.up.dtype).of(terms.up, terms.down, None, terms.diagonal)
+
+    def _operand(self, name: str, values: Tensor) -> Tensor:
+        if not torch.can_cast(values.dtype, self.dtype):
+            raise TypeError(
+                f"lowrank: expected {name} that an operator of dtype {self.dtype} can hold, but "
+                f"got {values.dtype}"
+            )
+        return values.to(self._args[0].dtype)
 
     def _require_square(self, what: str) -> None:
         if not self.is_square:
@@ -62,7 +71,7 @@ class LowRankLinearOperator(LinearOperator):
 
     def _matmul(self, rhs: Tensor) -> Tensor:
         A, B, middle, diagonal = self._parts()
-        return matmul(A, B, rhs, middle=middle, diagonal=diagonal)
+        return product(A, B, rhs, middle, diagonal, self._result_dtype)
 
     def matmul(self, other: Any) -> Any:
         return self._matmul(other) if isinstance(other, Tensor) else super().matmul(other)
@@ -82,13 +91,13 @@ class LowRankLinearOperator(LinearOperator):
         return self._matrix().diagonal()
 
     def _get_indices(self, row_index: Tensor, col_index: Tensor, *batch_indices: Tensor) -> Tensor:
-        A, B, middle, *diagonal = self._args
+        A, B = self._matrix()._weighted_factors()
         rows = (*batch_indices, row_index)
-        values = ((A * middle.mT)[rows] * B.mT[(*batch_indices, col_index)]).sum(-1)
-        if not diagonal:
-            return values
-        size = B.shape[-1]
-        return values + diagonal[0].squeeze(-1)[rows] * (row_index % size == col_index % size)
+        values = (A[rows] * B.mT[(*batch_indices, col_index)]).sum(-1)
+        if (diagonal := self._parts()[3]) is not None:
+            size = B.shape[-1]
+            values = values + diagonal[rows] * (row_index % size == col_index % size)
+        return values.to(self.dtype)
 
     def to_dense(self) -> Tensor:
         return self._matrix().to_dense()
@@ -129,7 +138,7 @@ class LowRankLinearOperator(LinearOperator):
 
     def _mul_constant(self, other: Tensor) -> "LowRankLinearOperator":
         A, B, middle, diagonal = self._parts()
-        factor = other.to(self.dtype).unsqueeze(-1)
+        factor = self._operand("a constant", other).unsqueeze(-1)
         return self.of(A, B, middle * factor, None if diagonal is None else diagonal * factor)
 
     def add_diagonal(self, diag: Tensor) -> "LowRankLinearOperator":
@@ -140,7 +149,7 @@ class LowRankLinearOperator(LinearOperator):
                 f"but it has shape {tuple(diag.shape)}"
             )
         A, B, middle, diagonal = self._parts()
-        diag = diag.to(self.dtype)
+        diag = self._operand("diag", diag)
         return self.of(A, B, middle, diag if diagonal is None else diagonal + diag)
 
     def add_low_rank(self, low_rank_mat: Any, *_: Any, **__: Any) -> Any:
@@ -156,7 +165,8 @@ class LowRankLinearOperator(LinearOperator):
         both = [operator._expand_batch(batch)._args for operator in (self, other)]
         joined = (torch.cat([own[i] for own in both], dim) for i, dim in enumerate((-1, -2, -2)))
         diagonals = [column for own in both for column in own[3:]]
-        return type(self)(*joined, *([sum(diagonals)] if diagonals else []))
+        kind = type(other if self._result_dtype is None else self)
+        return kind(*joined, *([sum(diagonals)] if diagonals else []))
 
     # Solves and determinants, by Woodbury's identity.
 
@@ -200,11 +210,11 @@ class LowRankLinearOperator(LinearOperator):
             raise NotPSDError(f"lowrank: {what} needs a symmetric matrix, but A @ B is not")
         return terms
 
-    def _inverse_root(self, what: str, terms: Terms) -> Any:
+    def _inverse_root(self, what: str, terms: Terms) -> Terms:
         root = roots.definite_root(terms, inverse=True)
         if root is None:
             raise NotPSDError(f"lowrank: {what} needs a positive definite matrix, but this is not")
-        return self._from_terms(root)
+        return root
 
     def root_decomposition(self, method: str | None = None) -> Any:
         if method in ("cholesky", "pivoted_cholesky"):
@@ -224,7 +234,8 @@ class LowRankLinearOperator(LinearOperator):
         if method == "cholesky":
             return super().root_inv_decomposition(method=method)
         what = "root_inv_decomposition"
-        return RootLinearOperator(self._inverse_root(what, self._symmetric_terms(what)))
+        root = self._inverse_root(what, self._symmetric_terms(what))
+        return RootLinearOperator(self._from_terms(roots.with_leading_factors(root)))
 
     def sqrt_inv_matmul(self, rhs: Tensor, lhs: Tensor | None = None) -> Any:
         terms, diagonal = (
@@ -238,7 +249,7 @@ class LowRankLinearOperator(LinearOperator):
             and bool(((diagonal == diagonal[..., :1]) & (diagonal > 0)).all())
             and self.shape[-1] > self._args[0].shape[-1]
         ):
-            root = self._inverse_root("sqrt_inv_matmul", terms)
+            root: Any = self._from_terms(self._inverse_root("sqrt_inv_matmul", terms))
         elif both := roots.square_roots(_dense(terms)):
             root = both[1].to(self.dtype)
         else:
@@ -272,6 +283,42 @@ class LowRankLinearOperator(LinearOperator):
         parts = torch.linalg.svd(_dense(self._terms()), full_matrices=False)
         U, S, Vh = (part.to(self.dtype) for part in parts)
         return DenseLinearOperator(U), S, DenseLinearOperator(Vh.mT)
+
+
+class _WideOperator(LowRankLinearOperator):
+    """Its terms are float64. The base class builds operators from their class and their tensors
+    alone, so each dtype of the results is a class."""
+
+    def __init__(self, *parts: Tensor) -> None:
+        super().__init__(*(part.double() for part in parts))
+
+    @property
+    def dtype(self) -> Any:
+        return self._result_dtype
+
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        like = self._args[0].new_empty(0, dtype=self.dtype).to(*args, **kwargs)
+        return class_for(like.dtype, torch.float64)(*(part.to(like.device) for part in self._args))
+
+    def type(self, dtype: torch.dtype) -> Any:
+        return self.to(dtype)
+
+
+class Float32Operator(_WideOperator):
+    _result_dtype = torch.float32
+
+
+class BFloat16Operator(_WideOperator):
+    _result_dtype = torch.bfloat16
+
+
+class Float16Operator(_WideOperator):
+    _result_dtype = torch.float16
+
+
+def class_for(results: torch.dtype, terms: torch.dtype) -> Any:
+    wide = (own for own in _WideOperator.__subclasses__() if own._result_dtype == results)
+    return LowRankLinearOperator if results == terms else next(wide, LowRankLinearOperator)
 
 
 def _dense(terms: Terms) -> Tensor:

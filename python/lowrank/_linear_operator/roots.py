@@ -66,6 +66,26 @@ def definite_root(matrix: Terms, inverse: bool) -> Terms | None:
     return Terms(outer.unsqueeze(-1) * up @ torch.linalg.inv(divisor), down, outer).balanced()
 
 
+def with_leading_factors(root: Terms) -> Terms:
+    """Another root of the same matrix, whose first k columns are the directions of the factors.
+
+    An inverse is tiny in those directions and large in all others. With a symmetric root, a product
+    would find the tiny part as a difference of large terms, which float32 loses. This one is that
+    root times a reflection, which exchanges those directions with the first k unit vectors.
+    """
+    with torch.no_grad():
+        basis = torch.linalg.qr(root.down.mT).Q
+        length, rank = basis.shape[-2:]
+        units, cosines, turn = torch.linalg.svd(basis[..., :rank, :])
+        halfway = basis @ turn.mT + torch.nn.functional.pad(units, (0, 0, 0, length - rank))
+        normals = halfway / (2 + 2 * cosines).sqrt().unsqueeze(-2)
+    return Terms(
+        torch.cat([root.up, -2 * root.times(normals)], -1),
+        torch.cat([root.down, normals.mT], -2),
+        root.diagonal,
+    )
+
+
 def thin_root(up: Tensor, down: Tensor, dtype: torch.dtype) -> Tensor:
     """R with R R^T = up @ down, which may be singular. R has no more columns than `up`.
 

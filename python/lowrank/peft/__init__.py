@@ -66,12 +66,18 @@ def accelerate(model: torch.nn.Module) -> Report:
             report.changed.append(name)
         if replacement := layers.replacement_for(type(module)):
             layers.change_class(module, replacement)
+    if report.changed:
+        layers.guard(model)
+    else:
+        why = str(report) if report.skipped else "The model has no LoRA layers. Add adapters first."
+        warnings.warn(f"lowrank: accelerate found nothing to speed up. {why}", stacklevel=2)
     return report
 
 
 def restore(model: torch.nn.Module) -> None:
     """Undoes :func:`accelerate`, also where offloading or ``fully_shard`` came after it."""
     layers = _import_layers(model)
+    layers.unguard(model)
 
     @functools.cache
     def original_of(kind: type) -> type:

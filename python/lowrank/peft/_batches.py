@@ -24,8 +24,11 @@ def _make_index(slots: tuple[int, ...], device: torch.device) -> Tensor:
 
 
 @functools.lru_cache(maxsize=256)
-def _cached_index(slots: tuple[int, ...], device: torch.device) -> Tensor:
-    """It outlives the call, so it must be a plain tensor whatever modes the call is under."""
+def _cached_index(slots: tuple[int, ...], device: torch.device, copy: int = 0) -> Tensor:
+    """It outlives the call, so it must be a plain tensor whatever modes the call is under.
+
+    A graph with two indices needs two copies, or it would guard that they stay the same tensor.
+    """
     with (
         torch.inference_mode(False),
         torch._C.DisableTorchFunction(),
@@ -44,19 +47,27 @@ class Batch:
         self._unique = list(dict.fromkeys(names))
         self._slots = tuple([self._unique.index(name) for name in names])
         self._on_gpus: dict[int, Tensor] = {}
-        self._for_compiler: tuple[list[str], Tensor] | None = None
+        self._into_views: dict[int, Tensor] = {}  # By the id of each layer.
 
-    def prepare_for_compiler(self, loaded: list[str], device: torch.device) -> None:
-        """An index into all adapters is an input of a graph, which so serves any names."""
-        slots = tuple([loaded.index(name) if name in loaded else -1 for name in self.names])
-        self._for_compiler = loaded, _cached_index(slots, device)
+    def prepare_for_compiler(self, layers: list[Any]) -> None:
+        """An index into a layer's view is an input of a graph, which so serves any names."""
+        indices: dict[tuple[str, ...], Tensor] = {}  # Most layers hold the same adapters.
+        for layer in layers:
+            held = tuple(layer._view["by_name"])
+            if held not in indices:
+                places = {name: place for place, name in enumerate(held)}
+                slots = tuple([places.get(name, -1) for name in self.names])
+                weight = next(layer.parameters())
+                indices[held] = _cached_index(slots, weight.device, len(indices))
+            self._into_views[id(layer)] = indices[held]
+
+    def index_into_view(self, layer: nn.Module) -> Tensor | None:
+        return self._into_views.get(id(layer))
 
     def choice_for(self, x: Tensor) -> tuple[list[str], Tensor]:
         """Some names, and each row's place among them, built once for all layers and steps."""
         if torch.compiler.is_compiling():
-            if self._for_compiler is None:
-                return self._unique, _make_index(self._slots, x.device)
-            return self._for_compiler[0], self._for_compiler[1].to(x.device)
+            return self._unique, _make_index(self._slots, x.device)
         if not x.is_cuda:
             return self._unique, _cached_index(self._slots, x.device)
         index = self._on_gpus.get(x.get_device())
@@ -125,8 +136,7 @@ class _StandIn(LoraLayer):
 
     def register_forward_pre_hook(self, hook: Callable[..., Any], with_kwargs: bool) -> "_StandIn":
         batch = Batch(hook(self, (), {})[1]["adapter_names"])
-        if weights := [own.weight for own in self.lora_A.values() if type(own) is nn.Linear]:
-            batch.prepare_for_compiler(list(self.lora_A), weights[0].device)
+        batch.prepare_for_compiler(self.found["ours"])
         modules = self.found["ours"] + self.found["hooked"]
         self._cleanup.callback(setattr, _this_thread, "batches", _this_thread.batches)
         _this_thread.batches = _this_thread.batches | dict.fromkeys(map(id, modules), batch)

@@ -1,56 +1,36 @@
 """DoRA, with PEFT's values and gradients but without its dense temporaries."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
-from peft.tuners.lora.dora import DoraLinearLayer
-from peft.tuners.lora.variants import DoraLinearVariant
 from torch import Tensor
 
 from .._functional import linear
+from ._view import Adapter
 
 
-def is_plain(layer: Any, name: str) -> bool:
-    """Whether an adapter's variant is PEFT's own DoRA, and nothing watches its magnitudes."""
-    if type(layer.lora_variant[name]) is not DoraLinearVariant:
-        return False
-    module = layer.lora_magnitude_vector[name]
-    hooks = (
-        module._forward_hooks,
-        module._forward_pre_hooks,
-        module._backward_hooks,
-        module._backward_pre_hooks,
-    )
-    return (
-        type(module) is DoraLinearLayer
-        and not any(hooks)
-        and "forward" not in vars(module)
-        and type(module.weight) in (Tensor, torch.nn.Parameter)
-        and layer.lora_B[name].bias is None
-        and isinstance(layer.scaling[name], float | int)
-    )
+def forward(
+    adapter: Adapter, x: Tensor, weight: Tensor, bias: Tensor | None, drops: bool
+) -> Tensor:
+    """With gain = magnitude / norm, that is gain times the adapted product, plus the bias.
 
-
-def _add_scaled(y: Tensor, z: Tensor, excess: Tensor) -> Tensor:
-    """A gradient that is summed over many rows could overflow in float16."""
-    narrow = z.dtype != torch.float16 or not excess.requires_grad
-    return torch.addcmul(y, z, excess.to(z.dtype) if narrow else excess).to(z.dtype)
-
-
-def forward(layer: Any, name: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """With g = magnitude / norm, and z the adapted layer without its bias, that is g z + bias."""
-    A, B, scale = layer.lora_B[name].weight, layer.lora_A[name].weight, layer.scaling[name]
+    The gain is never rounded to half precision. It may be far from 1, where the adapter outweighs a
+    row of the weight, or nearer to 1 than half precision can tell.
+    """
+    A, B, scale = adapter["up"].weight, adapter["down"].weight, adapter["scale"]
     squares = torch.ops.lowrank.squared_row_norms(weight.detach(), A.detach(), B.detach(), scale)
-    # g is near 1, so half precision keeps more of its difference from that.
-    excess = layer.lora_magnitude_vector[name].weight * squares.rsqrt() - 1
-    dropout = layer.lora_dropout[name]
-    if not layer.training or type(dropout) is torch.nn.Identity:
-        z = linear(x, A, B, weight=weight, scale=scale)
-        y = _add_scaled(z, z, excess)
-        return y if bias is None else y + bias.to(y.dtype)
-    # Only what the adapter adds to the base layer sees the dropout.
-    dropped = dropout(x)
-    z = linear(dropped, A, B, weight=weight, scale=scale)
-    y = linear(dropped, A, B, scale=scale, add=F.linear(x, weight, bias))
-    return _add_scaled(y, z, excess)
+    # PEFT rounds the norms as it rounded the first magnitudes, so a fresh adapter has a gain of 1.
+    gain = adapter["magnitudes"].weight / squares.sqrt().to(A.dtype).to(squares.dtype)
+    if drops:
+        # Only what the adapter adds to the base layer sees the dropout. Its factor joins the
+        # gains, since it could take x past float16's range.
+        dropout = adapter["dropout"]
+        kept = x * dropout(torch.ones_like(x, dtype=A.dtype)).ne(0)
+        factor = 1 / (1 - dropout.p) if dropout.p < 1 else 0
+        base = F.linear(x, weight, bias)
+        y = torch.addcmul(base, F.linear(kept, weight), (gain - 1) * factor).to(base.dtype)
+        return linear(kept, (A * gain[:, None]).to(A.dtype), B, scale=scale * factor, add=y)
+    z = linear(x, A, B, weight=weight, scale=scale)
+    # In place there is no float32 temporary, but the gain's gradient is summed in z's dtype.
+    in_place = z.dtype == torch.bfloat16 or not gain.requires_grad
+    y = z.mul_(gain) if in_place else (z * gain).to(z.dtype)
+    return y if bias is None else y + bias.to(y.dtype)

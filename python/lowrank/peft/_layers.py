@@ -2,23 +2,33 @@
 
 import functools
 import importlib
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from peft.tuners.lora import LoraLayer, LoraModel
-from peft.tuners.lora.layer import Linear
 from torch import Tensor, nn
 from torch.compiler import is_compiling
+from transformers.pytorch_utils import Conv1D
 
 from .._extension import extension
 from .._functional import linear
 from . import _dora
 from ._batches import Batch, FusedLoraModel, TakesBatch, batch_of
-from ._plain import is_plain_call, unpatched
-from ._switches import Switches, unwatch, watch
+from ._ignored_names import guard, unguard
+from ._plain import dropout_of, is_hooked, is_plain_call, is_plain_linear, obstacle_in, unpatched
+from ._view import Adapter, Viewed, adapters_named, unwatch, watch
 
-__all__ = ["LoraLayer", "change_class", "original_of", "reason_to_skip", "replacement_for"]
+__all__ = [
+    "LoraLayer",
+    "change_class",
+    "guard",
+    "original_of",
+    "reason_to_skip",
+    "replacement_for",
+    "unguard",
+]
 
 # PEFT's layers that return base_layer(x) plus their adapters' products, by the names of ours, which
 # pickles use. Another kind of quantized layer joins with a line here, once a test covers it.
@@ -29,18 +39,10 @@ SERVED = {
 }
 
 
-class _Recipe(NamedTuple):
-    """What of a layer decides how it is computed. The compiler takes it as a constant."""
-
-    names: tuple[str, ...]  # Those that the layer has.
-    biased: tuple[str, ...]
-    dropping: tuple[str, ...]
-    draws_dropout: bool
-    base: str  # The class of a plain base layer, or "".
-    is_dora: bool
+_HALVES = (torch.bfloat16, torch.float16)
 
 
-class FusedLayer(TakesBatch, Switches):
+class FusedLayer(TakesBatch, Viewed):
     """PEFT's LoRA layer, as one call for an adapter or for a whole mixed batch."""
 
     _original: Any
@@ -49,110 +51,102 @@ class FusedLayer(TakesBatch, Switches):
     def forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         names = kwargs.pop("adapter_names", None)
         batch = batch_of(self) if names is None else Batch(names)
-        unusual = args or kwargs or self._disable_adapters or self._frozen_merged["names"]
+        unusual = args or kwargs or self._disable_adapters or self._view["merged"]
         result = None
-        if not unusual and is_plain_call(x):
-            if batch is None:
-                result = _fused(self, x, list(self._frozen_active["names"]), None)
-            elif x.dim() > 1 and 0 < batch.rows == x.shape[0]:
-                result = _fused(self, x, *batch.choice_for(x))
+        if (
+            not unusual
+            and self._original.forward is type(self)._original_forward
+            and is_plain_call(x)
+            and (batch is None or (x.dim() > 1 and 0 < batch.rows == x.shape[0]))
+        ):
+            result = _compiled(self, x, batch) if is_compiling() else _eager(self, x, batch)
         if result is None:
             return self._original.forward(
                 self, x, *args, adapter_names=batch and batch.names, **kwargs
             )
         return result
 
-    @torch.compiler.assume_constant_result
-    def _recipe(
-        self: Any,
-        names: tuple[str, ...],
-        dtype: torch.dtype,
-        cast: torch.dtype,
-        device: torch.device,
-        mixed: bool,
-    ) -> tuple[Any, ...] | None:
-        if not (
-            _has_pefts_forward(self)
-            and extension.lora_has_plain_adapters(self, list(names), dtype, mixed)
-        ):
-            return None
-        names = tuple(name for name in names if name in self.lora_A)
-        base = self.base_layer
-        is_plain = extension.lora_has_plain_base(self) and cast in (
-            base.weight.dtype,
-            _cast_dtype(base.weight),
-        )
-        is_dora = any(name in self.lora_variant for name in names)
-        if is_dora and not (
-            is_plain and len(names) == 1 and not mixed and _dora.is_plain(self, names[0])
-        ):
-            return None
-        return tuple(
-            _Recipe(
-                names,
-                tuple(name for name in names if self.lora_B[name].bias is not None),
-                tuple(name for name in names if type(self.lora_dropout[name]) is nn.Dropout),
-                extension.lora_draws_dropout(device, cast),
-                type(base).__name__ if is_plain else "",
-                is_dora,
-            )
-        )
 
-
-# These are no methods, since the compiler would guard each of those in every layer.
-def _has_pefts_forward(layer: Any) -> bool:
-    return layer._original.forward is type(layer)._original_forward
-
-
-def _fused(layer: Any, x: Tensor, names: list[str], index: Tensor | None) -> Tensor | None:
-    has_variant = layer.lora_variant and any(name in layer.lora_variant for name in names)
-    # The extension computes the usual call itself, since it reads the adapters far quicker.
-    if not (has_variant or is_compiling()) and _has_pefts_forward(layer):
+# These are no methods, since the compiler would guard each of those in every layer. They return
+# None for a call that is left to PEFT.
+def _eager(layer: Any, x: Tensor, batch: Batch | None) -> Tensor | None:
+    names, index = (layer.active_adapters, None) if batch is None else batch.choice_for(x)
+    if not (layer.lora_variant and any(name in layer.lora_variant for name in names)):
         result = extension.lora_forward(layer, x, names, index)
         if result is not None:
             return result
-    # The compiler guards all that is read here, but nothing that the recipe is made from.
-    cast = _cast_dtype(x)
-    found = layer._recipe(tuple(names), x.dtype, cast, x.device, index is not None)
-    if found is None:
-        return None
-    recipe = _Recipe(*found)
+    return _fused(layer, x, adapters_named(layer, names), index)
+
+
+def _compiled(layer: Any, x: Tensor, batch: Batch | None) -> Tensor | None:
+    if batch is None:
+        return _fused(layer, x, layer._view["active"], None)
+    if (index := batch.index_into_view(layer)) is not None:
+        return _fused(layer, x, layer._view["loaded"], index.to(x.device))
+    names, index = batch.choice_for(x)
+    return _fused(layer, x, adapters_named(layer, names), index)
+
+
+def _fused(
+    layer: Any, x: Tensor, choices: Sequence[Adapter | None], index: Tensor | None
+) -> Tensor | None:
+    """The base layer with all of those adapters, or in each row with the one that `index` picks."""
     base = layer._modules["base_layer"]
-    if not recipe.base:
-        terms = {"add": base(x)}
-    else:
-        weight = base.weight if recipe.base == "Linear" else base.weight.T
-        if recipe.is_dora:
-            return _dora.forward(layer, recipe.names[0], x, weight, base.bias)
-        terms = {"weight": weight, "bias": base.bias}
+    adapters = [own for own in choices if own is not None]
+    if not adapters:
+        return base(x)
+    if any([obstacle_in(own) is not None for own in adapters]):
+        return None
+    dtype = adapters[0]["up"].weight.dtype
+    casts = dtype == torch.float32 and x.dtype in _HALVES and layer.cast_input_dtype_enabled
+    if any([own["up"].weight.dtype != dtype for own in adapters]) or not (
+        dtype == x.dtype or casts
+    ):
+        return None
+    is_base_hooked = is_hooked(layer._view["base_attributes"] if is_compiling() else vars(base))
+    weight = None if is_base_hooked else _plain_weight(base, x)
+    if any([own["variant"] is not None for own in adapters]):
+        if weight is None or len(adapters) > 1 or index is not None:
+            return None
+        drops = layer.training and dropout_of(adapters[0]) > 0
+        return _dora.forward(adapters[0], x, weight, base.bias, drops)
+    if index is not None and any(
+        [own["up"].bias is not None or dropout_of(own) > 0 for own in adapters]
+    ):
+        return None
+    terms = {"add": base(x)} if weight is None else {"weight": weight, "bias": base.bias}
     if index is None:
-        return _active(layer, x, recipe, terms)
-    ups, downs = (
-        [_part(layer, table, name).weight if name in recipe.names else None for name in names]
-        for table in ("lora_B", "lora_A")
-    )
-    scales = [layer.scaling[name] if name in recipe.names else 0.0 for name in names]
+        return _add_each(x, adapters, terms)
+    ups = [None if own is None else own["up"].weight for own in choices]
+    downs = [None if own is None else own["down"].weight for own in choices]
+    scales = [0.0 if own is None else own["scale"] for own in choices]
     return _total(x, ups, downs, terms | {"scale": scales, "index": index})
 
 
-def _part(layer: Any, table: str, name: str) -> Any:
-    return layer._modules[table]._modules[name]
+def _plain_weight(base: Any, x: Tensor) -> Tensor | None:
+    """As (out, in), if the base layer's forward is only F.linear with it."""
+    is_conv1d = type(base) is Conv1D
+    if not is_plain_linear(base, Conv1D if is_conv1d else nn.Linear):
+        return None
+    weight = base.weight.T if is_conv1d else base.weight
+    return weight if _cast_dtype(x) in (weight.dtype, _cast_dtype(weight)) else None
 
 
-def _active(layer: Any, x: Tensor, recipe: _Recipe, terms: dict[str, Any]) -> Tensor:
-    for name in recipe.names:
-        up, scale, inputs = _part(layer, "lora_B", name), layer.scaling[name], x
-        if name in recipe.dropping and (dropout := _part(layer, "lora_dropout", name)).training:
-            if recipe.draws_dropout:
-                terms["dropout"] = dropout.p
+def _add_each(x: Tensor, adapters: list[Adapter], terms: dict[str, Any]) -> Tensor:
+    for adapter in adapters:
+        up, scale, inputs = adapter["up"], adapter["scale"], x
+        if (dropout := dropout_of(adapter)) > 0:
+            # Only the half-precision kernels draw a mask. Elsewhere PEFT's own costs no more.
+            if x.is_cuda and _cast_dtype(x) in _HALVES:
+                terms["dropout"] = dropout
             else:
                 terms = {"add": F.linear(x, **terms)} if "weight" in terms else terms
-                inputs = dropout(x)
-        if name in recipe.biased:
+                inputs = adapter["dropout"](x.to(up.weight.dtype))
+        if up.bias is not None:
             bias = terms.get("bias")
             terms["bias"] = up.bias * scale if bias is None else up.bias * scale + bias
         terms["scale"] = scale
-        terms = {"add": _total(inputs, up.weight, _part(layer, "lora_A", name).weight, terms)}
+        terms = {"add": _total(inputs, up.weight, adapter["down"].weight, terms)}
     return terms["add"]
 
 
@@ -203,10 +197,10 @@ def original_of(kind: type) -> type | None:
 
 
 def change_class(module: nn.Module, kind: type) -> None:
-    if isinstance(module, Switches):
+    if isinstance(module, Viewed):
         unwatch(module)
     module.__class__ = kind
-    if isinstance(module, Switches):
+    if isinstance(module, Viewed):
         watch(module)
 
 
@@ -221,11 +215,11 @@ def reason_to_skip(layer: Any) -> str | None:
         )
     if getattr(layer.base_layer, "_hf_tp_plan", None):
         return "it is tensor-parallel"
-    served = (
-        name not in layer.lora_variant
-        or (isinstance(layer, Linear) and _dora.is_plain(layer, name))
-        for name in layer.lora_A
-    )
-    if len(layer.lora_A) > 0 and not any(served):
-        return "each of its adapters is a LoRA variant other than DoRA on a dense layer"
-    return None
+    adapters = [own for own in adapters_named(layer, list(layer.lora_A)) if own is not None]
+    is_dense = is_plain_linear(layer.base_layer) or is_plain_linear(layer.base_layer, Conv1D)
+    obstacles = [
+        obstacle_in(own)
+        or (None if own["variant"] is None or is_dense else "DoRA on a base that is not plain")
+        for own in adapters
+    ]
+    return f"its adapters have {obstacles[0]}" if obstacles and all(obstacles) else None

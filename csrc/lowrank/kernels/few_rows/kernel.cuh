@@ -225,7 +225,8 @@ __global__ __launch_bounds__(kThreads, kBlocksPerSm) void few_rows_kernel(
 #pragma unroll 1
   do {
     // It tells the cluster that this block's inbox is ready.
-    if (tiling.cluster_log2 > 0) ptx::cluster_arrive_relaxed();
+    if (tiling.cluster_log2 > 0)
+      turns > 0 ? ptx::cluster_arrive_shared() : ptx::cluster_arrive_relaxed();
     const Turn<F, X, kRanks> turn(params, group, turns * tiling.tile_vectors, rank);
     // A comes last, so that T is added up while it is on its way.
     turn.down([&] {

@@ -21,7 +21,7 @@ LaunchShape launch_shape(const Plan& plan, int parts, const Context& context) {
           .block = dim3(kThreads),
           .shared_bytes = plan.shared_bytes,
           .cluster = cluster,
-          .dependent = starts_early_alone(context.schedule)};
+          .dependent = context.eager};
 }
 
 // Returns how many there are.

@@ -19,14 +19,12 @@ std::optional<Plan> plan_of(const Shape& shape, const Device& device, const Conf
       round_up<int64_t>(ceil_div<int64_t>(shape.m, config.cluster), kColsMultiple);
   const auto block_rows = round_up<int64_t>(
       ceil_div<int64_t>(shape.widest, int64_t{config.cluster} * config.cuts), kWarpRows);
-  const int64_t a_offset = kHeaderBytes + round_up(shape.k, kRankMultiple) * block_cols * size;
+  // A warp reads as many rows of B as its kernel could have.
+  const int64_t a_offset = kHeaderBytes + ranks * block_cols * size;
   const int64_t sums_offset = a_offset + block_rows * ranks * size;
   const int64_t t_bytes = int64_t{config.tile_vectors} * sums_pitch(ranks) * 4;
   const int64_t inbox_offset = sums_offset + (kWarps + 1) * t_bytes;
-  // A warp reads as many rows of B as its kernel could have.
-  const int64_t shared_bytes =
-      std::max(inbox_offset + (config.cluster > 1 ? config.cluster * t_bytes : 0),
-               kHeaderBytes + ranks * block_cols * size);
+  const int64_t shared_bytes = inbox_offset + (config.cluster > 1 ? config.cluster * t_bytes : 0);
   const Slots slots = !shape.indexed                ? Slots::kTiles
                       : shape.pairs < shape.vectors ? Slots::kPairs
                                                     : Slots::kVectors;

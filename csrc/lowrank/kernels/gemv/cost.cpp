@@ -137,7 +137,6 @@ CostTerms cost_terms(const Shape& shape, const Device& device, const Plan& plan)
   terms[kExposedLatency] = 1 / (1 + factor_microseconds(shape, device) / kHidingMicroseconds);
   terms[kIndexLookup] = plan.grouped ? 2 : shape.indexed ? 1 : 0;
   terms[kIndexedFusion] = plan.cluster_fused && shape.indexed ? 1 : 0;
-  terms[kLargestCluster] = plan.cluster_log2 == kMaxClusterLog2 ? 1 : 0;
   if (!plan.cluster_fused && up.blocks <= device.sms) {
     terms[kSparseABytes] = std::min(kMostSparseMicroseconds,
                                     device.microseconds_to_move(real(shape.factor_bytes(kUp))));

@@ -22,7 +22,6 @@ enum Term : uint8_t {
   kExposedLatency,  // From 1 down to 0, as the factors' bytes grow and hide it.
   kIndexLookup,
   kIndexedFusion,    // 1 if a cluster-fused plan waits for an index.
-  kLargestCluster,   // 1 if the clusters have 16 blocks.
   kCrowdedClusters,  // 1 if clusters of 8 that share a column-major A must wait for whole SMs to be
                      // free.
   kGatherSteps,      // Shuffles that add up the parts of B X.

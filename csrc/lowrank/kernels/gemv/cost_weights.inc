@@ -11,7 +11,6 @@ constexpr CostTerms kCostWeights{
     2.51,      // kExposedLatency
     0.724,     // kIndexLookup
     0.158,     // kIndexedFusion
-    0.192,     // kLargestCluster
     0.45,      // kCrowdedClusters
     0.0508,    // kGatherSteps
     0.106,     // kBlocksOnAnSm

@@ -130,9 +130,9 @@ inline constexpr auto kInstances = [] {
 }();
 
 // The row of kInstances for a launch of those phases: its own if it has one, or else the one for
-// any launch, or else none.
+// any launch, or else none. An eager call prefers the latter, which leaves the factors in L2.
 inline std::optional<size_t> find_instance(const Shape& shape, const Plan& plan, Phase first,
-                                           Phase last) {
+                                           Phase last, bool eager = false) {
   const size_t variant =
       std::ranges::find_if(kVariants,
                            [&](const Variant& row) {
@@ -146,7 +146,8 @@ inline std::optional<size_t> find_instance(const Shape& shape, const Plan& plan,
   };
   if (plan.cluster_fused) return shape.batch == 1 ? find({variant, kClusterFused}) : std::nullopt;
   const Tiling& tiling = plan.tiling[first];
-  const auto own = first == last && shape.batch == 1
+  const bool prefers_any = eager && (kVariants.at(variant).entries & kAnyLaunch) != 0;
+  const auto own = first == last && shape.batch == 1 && !prefers_any
                        ? find({variant, kPhases, first, tiling.mainloop, tiling.unaligned})
                        : std::nullopt;
   return own ? own : find({variant, kAnyLaunch});

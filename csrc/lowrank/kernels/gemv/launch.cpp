@@ -71,7 +71,8 @@ void launch_phases(const Shape& shape, const Plan& plan, Params& params, const v
   for (const Launch& launch : std::span(launches.launch).first(launches.count)) {
     params.first = launch.first;
     params.last = launch.last;
-    const std::optional<size_t> row = find_instance(shape, plan, launch.first, launch.last);
+    const std::optional<size_t> row =
+        find_instance(shape, plan, launch.first, launch.last, context.eager);
     if (!row) throw std::logic_error("lowrank: a gemv plan has no kernel");
     const Kernel& kernel = Family::kernels()[*row];
     for (params.first_z = 0; params.first_z < plan.grid_z; params.first_z += kMaxGridYZ) {
@@ -107,7 +108,7 @@ void Family::launch(const Problem& problem, const Shape& shape, const Plan& plan
     fill_factor_table(problem, groups.table);
   }
   const void* list = plan.grouped ? static_cast<void*>(&groups) : &groups.table.pairs;
-  const Launches launches = launches_of(shape, plan, context.device, context.schedule);
+  const Launches launches = launches_of(shape, plan, context);
   for_each_list_part(problem, plan.grouped ? groups.table.index : params.index, groups.table.pairs,
                      [&] {
                        try {
@@ -115,14 +116,14 @@ void Family::launch(const Problem& problem, const Shape& shape, const Plan& plan
                        } catch (const CudaError& error) {
                          if (!error.is_refusal() || !launches.launch[0].cooperative) throw;
                          launch_phases(shape, plan, params, list, context,
-                                       launches_of(shape, plan, context.device, Schedule::kPdl));
+                                       launches_of(shape, plan, {context.device}));
                        }
                      });
 }
 
 std::string Family::describe(const Shape& shape, const Plan& plan, const Context& context) {
   constexpr std::array kNames{"warp-shuffle", "register-tile", "tensor-core"};
-  const Launches launches = launches_of(shape, plan, context.device, context.schedule);
+  const Launches launches = launches_of(shape, plan, context);
   std::ostringstream text;
   text << kNames.at(static_cast<size_t>(plan.method)) << "\nschedule: "
        << (launches.count == 2              ? "chained (two launches)"

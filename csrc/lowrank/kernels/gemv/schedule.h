@@ -25,7 +25,7 @@ struct Launches {
 
 // kCooperative gives the PDL launches when the grid cannot be resident all at once, or when the
 // plan has no kernel for both phases.
-Launches launches_of(const Shape& shape, const Plan& plan, const Device& device, Schedule schedule);
+Launches launches_of(const Shape& shape, const Plan& plan, const Context& context);
 
 // Blocks that an SM holds at once.
 int resident_blocks(const Device& device, const Plan& plan);

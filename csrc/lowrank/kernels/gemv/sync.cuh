@@ -53,7 +53,9 @@ class Sync {
   LOWRANK_DEVICE void init_cluster(Phase phase) const {
     if (!params_.cluster_fused && params_.phase[phase].tiling.cluster_split_log2 == 0) return;
     if (thread_id() == 0 && turn_ == 0) ptx::mbarrier_init(mbarrier(phase));
-    ptx::cluster_arrive_relaxed();
+    // After an earlier tile, the cluster is about to write where this block has just been reading.
+    const bool reuses_memory = turn_ > 0 || (phase == kUp && params_.first != params_.last);
+    reuses_memory ? ptx::cluster_arrive_shared() : ptx::cluster_arrive_relaxed();
     ptx::cluster_wait();
   }
 

@@ -31,7 +31,8 @@ __global__ __launch_bounds__(kGemmThreads,
 }
 
 // A named barrier, at which all warps of a block wait. It lies between the last write of the
-// adapter's terms and their first read.
+// adapter's terms and their first read. Every warp waits for its cluster before it comes here,
+// since racecheck cannot follow two barriers that warps pass in different orders.
 inline constexpr int kTermsReady = 3;
 
 // blockIdx.x counts the splits of K, and then the tiles of W's rows.
@@ -49,8 +50,8 @@ __global__ __launch_bounds__(kDirectThreads,
   if (thread_id() >= kGemmThreads) {
     const RowShare share(tiling, rows);
     compute_adapter_terms<T>(params.adapter, table, top + share.first, share.count);
-    ptx::barrier_sync(kTermsReady, kDirectThreads);
     if (tiling.cluster_log2 > 0) ptx::cluster_wait();
+    ptx::barrier_sync(kTermsReady, kDirectThreads);
     return;
   }
 
@@ -105,8 +106,8 @@ __global__ __launch_bounds__(kStagedThreads + kGemmThreads, 1) void staged_layer
       const int rows =
           min(1 << tiling.share_log2, min(tiling.tile_rows - share, tiling.rows - top));
       compute_adapter_terms<T>(params.adapter, table, top, max(0, rows));
-      ptx::barrier_sync(kTermsReady, kStagedThreads);
       if (tiling.split_log2 > 0) ptx::cluster_wait();
+      ptx::barrier_sync(kTermsReady, kStagedThreads);
       return;
     }
 

@@ -18,7 +18,7 @@ LaunchShape launch_shape(const Shape& shape, const Plan& plan, const Context& co
   return {.grid = dim3(ceil_div<int64_t>(shape.batch, plan.problems)),
           .block = dim3(kThreads),
           .shared_bytes = plan.shared_bytes,
-          .dependent = context.schedule == Schedule::kCooperative};
+          .dependent = context.eager};
 }
 
 }  // namespace

@@ -20,7 +20,7 @@ LOWRANK_DEVICE void project_down(const Params& params, Pipeline<F, X, kRanks>& p
       [&](char* stage, int col) { add_step(sums, params, stage, col); });
   if (!tiling.loads_ahead) {
     __syncthreads();
-    if (in_cluster) ptx::cluster_arrive_relaxed();
+    if (in_cluster) ptx::cluster_arrive_shared();
   }
   write_sums(sums, tiling);
   add_up<F, kRanks>(params);

@@ -21,7 +21,7 @@ LaunchShape launch_shape(const Shape& shape, const Plan& plan, const Context& co
           .block = dim3(kThreads),
           .shared_bytes = plan.shared_bytes,
           .cluster = 1 << plan.tiling.cluster_log2,
-          .dependent = starts_early_alone(context.schedule)};
+          .dependent = context.eager};
 }
 
 }  // namespace

@@ -168,6 +168,7 @@ inline void griddepcontrol_launch_dependents() {}
 
 inline uint32_t cluster_ctarank() { return emulator::position().block_in_cluster; }
 inline void cluster_arrive_relaxed() { emulator::arrive(emulator::Scope::kCluster); }
+inline void cluster_arrive_shared() { cluster_arrive_relaxed(); }
 inline void cluster_wait() { emulator::wait(emulator::Scope::kCluster); }
 
 template <int kBytes>

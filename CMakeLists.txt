@@ -39,11 +39,18 @@ if(LOWRANK_CUDA)
   target_link_libraries(lowrank_host PUBLIC Threads::Threads)
   set_target_properties(lowrank_host PROPERTIES CXX_VISIBILITY_PRESET hidden)
 
-  add_library(lowrank_kernels STATIC ${LOWRANK_KERNEL_SOURCES} csrc/lowrank/runtime/empty_kernel.cu)
-  target_compile_options(lowrank_kernels PRIVATE --expt-relaxed-constexpr --threads=0 -Xfatbin=-compress-all
+  add_library(lowrank_device OBJECT ${LOWRANK_KERNEL_SOURCES} csrc/lowrank/runtime/empty_kernel.cu)
+  target_compile_options(lowrank_device PRIVATE --expt-relaxed-constexpr --threads=0 -Xfatbin=-compress-all
     $<$<BOOL:${LOWRANK_DEVELOP}>:-Xptxas=--warn-on-spills>)
   # A runtime of our own works beside any that torch brings, and has its own last error.
-  target_link_libraries(lowrank_kernels PUBLIC lowrank_host CUDA::cudart_static)
+  target_link_libraries(lowrank_device PUBLIC lowrank_host CUDA::cudart_static)
+  set_target_properties(lowrank_device PROPERTIES CUDA_VISIBILITY_PRESET hidden)
+
+  # It exports only api.h. Its static CUDA runtime must not answer for torch's, or the other way round.
+  add_library(lowrank_kernels SHARED)
+  target_link_libraries(lowrank_kernels PRIVATE lowrank_host lowrank_device)
+  target_link_options(lowrank_kernels PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined)
+  set_target_properties(lowrank_kernels PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${LOWRANK_MODULE_DIR}")
 endif()
 
 if(LOWRANK_TORCH_ROOT)

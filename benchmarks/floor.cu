@@ -8,7 +8,7 @@ namespace {
 
 constexpr int kThreads = 512;
 constexpr int kLoads = 4;
-constexpr int64_t kMostBlocks = 528;
+constexpr int64_t kMaxBlocks = 528;
 
 __device__ uint4 stream_load(const uint4* address) {
   uint4 word;
@@ -51,7 +51,7 @@ cudaError_t lowrank_read_only(const void* data, int64_t bytes, unsigned* sink,
                               cudaStream_t stream) {
   const int64_t words = (bytes + 15) / 16;
   const auto* first = static_cast<const uint4*>(data);
-  const int64_t blocks = std::min(kMostBlocks, (words + kThreads - 1) / kThreads);
+  const int64_t blocks = std::min(kMaxBlocks, (words + kThreads - 1) / kThreads);
   read_only<<<blocks, kThreads, 0, stream>>>(first, words / 2, first + words / 2, words - words / 2,
                                              sink);
   return cudaGetLastError();

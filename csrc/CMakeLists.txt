@@ -1,4 +1,4 @@
-# liblowrank_ops.so has the ops and the kernels, and needs no Python. The module _C links to it.
+# liblowrank_ops.so has the ops, links to the kernels' library, and needs no Python. The module _C links to it.
 #
 # Torch's own CMake package is not used: it overrides the CUDA architectures and flags, and it
 # fails for a CUDA build of torch on a machine without nvcc.
@@ -26,14 +26,14 @@ link_torch(lowrank_torch INTERFACE c10 torch_cpu)
 
 add_library(lowrank_ops SHARED
   ops/aten.cpp ops/autograd.cpp ops/backward.cpp ops/call.cpp ops/checks.cpp ops/dropout.cpp
-  ops/entry.cpp ops/gradients.cpp ops/matmul_to_float.cpp ops/ops.cpp ops/row_norms.cpp ops/schedule.cpp)
-# Only these see the families, so an edit to one compiles nothing else of torch's again.
-set(gpu_sources ops/base_gemm.cpp ops/cublas.cpp ops/gpu.cpp ops/gpu_training.cpp)
+  ops/entry.cpp ops/gradients.cpp ops/matmul_to_float.cpp ops/ops.cpp ops/row_norms.cpp ops/schedule.cpp
+  ops/stored_ops.cpp)
+set(gpu_sources ops/bind.cpp ops/context.cpp ops/cublas.cpp ops/gpu.cpp ops/gpu_training.cpp)
 if(LOWRANK_CUDA)
-  target_sources(lowrank_ops PRIVATE ops/bind.cpp ops/context.cpp ${gpu_sources})
+  target_sources(lowrank_ops PRIVATE ${gpu_sources})
   set_source_files_properties(${gpu_sources} PROPERTIES UNITY_GROUP gpu)
   target_compile_definitions(lowrank_ops PUBLIC LOWRANK_CUDA)
-  target_link_libraries(lowrank_ops PRIVATE lowrank_host lowrank_kernels)
+  target_link_libraries(lowrank_ops PRIVATE lowrank_kernels CUDA::cudart_static)
   link_torch(lowrank_ops PRIVATE c10_cuda torch_cuda)
 endif()
 # The static CUDA runtime must not answer for torch's, or the other way round.

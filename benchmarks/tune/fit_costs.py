@@ -1,6 +1,6 @@
 """Fits the weights of csrc/lowrank/kernels/gemv/cost.h to timings from lowrank_tune.
 
-It writes cost_weights.inc beside that file, and says how far behind the best timed tiles the
+It writes sm90_weights.inc beside that file, and says how far behind the best timed tiles the
 model's choices are, on problems that the fit has not seen.
 """
 
@@ -24,22 +24,22 @@ class Problem(NamedTuple):
 
     times: np.ndarray
     for_factors: np.ndarray  # The part of the model that has no weight.
-    terms: np.ndarray
+    features: np.ndarray
 
     def loss(self, weights: np.ndarray) -> float:
-        return float(self.times[(self.terms @ weights).argmin()] / self.times.min() - 1)
+        return float(self.times[(self.features @ weights).argmin()] / self.times.min() - 1)
 
 
 def read_problems(timings: Path, tuner: Path) -> list[Problem]:
     text = lzma.decompress(timings.read_bytes())
-    lines = subprocess.run([tuner, "terms"], input=text, capture_output=True, check=True).stdout
+    lines = subprocess.run([tuner, "features"], input=text, capture_output=True, check=True).stdout
     tables: list[list[list[str]]] = []
     for line in lines.decode().splitlines():
-        config, _, terms = line.partition("|")
+        config, _, features = line.partition("|")
         if line.startswith("gemv"):
             tables.append([])
-        elif terms:
-            tables[-1].append([config.split()[-1], *terms.split()])
+        elif features:
+            tables[-1].append([config.split()[-1], *features.split()])
     arrays = [np.array(table, dtype=float) for table in tables if len(table) > 1]
     return [Problem(array[:, 0], array[:, 1], array[:, 2:]) for array in arrays]
 
@@ -51,9 +51,9 @@ def fit(problems: list[Problem]) -> np.ndarray:
     count most. The times themselves count a little, since they are compared with cuBLAS's.
     """
     rows = []
-    for times, for_factors, terms in problems:
+    for times, for_factors, features in problems:
         emphasis = (times.min() / times) ** 3 / times.min()
-        table = np.column_stack([terms, times - for_factors])
+        table = np.column_stack([features, times - for_factors])
         rows.append((table - 0.85 * np.average(table, 0, emphasis**2)) * emphasis[:, None])
     table = np.concatenate(rows)
     return nnls(table[:, :-1], table[:, -1])[0]
@@ -78,14 +78,14 @@ def main() -> None:
     names = re.findall(r"^  (k\w+),", (GEMV / "cost.h").read_text(), re.MULTILINE)[:-1]
     lines = [
         "// Written by benchmarks/tune/fit_costs.py.",
-        "constexpr CostTerms kCostWeights{",
+        "constexpr CostFeatures kSm90Weights{",
         *(
             f"    {f'{weight:.3g},':10} // {name}"
             for name, weight in zip(names, weights, strict=True)
         ),
         "};",
     ]
-    (GEMV / "cost_weights.inc").write_text("\n".join(lines) + "\n")
+    (GEMV / "sm90_weights.inc").write_text("\n".join(lines) + "\n")
     print(f"{options.timings}: {len(problems)} problems, {held_out_loss(problems):.1%} behind")
     for path in options.others:
         losses = [own.loss(weights) for own in read_problems(path, options.tuner)]

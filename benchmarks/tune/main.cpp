@@ -1,7 +1,7 @@
 // Times the configs of a kernel family on the GPU.
 //
 //   lowrank_tune < problems > timings
-//   lowrank_tune terms < timings       adds the terms of gemv's cost model; needs no GPU
+//   lowrank_tune features < timings       adds the features of gemv's cost model; needs no GPU
 //
 // A problem is a family's name and the fields of a Spec. The timings begin with the device's facts.
 // Then each problem comes with its floor, and with a line for each config and its cold time. The
@@ -23,7 +23,7 @@ void print_timings() {
   }
 }
 
-void print_terms() {
+void print_features() {
   Device device;
   Shape shape;
   for (std::string line, word; std::getline(std::cin, line);) {
@@ -35,7 +35,7 @@ void print_terms() {
       std::cout << line << '\n';
     } else if (const auto plan = plan_of(shape, device, read<gemv::Config>(in))) {
       std::cout << line << " | " << gemv::factor_microseconds(shape, device);
-      for (const double term : cost_terms(shape, device, *plan)) std::cout << ' ' << term;
+      for (const double feature : cost_features(shape, device, *plan)) std::cout << ' ' << feature;
       std::cout << '\n';
     }
   }
@@ -45,7 +45,7 @@ void print_terms() {
 }  // namespace lowrank::tune
 
 int main(int count, char** /*arguments*/) try {
-  count == 1 ? lowrank::tune::print_timings() : lowrank::tune::print_terms();
+  count == 1 ? lowrank::tune::print_timings() : lowrank::tune::print_features();
   return 0;
 } catch (const std::exception& error) {
   std::cerr << "lowrank_tune: " << error.what() << '\n';

@@ -40,7 +40,7 @@ class Timings {
 // which show a fit what is slow.
 void search_gemv(Timings<gemv::Family> time) {
   using namespace gemv;
-  constexpr double kMostRatio = 1.25;
+  constexpr double kMaxRatio = 1.25;
   const std::optional<Config> planned = best_config(time.shape, time.device);
   if (!planned) return;
   double best = time(*planned);
@@ -58,8 +58,8 @@ void search_gemv(Timings<gemv::Family> time) {
       other.tile[i % 2] = tiles[random() % tiles.size()];
       time_if_below(other, 4 * best);
     }
-    const double most = kMostRatio * std::exchange(start.microseconds, time(start.config));
-    if (start.microseconds > kMostRatio * best) continue;
+    const double most = kMaxRatio * std::exchange(start.microseconds, time(start.config));
+    if (start.microseconds > kMaxRatio * best) continue;
     const auto cost = [&](const Config& config) { return time_if_below(config, most); };
     best = std::min(best, descend(candidates, descend(candidates, start, cost), cost).microseconds);
   }

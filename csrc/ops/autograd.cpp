@@ -1,5 +1,7 @@
 // Joins the ops to autograd. A call saves only what the wanted gradients are computed from, so
 // anything else may change in place before the backward pass, as with F.linear.
+#include "ops/autograd.h"
+
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 
@@ -162,8 +164,7 @@ Result with_autograd(const Call& call) {
       "which have.");
   // A program that was decomposed before it came to the exporter holds the ops themselves.
   if (is_traced_for_onnx(call)) return aten_product(call);
-  if (!at::GradMode::is_enabled() || !call.any_tensor(std::mem_fn(&Tensor::requires_grad)))
-    return below_autograd(call);
+  if (!needs_gradients(call)) return below_autograd(call);
   if (call.packed) {
     check_op(call);
     return layer_by_parts(call, call_op);
@@ -187,9 +188,14 @@ Result with_autograd(const Call& call) {
 
 }  // namespace
 
+bool needs_gradients(const Call& call) {
+  return at::GradMode::is_enabled() && call.any_tensor(std::mem_fn(&Tensor::requires_grad));
+}
+
+bool saves_t(const Call& call) { return needs_gradients(call) && needs_of(call).reads_t(); }
+
 TORCH_LIBRARY_IMPL(lowrank, Autograd, library) {
   library.impl("product", TORCH_FN(product_kernel<with_autograd>));
-  library.impl("layer", TORCH_FN(layer_kernel<with_autograd>));
 }
 
 }  // namespace lowrank::op

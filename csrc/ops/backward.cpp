@@ -50,10 +50,11 @@ Call list_gradients(const Call& list, const Tensor& t, const Tensor& gradient, c
 }  // namespace
 
 bool suits_backward_op(const Call& call, const Tensor& gradient, const Needs& needs) {
-  return kHasKernels && call.rows && gradient.is_cuda() &&
+  return call.rows && has_kernels(gradient.device()) &&
          at::isReducedFloatingType(gradient.scalar_type()) && (needs.a || needs.b || needs.x) &&
-         !needs.scales && !at::GradMode::is_enabled() && std::ranges::all_of(call.a, is_thin) &&
-         !needs_composite({.x = gradient}) && !needs_composite(call);
+         !needs.scales && !at::GradMode::is_enabled() &&
+         std::ranges::all_of(call.a, has_small_rank) && !needs_composite({.x = gradient}) &&
+         !needs_composite(call);
 }
 
 Call call_backward_op(const Call& call, const Tensor& t, const Tensor& gradient,

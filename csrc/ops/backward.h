@@ -1,5 +1,6 @@
-// The op lowrank::linear_backward: the gradients for x, A and B of a thin product of half-precision
-// rows on a GPU, with or without a weight, an index and dropout. It has no derivative of its own.
+// The op lowrank::linear_backward: the gradients for x, A and B of a small-rank product of
+// half-precision rows on a GPU, with or without a weight, an index and dropout. It has no
+// derivative of its own.
 #pragma once
 
 #include "ops/gradients.h"

@@ -12,9 +12,9 @@ static_assert(kScalarTypes.size() == kDTypes.size(), "a dtype needs its name in 
 // A null address means that an operand is absent, so a meta tensor gets one that is merely aligned.
 void* address_of(const Tensor& tensor) {
   constexpr int64_t kAnywhere = 4096;
-  if (tensor.is_meta())
+  if (tensor.is_meta() && tensor.numel() > 0)
     return reinterpret_cast<void*>(kAnywhere + tensor.storage_offset() * tensor.element_size());
-  return const_cast<void*>(tensor.const_data_ptr());
+  return tensor.is_meta() ? nullptr : const_cast<void*>(tensor.const_data_ptr());
 }
 
 // Counts from the last dimension. One that is missing or of size 1 is broadcast.
@@ -69,43 +69,9 @@ c10::SmallVector<Axis, 3> axes_of(const Operands& tensors, int64_t rows_back) {
 
 Pair pair_of(const Call& call, size_t i, double scale) {
   const auto factor = [](const Tensor& tensor) {
-    return Pair::Factor{tensor.const_data_ptr(), tensor.stride(-2), tensor.stride(-1)};
+    return Pair::Factor{address_of(tensor), tensor.stride(-2), tensor.stride(-1)};
   };
   return {{factor(call.b[i]), factor(call.a[i])}, scale, call.a[i].size(-1)};
-}
-
-void bind_slices(const Call& call, BoundProblem& bound) {
-  Problem& problem = bound.problem;
-  problem.n = 0;
-  for (size_t i = 0; i < call.a.size(); ++i) {
-    const Slice& slice = bound.slices.emplace_back(
-        Slice{pair_of(call, i, 1),
-              {stride_from_end(call.b[i], 3), stride_from_end(call.a[i], 3)},
-              call.a[i].size(-2)});
-    problem.n += slice.rows;
-    problem.k = std::max(problem.k, slice.pair.rank);
-  }
-  problem.slices = {bound.slices.data(), bound.slices.size()};
-}
-
-void bind_index(const Call& call, BoundProblem& bound) {
-  Problem& problem = bound.problem;
-  const int64_t entries = call.index.numel();
-  problem.index = {address_of(call.index), stride_from_end(call.index, 1),
-                   std::max<int64_t>(1, problem.vectors / std::max<int64_t>(1, entries)),
-                   call.pairs(), call.index.scalar_type() == at::kLong};
-  if (!call.is_list()) {
-    problem.factor[kDown].batch_stride[1] = stride_from_end(call.b[0], 3);
-    problem.factor[kUp].batch_stride[1] = stride_from_end(call.a[0], 3);
-    return;
-  }
-  bound.list.reserve(call.a.size());
-  for (int64_t i = 0; i < call.pairs(); ++i) {
-    bound.list.push_back(pair_of(call, i, call.scale_of(i)));
-    problem.k = std::max(problem.k, bound.list.back().rank);
-  }
-  problem.scale = 1;
-  problem.list = bound.list;
 }
 
 }  // namespace
@@ -137,7 +103,39 @@ Dropout dropout_of(const Call& call) {
   return {static_cast<const int64_t*>(address_of(call.seed)), call.dropout};
 }
 
-bool bind(const Call& call, const Result& result, BoundProblem& bound) {
+void BoundProblem::bind_slices(const Call& call) {
+  n = 0;
+  for (size_t i = 0; i < call.a.size(); ++i) {
+    const Slice& slice =
+        slices_.emplace_back(Slice{pair_of(call, i, 1),
+                                   {stride_from_end(call.b[i], 3), stride_from_end(call.a[i], 3)},
+                                   call.a[i].size(-2)});
+    n += slice.rows;
+    k = std::max(k, slice.pair.rank);
+  }
+  slices = {slices_.data(), slices_.size()};
+}
+
+void BoundProblem::bind_index(const Call& call) {
+  const int64_t entries = call.index.numel();
+  index = {address_of(call.index), stride_from_end(call.index, 1),
+           std::max<int64_t>(1, vectors / std::max<int64_t>(1, entries)), call.pairs(),
+           call.index.scalar_type() == at::kLong};
+  if (!call.is_list()) {
+    factor[kDown].batch_stride[1] = stride_from_end(call.b[0], 3);
+    factor[kUp].batch_stride[1] = stride_from_end(call.a[0], 3);
+    return;
+  }
+  list_.reserve(call.a.size());
+  for (int64_t i = 0; i < call.pairs(); ++i) {
+    list_.push_back(pair_of(call, i, call.scale_of(i)));
+    k = std::max(k, list_.back().rank);
+  }
+  scale = 1;
+  list = list_;
+}
+
+BoundProblem::BoundProblem(const Call& call, const Result& result, bool is_out) {
   const Tensor& a = call.a[0];
   const Tensor& b = call.b[0];
   const Operands tensors{&call.x, &result.y, &call.add,    &result.saved,
@@ -145,14 +143,14 @@ bool bind(const Call& call, const Result& result, BoundProblem& bound) {
   const int64_t rows_back = call.rows || call.x.dim() == 1 ? 1 : 2;
   auto axes = axes_of(tensors, rows_back);
   // The vectors are the longest axis along which the factors stay the same.
-  Axis vectors;
+  Axis along;
   auto* longest = std::ranges::max_element(
       axes, {}, [](const Axis& axis) { return axis.shares_factors() ? axis.size : -1; });
   if (longest != axes.end() && longest->shares_factors()) {
-    vectors = *longest;
+    along = *longest;
     axes.erase(longest);
   }
-  const bool fits = call.index.defined() || call.is_layer() ? axes.empty() : axes.size() <= 2;
+  is_irregular = axes.size() > 2;
   axes.resize(2);
 
   const auto matrix = [&](Operand operand, int64_t row_stride, int64_t col_stride) {
@@ -165,32 +163,31 @@ bool bind(const Call& call, const Result& result, BoundProblem& bound) {
   };
   const auto columns = [&](Operand operand, int64_t back) {
     const Tensor& tensor = *tensors[operand];
-    return tensor.defined()
-               ? matrix(operand, stride_from_end(tensor, back), vectors.stride[operand])
-               : Matrix{};
+    return tensor.defined() ? matrix(operand, stride_from_end(tensor, back), along.stride[operand])
+                            : Matrix{};
   };
-  Problem& problem = bound.problem;
-  problem.n = a.size(-2);
-  problem.k = a.size(-1);
-  problem.m = b.size(-1);
-  problem.vectors = vectors.size;
-  problem.batch = {axes[1].size, axes[0].size};
-  problem.factor = {matrix(kB, b.stride(-2), b.stride(-1)), matrix(kA, a.stride(-2), a.stride(-1))};
-  problem.x = columns(kX, rows_back);
-  problem.y = columns(kY, rows_back);
-  problem.add = columns(kAdd, rows_back);
-  problem.saved = columns(kSaved, rows_back);
-  problem.middle = columns(kMiddle, 1);
-  problem.diagonal = columns(kDiagonal, 1);
-  problem.bias = column_of(call.bias);
-  problem.scales = column_of(call.scales);
-  problem.dropout = dropout_of(call);
-  problem.scale = call.scale[0];
-  problem.shift = call.shift.value_or(0);
-  if (call.index.defined()) bind_index(call, bound);
-  if (call.packed) bind_slices(call, bound);
-  problem.weight = view_of(call.weight);
-  return fits && bound.slices.size() <= kMaxSlices;
+  n = a.size(-2);
+  k = a.size(-1);
+  m = b.size(-1);
+  vectors = along.size;
+  batch = {axes[1].size, axes[0].size};
+  factor = {matrix(kB, b.stride(-2), b.stride(-1)), matrix(kA, a.stride(-2), a.stride(-1))};
+  x = columns(kX, rows_back);
+  y = columns(kY, rows_back);
+  add = columns(kAdd, rows_back);
+  saved = columns(kSaved, rows_back);
+  middle = columns(kMiddle, 1);
+  diagonal = columns(kDiagonal, 1);
+  bias = column_of(call.bias);
+  scales = column_of(call.scales);
+  dropout = dropout_of(call);
+  scale = call.scale[0];
+  shift = call.shift.value_or(0);
+  if (call.index.defined()) bind_index(call);
+  if (call.packed) bind_slices(call);
+  weight = view_of(call.weight);
+  is_callers_y = is_out;
+  has_batched_factors = a.dim() > 2 || b.dim() > 2;
 }
 
 }  // namespace lowrank::op

@@ -1,15 +1,26 @@
 // From tensors to the core's Problem.
 #pragma once
 
-#include "lowrank/core/problem.h"
+#include "lowrank/api.h"
 #include "ops/call.h"
 
 namespace lowrank::op {
 
-struct BoundProblem {
-  Problem problem;
-  std::vector<Pair> list;             // What problem.list points to.
-  c10::SmallVector<Slice, 3> slices;  // Likewise.
+// The call and the result as a Problem, with the lists that it points to. With an index, a weight
+// or slices, one stride must lead from each vector to the next.
+class BoundProblem : public Problem {
+ public:
+  BoundProblem(const Call& call, const Result& result, bool is_out = false);
+  BoundProblem(const BoundProblem&) = delete;
+  BoundProblem& operator=(const BoundProblem&) = delete;
+  ~BoundProblem() = default;
+
+ private:
+  void bind_index(const Call& call);
+  void bind_slices(const Call& call);
+
+  std::vector<Pair> list_;
+  c10::SmallVector<Slice, 3> slices_;
 };
 
 DType type_of(const Tensor& tensor);
@@ -21,9 +32,5 @@ Matrix view_of(const Tensor& tensor);
 Matrix column_of(const Tensor& tensor);
 
 Dropout dropout_of(const Call& call);
-
-// False if the batch dimensions are too many to walk by two strides, or the slices too many. An
-// index, a weight and slices allow no batch, so then one stride must lead from row to row.
-bool bind(const Call& call, const Result& result, BoundProblem& bound);
 
 }  // namespace lowrank::op

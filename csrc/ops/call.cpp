@@ -5,7 +5,7 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/linear.h>
 
-#include "lowrank/core/shape.h"
+#include "lowrank/api.h"
 #include "ops/dropout.h"
 
 namespace lowrank::op {
@@ -48,8 +48,8 @@ at::ScalarType saved_type(const Call& call) {
   return type == at::kHalf ? at::kFloat : type;
 }
 
-bool is_thin(const Tensor& up) {
-  return up.dim() > 1 && TORCH_GUARD_OR_FALSE(up.sym_size(-1).sym_le(kMostThinRank));
+bool has_small_rank(const Tensor& up) {
+  return up.dim() > 1 && TORCH_GUARD_OR_FALSE(up.sym_size(-1).sym_le(kMaxSmallRank));
 }
 
 Call transposed(const Call& call, const Tensor& gradient) {
@@ -65,15 +65,30 @@ Call transposed(const Call& call, const Tensor& gradient) {
   return back;
 }
 
-Call slice_of(const Call& call, size_t slice, const c10::SymInt& first) {
-  Call part = call;
-  part.packed = false;
-  part.a = {call.a[slice]};
-  part.b = {call.b[slice]};
-  for (Tensor* term : {&part.bias, &part.add}) {
-    if (term->defined()) *term = term->narrow_symint(-1, first, part.a[0].sym_size(-2));
+Call down_projection(Call call) {
+  for (Tensor& up : call.a) up = up.narrow(-2, 0, 0);
+  call.weight = call.diagonal = call.bias = call.add = call.scales = Tensor();
+  call.shift.reset();
+  call.keep = true;
+  return call;
+}
+
+void for_each_slice(const Call& call,
+                    c10::function_ref<void(const Call&, const c10::SymInt&)> visit) {
+  c10::SymInt first = 0;
+  for (size_t i = 0; i < call.a.size(); ++i) {
+    const c10::SymInt width = call.a[i].sym_size(-2);
+    Call slice = call;
+    slice.packed = false;
+    slice.weight = Tensor();
+    slice.a = {call.a[i]};
+    slice.b = {call.b[i]};
+    for (Tensor* term : {&slice.bias, &slice.add}) {
+      if (term->defined()) *term = term->narrow_symint(-1, first, width);
+    }
+    visit(slice, first);
+    first += width;
   }
-  return part;
 }
 
 Result layer_by_parts(const Call& call, Result (*product)(const Call&)) {
@@ -84,29 +99,21 @@ Result layer_by_parts(const Call& call, Result (*product)(const Call&)) {
   }
   if (!call.packed) return with_saved_rescaled(call, product(adapter));
   std::vector<Tensor> parts;
-  c10::SymInt first = 0;
-  for (size_t slice = 0; slice < call.a.size(); ++slice) {
-    parts.push_back(product(slice_of(adapter, slice, first)).y);
-    first += call.a[slice].sym_size(-2);
-  }
+  for_each_slice(adapter, [&](const Call& slice, const c10::SymInt& /*first*/) {
+    parts.push_back(product(slice).y);
+  });
   return {at::cat(parts, -1)};
 }
 
 Result call_op(const Call& call) {
-  static const auto layer = c10::Dispatcher::singleton()
-                                .findSchemaOrThrow("lowrank::layer", "")
-                                .typed<decltype(layer_kernel<call_op>)>();
   static const auto product = c10::Dispatcher::singleton()
                                   .findSchemaOrThrow("lowrank::product", "")
                                   .typed<decltype(product_kernel<call_op>)>();
   std::vector<Tensor> results =
-      call.is_layer()
-          ? layer.call(call.a, call.b, call.x, if_defined(call.weight), if_defined(call.bias),
-                       if_defined(call.add), if_defined(call.scales), if_defined(call.index),
-                       if_defined(call.seed), call.scale, call.dropout, call.packed, call.keep)
-          : product.call(call.a, call.b, call.x, if_defined(call.middle), if_defined(call.diagonal),
-                         if_defined(call.bias), if_defined(call.add), if_defined(call.scales),
-                         if_defined(call.index), call.scale, call.shift, call.rows, call.keep);
+      product.call(call.a, call.b, call.x, if_defined(call.middle), if_defined(call.diagonal),
+                   if_defined(call.bias), if_defined(call.add), if_defined(call.scales),
+                   if_defined(call.index), call.scale, call.shift, call.rows, call.keep,
+                   if_defined(call.weight), if_defined(call.seed), call.dropout, call.packed);
   return {std::move(results[0]), call.keep ? std::move(results[1]) : Tensor()};
 }
 

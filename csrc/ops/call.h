@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <c10/util/FunctionRef.h>
 #include <c10/util/SmallVector.h>
 
 #include <optional>
@@ -36,7 +37,6 @@ struct Call {
   bool keep = false;    // Also return diag(middle) B x, for the backward pass.
 
   bool is_list() const { return index.defined() && !packed && a[0].dim() == 2; }
-  // Such a call is the op lowrank::layer, and any other lowrank::product.
   bool is_layer() const { return packed || weight.defined() || dropout > 0; }
   int64_t pairs() const { return is_list() ? static_cast<int64_t>(a.size()) : a[0].size(0); }
   double scale_of(int64_t pair) const { return scale[scale.size() > 1 ? pair : 0]; }
@@ -83,14 +83,18 @@ c10::SymDimVector result_sizes(const Call& call, bool saved = false);
 at::ScalarType saved_type(const Call& call);
 
 // Whether an A has a rank up to 64, where the bytes of x and y are what counts.
-bool is_thin(const Tensor& up);
+bool has_small_rank(const Tensor& up);
 
 // The product with A and B transposed and exchanged: the gradient for x, given y's. With dropout
 // it is the gradient for the dropped x, and leaves the weight out.
 Call transposed(const Call& call, const Tensor& gradient);
 
-// The low-rank product of one slice of a packed call, whose results begin at `first`.
-Call slice_of(const Call& call, size_t slice, const c10::SymInt& first);
+// diag(middle) B x alone: the call with an A of no rows and no terms, which keeps that.
+Call down_projection(Call call);
+
+// Calls visit(the low-rank product of a slice, where its results begin) for each of a packed call.
+void for_each_slice(const Call& call,
+                    c10::function_ref<void(const Call&, const c10::SymInt&)> visit);
 
 // A layer as F.linear, a dropout and one product for each slice, computed by `product`.
 Result layer_by_parts(const Call& call, Result (*product)(const Call&));
@@ -104,57 +108,34 @@ inline OptionalTensor if_defined(const Tensor& tensor) {
   return tensor.defined() ? OptionalTensor(tensor) : std::nullopt;
 }
 
-inline std::vector<Tensor> listed(Result result, bool keep) {
-  if (keep) return {std::move(result.y), std::move(result.saved)};
-  return {std::move(result.y)};
-}
-
-// These make a kernel of an op out of a function of a Call.
+// This makes a kernel of lowrank::product out of a function of a Call.
 template <Result (*kFunction)(const Call&)>
 std::vector<Tensor> product_kernel(at::TensorList a, at::TensorList b, const Tensor& x,
                                    const OptionalTensor& middle, const OptionalTensor& diagonal,
                                    const OptionalTensor& bias, const OptionalTensor& add,
                                    const OptionalTensor& scales, const OptionalTensor& index,
                                    at::ArrayRef<double> scale, std::optional<double> shift,
-                                   bool rows, bool keep) {
-  return listed(kFunction({.a = Tensors(a.begin(), a.end()),
-                           .b = Tensors(b.begin(), b.end()),
-                           .x = x,
-                           .middle = or_undefined(middle),
-                           .diagonal = or_undefined(diagonal),
-                           .bias = or_undefined(bias),
-                           .add = or_undefined(add),
-                           .scales = or_undefined(scales),
-                           .index = or_undefined(index),
-                           .scale = c10::SmallVector<double, 1>(scale.begin(), scale.end()),
-                           .shift = shift,
-                           .rows = rows,
-                           .keep = keep}),
-                keep);
-}
-
-template <Result (*kFunction)(const Call&)>
-std::vector<Tensor> layer_kernel(at::TensorList a, at::TensorList b, const Tensor& x,
-                                 const OptionalTensor& weight, const OptionalTensor& bias,
-                                 const OptionalTensor& add, const OptionalTensor& scales,
-                                 const OptionalTensor& index, const OptionalTensor& seed,
-                                 at::ArrayRef<double> scale, double dropout, bool packed,
-                                 bool keep) {
-  return listed(kFunction({.a = Tensors(a.begin(), a.end()),
-                           .b = Tensors(b.begin(), b.end()),
-                           .x = x,
-                           .weight = or_undefined(weight),
-                           .bias = or_undefined(bias),
-                           .add = or_undefined(add),
-                           .scales = or_undefined(scales),
-                           .index = or_undefined(index),
-                           .seed = or_undefined(seed),
-                           .scale = c10::SmallVector<double, 1>(scale.begin(), scale.end()),
-                           .dropout = dropout,
-                           .rows = true,
-                           .packed = packed,
-                           .keep = keep}),
-                keep);
+                                   bool rows, bool keep, const OptionalTensor& weight,
+                                   const OptionalTensor& seed, double dropout, bool packed) {
+  Result result = kFunction({.a = Tensors(a.begin(), a.end()),
+                             .b = Tensors(b.begin(), b.end()),
+                             .x = x,
+                             .weight = or_undefined(weight),
+                             .middle = or_undefined(middle),
+                             .diagonal = or_undefined(diagonal),
+                             .bias = or_undefined(bias),
+                             .add = or_undefined(add),
+                             .scales = or_undefined(scales),
+                             .index = or_undefined(index),
+                             .seed = or_undefined(seed),
+                             .scale = c10::SmallVector<double, 1>(scale.begin(), scale.end()),
+                             .shift = shift,
+                             .dropout = dropout,
+                             .rows = rows,
+                             .packed = packed,
+                             .keep = keep});
+  if (keep) return {std::move(result.y), std::move(result.saved)};
+  return {std::move(result.y)};
 }
 
 }  // namespace lowrank::op

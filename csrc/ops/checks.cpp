@@ -6,7 +6,7 @@
 #include <cmath>
 #include <sstream>
 
-#include "lowrank/core/problem.h"
+#include "lowrank/api.h"
 
 namespace lowrank::op {
 namespace {
@@ -121,8 +121,9 @@ void check_batches(const Call& call) {
 
 void check_matmul_terms(const Call& call) {
   const Tensor& a = call.a[0];
-  TORCH_CHECK(!call.bias.defined() && !call.add.defined() && !call.index.defined(),
-              "lowrank: bias, add and index need x in rows, as linear has it");
+  TORCH_CHECK(
+      !call.bias.defined() && !call.add.defined() && !call.index.defined() && !call.is_layer(),
+      "lowrank: bias, add, index, weight, dropout and slices need x in rows, as linear has it");
   if (call.middle.defined()) {
     TORCH_CHECK(call.middle.dim() > 0 && expect_equal(call.middle.sym_size(-1), a.sym_size(-1)),
                 "lowrank: expected middle of shape (..., ", a.sym_size(-1),
@@ -280,7 +281,7 @@ void check_op(const Call& call) {
   TORCH_CHECK(
       call.seed.defined() == (call.dropout > 0) &&
           !(call.packed && (call.keep || call.dropout > 0)),
-      "lowrank::layer takes a seed only with dropout, and neither that nor keep with slices");
+      "lowrank::product takes a seed only with dropout, and neither that nor keep with slices");
 }
 
 void check_seed(const Tensor& seed) {

@@ -4,10 +4,7 @@
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/mm.h>
 
-#include "lowrank/core/library_cost.h"
-#include "lowrank/core/math.h"
-#include "lowrank/kernels/fp16_fixup/fixup.h"
-#include "lowrank/kernels/pad/pad.h"
+#include "lowrank/api.h"
 #include "ops/aten.h"
 #include "ops/bind.h"
 #include "ops/matmul_to_float.h"
@@ -15,17 +12,11 @@
 namespace lowrank::op {
 namespace {
 
-// cuBLAS is 3 to 5 times slower for half-precision rows that are not whole chunks. So a rank that
-// gives such rows is padded with zeros, in copies of the factors.
+// Copies of the factors, with zeros up to a rank that gives rows of whole chunks.
 Call with_aligned_rank(const Call& call, const Context& context) {
   const auto whole_chunks = [](int64_t count) { return round_up<int64_t>(count, kChunkBytes / 2); };
   const int64_t rank = call.a[0].size(-1);
   Call padded = call;
-  if (rank == whole_chunks(rank) || call.middle.defined() || call.a[0].dim() > 2 ||
-      call.b[0].dim() > 2)
-    return padded;
-  const int64_t m = call.b[0].size(1);
-  if (!padding_pays(call.x.numel() / m, 2 * rank * (call.a[0].size(0) + m))) return padded;
   // A factor is copied along its contiguous dimension.
   const auto pad = [&](Tensor& factor) {
     const bool turned = factor.stride(1) != 1;
@@ -79,8 +70,7 @@ Tensor expand_float16_rows(const Call& call, const Tensor& t, const Tensor& out)
 }
 
 // B x stays in float32, and fp16_fixup takes it across float16's range.
-std::optional<Result> float16_product(const Call& call, const Context& context, const Tensor& out) {
-  if (call.diagonal.defined() || call.shift || call.x.dim() == 1) return std::nullopt;
+Result guarded_product(const Call& call, const Tensor& out, const Context& context) {
   const auto swapped = [&](const Tensor& tensor) { return call.rows ? tensor : tensor.mT(); };
   c10::SymDimVector sizes = result_sizes(call, true);
   if (!call.rows) std::swap(sizes[sizes.size() - 1], sizes[sizes.size() - 2]);
@@ -93,60 +83,61 @@ std::optional<Result> float16_product(const Call& call, const Context& context, 
   Call bare = call;
   bare.x = narrow;
   bare.add = bare.bias = Tensor();
-  BoundProblem bound;
   const Tensor y_outline =
       call.x.new_empty_symint(result_sizes(call), call.x.options().device(at::kMeta));
-  if (!bind(bare, {y_outline, t}, bound)) return std::nullopt;
-  const Tensor lost = t.new_empty({bound.problem.batch[0] * bound.problem.batch[1],
-                                   fp16_fixup::notes_for(bound.problem.vectors)});
+  BoundProblem problem(bare, {y_outline, t});
+  TORCH_INTERNAL_ASSERT(!problem.is_irregular);
+  const Tensor lost =
+      t.new_empty({problem.batch[0] * problem.batch[1], fp16_fixup::notes_for(problem.vectors)});
   const bool is_plain =
-      x_rows.dim() == 2 && bound.problem.vectors == x_rows.size(0) && !call.middle.defined();
-  const fp16_fixup::Operands operands{
-      bound.problem.x, is_plain ? transposed(view_of(x_rows)) : Matrix{}, lost.data_ptr<float>()};
-  fp16_fixup::launch_narrow(bound.problem, operands, context);
+      x_rows.dim() == 2 && problem.vectors == x_rows.size(0) && !call.middle.defined();
+  const fp16_fixup::Operands operands{problem.x, is_plain ? transposed(view_of(x_rows)) : Matrix{},
+                                      lost.data_ptr<float>()};
+  fp16_fixup::launch_narrow(problem, operands, context);
   const Tensor y =
       call.rows ? expand_float16_rows(call, narrow, out) : call.a[0].matmul(narrow).contiguous();
-  bound.problem.y.data = y.data_ptr();
-  fp16_fixup::launch_mend(bound.problem, operands, context);
-  return Result{y, t};
+  problem.y.data = y.data_ptr();
+  fp16_fixup::launch_mend(problem, operands, context);
+  return {y, t};
 }
 
-// Empty for what only ATen's composite computes.
-std::optional<Result> quick_product(const Call& given, const Context& context, const Tensor& out) {
-  const at::ScalarType type = given.x.scalar_type();
-  const bool unusual = given.any_tensor([&](const Tensor& tensor) {
-    return (&tensor != &given.scales && tensor.scalar_type() != type) ||
-           std::ranges::any_of(tensor.sizes(),
-                               [](int64_t size) { return size == 0 || size > kMaxExtent; });
-  });
-  if (unusual) return std::nullopt;
-  const Call call = given.x.element_size() == 2 ? with_aligned_rank(given, context) : given;
-  std::optional<Result> result;
-  if (type == at::kHalf) {
-    result = float16_product(call, context, out);
-  } else if (call.rows) {
-    const Tensor t = aten_down(call);
-    const bool by_alpha = !call.scales.defined() && call.scale[0] != 0;  // A zero would hide NaN.
-    result = {expand_rows(call, by_alpha ? t : scaled(call, t), by_alpha ? call.scale[0] : 1, out),
-              t};
-  } else {
-    result = aten_product(call);
-  }
-  if (result && call.keep)
-    result->saved =
-        result->saved.narrow(call.rows || call.x.dim() == 1 ? -1 : -2, 0, given.a[0].size(-1))
-            .contiguous();
-  if (result && out.defined() && !result->y.is_same(out)) result->y = out.copy_(result->y);
-  return result;
+Result plain_product(const Call& call, const Tensor& out) {
+  if (!call.rows) return aten_product(call);
+  const Tensor t = aten_down(call);
+  const bool by_alpha = !call.scales.defined() && call.scale[0] != 0;  // A zero would hide NaN.
+  return {expand_rows(call, by_alpha ? t : scaled(call, t), by_alpha ? call.scale[0] : 1, out), t};
+}
+
+// diag(middle) B x, for an A without rows.
+Tensor down_product(const Call& call, bool guarded) {
+  if (!guarded) return aten_down(call);
+  if (call.rows)
+    return matmul_to_float(as_matrix(call.x), call.b[0].mT()).view_symint(result_sizes(call, true));
+  const Tensor t = matmul_to_float(call.b[0], call.x);
+  return call.middle.defined() ? t.mul(call.middle.unsqueeze(-1)) : t;
 }
 
 }  // namespace
 
-Result cublas_product(const Call& call, const Context& context, const Tensor& out) {
-  std::optional<Result> quick = quick_product(call, context, out);
-  Result result = quick ? std::move(*quick) : aten_product(call, out);
-  if (!out.defined()) result.y = result.y.contiguous();
-  return result;
+Result library_product(const Route& route, const Call& call, const Tensor& out,
+                       const Context& context) {
+  const bool guarded = route.adapter == Adapter::kGuardedCublas;
+  Result result;
+  if (route.adapter == Adapter::kAten) {
+    result = aten_product(call, out);
+  } else if (call.a[0].size(-2) == 0) {
+    result = {call.x.new_empty_symint(result_sizes(call)),
+              down_product(call, guarded).expand_symint(result_sizes(call, true))};
+  } else {
+    const Call padded = route.pads_rank ? with_aligned_rank(call, context) : call;
+    result = guarded ? guarded_product(padded, out, context) : plain_product(padded, out);
+    if (call.keep)
+      result.saved =
+          result.saved.narrow(call.rows || call.x.dim() == 1 ? -1 : -2, 0, call.a[0].size(-1));
+  }
+  if (out.defined() && !result.y.is_same(out)) out.copy_(result.y);
+  return {out.defined() ? out : result.y.contiguous(),
+          call.keep ? result.saved.contiguous() : Tensor()};
 }
 
 }  // namespace lowrank::op

@@ -1,12 +1,13 @@
-// A product that the planner hands over, by cuBLAS.
+// The adapter's step of a route, where that is cuBLAS's or ATen's.
 #pragma once
 
-#include "lowrank/runtime/launch.h"
+#include "lowrank/api.h"
 #include "ops/call.h"
 
 namespace lowrank::op {
 
-// The call is no layer. With `out`, the result is written there.
-Result cublas_product(const Call& call, const Context& context, const Tensor& out);
+// With `out`, the result is written there.
+Result library_product(const Route& route, const Call& call, const Tensor& out,
+                       const Context& context);
 
 }  // namespace lowrank::op

@@ -6,7 +6,7 @@
 #include <ATen/ops/randint.h>
 #include <torch/library.h>
 
-#include "lowrank/core/dropout_mask.h"
+#include "lowrank/api.h"
 #include "ops/checks.h"
 
 namespace lowrank::op {

@@ -8,6 +8,7 @@
 #include <ATen/record_function.h>
 
 #include "ops/aten.h"
+#include "ops/autograd.h"
 #include "ops/checks.h"
 #include "ops/dropout.h"
 #include "ops/gpu.h"
@@ -41,7 +42,8 @@ bool keeps_float32_factors(const Call& call) {
     return false;
   }
   constexpr int64_t kFewVectors = 16;
-  if (call.index.defined() || (call.rows && std::ranges::all_of(call.a, is_thin))) return true;
+  if (call.index.defined() || (call.rows && std::ranges::all_of(call.a, has_small_rank)))
+    return true;
   const std::optional<int64_t> elements = call.x.sym_numel().maybe_as_int();
   const std::optional<int64_t> length =
       call.x.sym_size(call.rows || call.x.dim() == 1 ? -1 : -2).maybe_as_int();
@@ -127,6 +129,16 @@ bool is_plain(const Tensor& tensor) {
   return (tensor.key_set() & at::kTensorSubclassLike).empty() && !tensor._is_zerotensor();
 }
 
+// Whether the dispatcher would only pass the call on to the device's kernel. Every tracer, mode and
+// transform includes a key of its own.
+bool is_unwatched(const Call& call) {
+  return c10::default_included_set.isSupersetOf(
+             c10::impl::tls_local_dispatch_key_set().included_) &&
+         !call.any_tensor([](const Tensor& tensor) {
+           return !is_plain(tensor) || tensor.is_neg() || tensor.is_conj();
+         });
+}
+
 }  // namespace
 
 PythonHooks& python_hooks() {
@@ -142,14 +154,13 @@ bool is_traced_for_onnx(const Call& call) {
 }
 
 bool needs_composite(const Call& call) {
-  const bool lacks_mask =
-      call.dropout > 0 && !call.x.is_cpu() && !(kHasKernels && call.x.is_cuda());
+  const bool lacks_mask = call.dropout > 0 && !call.x.is_cpu() && !has_kernels(call.x.device());
   return !has_kernel_type(call.x) || lacks_mask || is_traced_for_onnx(call) ||
          c10::impl::tls_is_dispatch_key_included(DispatchKey::FuncTorchDynamicLayerFrontMode) ||
          call.any_tensor(is_transformed);
 }
 
-Result route(const Call& call) {
+Result compute(const Call& call) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   if (!needs_composite(call)) return call_op(call);
   check(call);
@@ -165,26 +176,32 @@ Tensor apply(Call call) {
   if (call.x.is_nested() && call.x.layout() == at::kStrided) return apply_to_components(call);
   normalize(call, autocast(call));
   const bool column = make_column(call);
-  const Tensor y = route(call).y;
+  Tensor y;
+  // The dispatcher takes a microsecond, which is a tenth of a small call. The profiler watches it.
+  if (is_unwatched(call) && has_kernels(call.x.device()) && !needs_gradients(call) &&
+      !needs_composite(call) && !at::hasCallbacks()) {
+    check(call);
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    if constexpr (kHasKernels) y = gpu_product(call).y;
+  } else {
+    y = compute(call).y;
+  }
   return column ? y.squeeze(-1) : y;
 }
 
 void apply_out(Call call, const Tensor& out) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  RECORD_FUNCTION(call.is_layer() ? "lowrank::layer_out" : "lowrank::product_out",
-                  std::vector<c10::IValue>({call.x, out}));
+  RECORD_FUNCTION("lowrank::product_out", std::vector<c10::IValue>({call.x, out}));
   normalize(call, false);
   check(call);
   const bool plain =
       is_plain(out) && !call.any_tensor([](const Tensor& tensor) { return !is_plain(tensor); });
   check_out(call, out, plain);
   const Tensor target = make_column(call) ? out.unsqueeze(-1) : out;
-  const auto is_lazy = [](const Tensor& tensor) { return tensor.is_neg() || tensor.is_conj(); };
-  if (!plain || c10::impl::dispatch_mode_enabled() || at::tracer::impl::is_dispatch_enabled() ||
-      is_lazy(target) || call.any_tensor(is_lazy) || needs_composite(call) ||
+  if (!plain || !is_unwatched(call) || !is_unwatched({.x = target}) || needs_composite(call) ||
       is_transformed(target)) {
-    target.copy_(route(call).y);
-  } else if (kHasKernels && target.is_cuda()) {
+    target.copy_(compute(call).y);
+  } else if (has_kernels(target.device())) {
     target.unsafeGetTensorImpl()->bump_version();
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     if constexpr (kHasKernels) gpu_product(call, target);
@@ -193,19 +210,32 @@ void apply_out(Call call, const Tensor& out) {
   }
 }
 
-std::string explain(Call call, c10::Device device) {
-  const at::NoGradGuard no_grad;
+Explanation explain(Call call, c10::Device device) {
   autocast(call);
   adopt_scalars(call);
   make_column(call);
   check(call);
-  if (call.dropout > 0) call.seed = call.x.new_empty({}, call.x.options().dtype(at::kLong));
   const std::string aten = "kernel: aten\nreason: ";
-  if (!device.is_cuda()) return aten + "there are no kernels for " + device.str();
+  if (!kHasKernels && device.is_cuda()) return {aten + "lowrank was built without kernels"};
+  if (!has_kernels(device)) return {aten + "there are no kernels for " + device.str()};
   if (needs_composite(call))
-    return aten + "the kernels take only plain tensors of real floating-point dtypes";
-  if constexpr (kHasKernels) return gpu_explain(call, device);
-  return aten + "lowrank was built without kernels";
+    return {aten + "the kernels take only plain tensors of real floating-point dtypes"};
+  const Tensor outline =
+      call.x.new_empty_symint(result_sizes(call), call.x.options().device(at::kMeta));
+  if (call.dropout > 0) call.seed = outline.new_empty({}, at::kLong);
+  Explanation all{aten + "with gradients, the base layer and each slice are calls of their own"};
+  if constexpr (kHasKernels) {
+    if (!call.packed || !needs_gradients(call)) {
+      call.keep = saves_t(call);
+      return gpu_explain(call, device);
+    }
+    if (std::exchange(call.weight, {}).defined()) call.add = outline;
+    for_each_slice(call, [&](Call slice, const c10::SymInt& /*first*/) {
+      slice.keep = saves_t(slice);
+      all.text += "\nslice " + gpu_explain(slice, device).text;
+    });
+  }
+  return all;
 }
 
 }  // namespace lowrank::op

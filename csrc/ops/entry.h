@@ -2,7 +2,7 @@
 // ATen's composite.
 #pragma once
 
-#include "ops/call.h"
+#include "ops/gpu.h"
 
 namespace lowrank::op {
 
@@ -11,7 +11,7 @@ Tensor apply(Call call);
 void apply_out(Call call, const Tensor& out);
 
 // The same without autocast, for a call that is already in the op's form.
-Result route(const Call& call);
+Result compute(const Call& call);
 
 bool needs_composite(const Call& call);
 
@@ -30,7 +30,7 @@ struct PythonHooks {
 
 PythonHooks& python_hooks();
 
-// The plan that apply() would follow on `device`. The tensors may be meta tensors.
-std::string explain(Call call, c10::Device device);
+// The route that apply() would follow on `device`. The tensors may be meta tensors.
+Explanation explain(Call call, c10::Device device);
 
 }  // namespace lowrank::op

@@ -132,17 +132,6 @@ Tensor scale_gradient(const Call& call, const Tensor& t, const Tensor& u) {
   return at::where(pair_masks(call), as_rows(call, products, true).sum(-1, true), 0).sum({1, 2});
 }
 
-// Makes a product as cheap as its first half: its result has one row, of no meaning.
-void drop_up_phase(Call& call) {
-  for (Tensor& up : call.a) {
-    c10::SymDimVector sizes(up.sym_sizes().begin(), up.sym_sizes().end());
-    sizes[sizes.size() - 2] = 1;
-    up = up.new_empty_symint(sizes);
-  }
-  call.diagonal = call.scales = Tensor();
-  call.shift.reset();
-}
-
 Tensor down_without_middle(Call call) {
   call.middle = Tensor();
   return aten_down(call);
@@ -170,8 +159,9 @@ Call composite_gradients(const Call& call, const Tensor& t, const Tensor& gradie
   Call back = transposed(rescaled, gradient);
   back.keep = needs_u && !at::GradMode::is_enabled() &&
               (needs.x || call.index.defined() || type != gradient.scalar_type());
-  if (needs_u && !needs.x) drop_up_phase(back);
-  auto [x_gradient, u] = needs.x || back.keep ? route(back) : Result{};
+  auto [x_gradient, u] = needs.x     ? compute(back)
+                         : back.keep ? compute(down_projection(back))
+                                     : Result{};
   if (needs_u && !back.keep) u = aten_down(back);
 
   Call result;

@@ -1,4 +1,4 @@
-// The gradients of lowrank::product and lowrank::layer. They are made of our ops and of ATen's, so
+// The gradients of lowrank::product. They are made of our ops and of ATen's, so
 // they can be traced, and differentiated again.
 #pragma once
 

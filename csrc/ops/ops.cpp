@@ -1,5 +1,5 @@
-// The schemas. The public ops are composite: they all end in lowrank::product or lowrank::layer,
-// the only ones with kernels, autograd and a shape function of their own.
+// The schemas. The public ops are composite: they all end in lowrank::product, the only one with
+// kernels, autograd and a shape function of its own.
 #include "ops/ops.h"
 
 #include <ATen/ops/empty.h>
@@ -39,23 +39,14 @@ Call linear_call(const Tensor& x, const Tensor& a, const Tensor& b, const Option
           .rows = true};
 }
 
-Call layer_call(const OptionalTensor& weight, double dropout, const Tensor& x, const Tensor& a,
-                const Tensor& b, const OptionalTensor& bias, double scale,
-                const OptionalTensor& scales, const OptionalTensor& add,
-                const OptionalTensor& index) {
-  Call call = linear_call(x, a, b, bias, scale, scales, add, index);
-  call.weight = or_undefined(weight);
-  call.dropout = dropout;
-  return call;
-}
-
 Call packed_call(const OptionalTensor& weight, const Tensor& x, at::TensorList a, at::TensorList b,
                  const OptionalTensor& bias, double scale, const OptionalTensor& scales,
                  const OptionalTensor& add, const OptionalTensor& index) {
   TORCH_CHECK(!a.empty() && a.size() == b.size(),
               "lowrank: expected an A and a B for each of at least one slice, but got ", a.size(),
               " and ", b.size());
-  Call call = layer_call(weight, 0, x, {}, {}, bias, scale, scales, add, std::nullopt);
+  Call call = linear_call(x, {}, {}, bias, scale, scales, add, std::nullopt);
+  call.weight = or_undefined(weight);
   call.a.assign(a.begin(), a.end());
   call.b.assign(b.begin(), b.end());
   call.index = or_undefined(index);
@@ -66,13 +57,6 @@ Call packed_call(const OptionalTensor& weight, const Tensor& x, at::TensorList a
 Call list_call(const Tensor& x, at::TensorList a, at::TensorList b, at::IntArrayRef slots,
                int64_t pairs, const OptionalTensor& bias, at::ArrayRef<double> scale,
                const OptionalTensor& scales, const OptionalTensor& add, const Tensor& index) {
-  return layer_list_call({}, 0, x, a, b, slots, pairs, bias, scale, scales, add, index);
-}
-
-Call layer_list_call(const OptionalTensor& weight, double dropout, const Tensor& x,
-                     at::TensorList a, at::TensorList b, at::IntArrayRef slots, int64_t pairs,
-                     const OptionalTensor& bias, at::ArrayRef<double> scale,
-                     const OptionalTensor& scales, const OptionalTensor& add, const Tensor& index) {
   TORCH_CHECK(a.size() == slots.size() && b.size() == slots.size() && pairs > 0,
               "lowrank: expected an A and a B for each of ", slots.size(),
               " slots among at least one pair, but got ", a.size(), " and ", b.size(), " among ",
@@ -83,26 +67,11 @@ Call layer_list_call(const OptionalTensor& weight, double dropout, const Tensor&
     TORCH_CHECK(a[i].dim() == 2, "lowrank: expected A[", slots[i], "] (n, k), but it has shape ",
                 a[i].sym_sizes());
   }
-  Call call = layer_call(weight, dropout, x, {}, {}, bias, 1, scales, add, std::nullopt);
+  Call call = linear_call(x, {}, {}, bias, 1, scales, add, std::nullopt);
   call.index = index;
   call.scale.assign(scale.begin(), scale.end());
-  if (static_cast<int64_t>(slots.size()) < pairs) {
-    const Tensor& terms = call.weight.defined() ? call.weight
-                          : call.add.defined()  ? call.add
-                                                : call.bias;
-    TORCH_CHECK(
-        x.dim() > 0 && (!a.empty() || (terms.defined() && terms.dim() > 0)),
-        "lowrank: expected x (..., m), and a pair, weight, add or bias to tell the result's width, "
-        "but x has shape ",
-        x.sym_sizes(), " and ", pairs - static_cast<int64_t>(a.size()), " of ", pairs,
-        " pairs are None");
-    const Tensor& like = a.empty() ? x : a[0];
-    call.a[0] = like.new_empty_symint(
-        {a.empty() ? terms.sym_size(call.weight.defined() ? 0 : -1) : a[0].sym_size(0), 0});
-    call.b[0] = like.new_empty_symint({0, x.sym_size(-1)});
-  }
-  call.a.resize(pairs, Tensor(call.a[0]));
-  call.b.resize(pairs, Tensor(call.b[0]));
+  call.a.resize(pairs);
+  call.b.resize(pairs);
   for (size_t i = 0; i < slots.size(); ++i) {
     call.a[slots[i]] = a[i];
     call.b[slots[i]] = b[i];
@@ -110,16 +79,44 @@ Call layer_list_call(const OptionalTensor& weight, double dropout, const Tensor&
   return call;
 }
 
+// A hole in a list becomes a pair of rank 0.
+Call completed(Call call, const OptionalTensor& weight, double dropout) {
+  call.weight = or_undefined(weight);
+  call.dropout = dropout;
+  if (std::ranges::all_of(call.a, &Tensor::defined)) return call;
+  const auto* first = std::ranges::find_if(call.a, &Tensor::defined);
+  const Tensor& terms = call.weight.defined() ? call.weight
+                        : call.add.defined()  ? call.add
+                                              : call.bias;
+  const bool has_pair = first != call.a.end();
+  TORCH_CHECK(
+      call.x.dim() > 0 && (has_pair || (terms.defined() && terms.dim() > 0)),
+      "lowrank: expected x (..., m), and a pair, weight, add or bias to tell the result's width, "
+      "but x has shape ",
+      call.x.sym_sizes(), " and ", call.a.size() - std::ranges::count_if(call.a, &Tensor::defined),
+      " of ", call.a.size(), " pairs are None");
+  const Tensor& like = has_pair ? *first : call.x;
+  const Tensor up = like.new_empty_symint(
+      {has_pair ? first->sym_size(0) : terms.sym_size(call.weight.defined() ? 0 : -1), 0});
+  const Tensor down = like.new_empty_symint({0, call.x.sym_size(-1)});
+  for (size_t i = 0; i < call.a.size(); ++i) {
+    if (!call.a[i].defined()) std::tie(call.a[i], call.b[i]) = std::pair(up, down);
+  }
+  return call;
+}
+
 namespace {
 
-template <auto kBuild>
+template <auto kBuild, class... Later>
 struct Public;
 
-template <class... Argument, Call (*kBuild)(Argument...)>
-struct Public<kBuild> {
-  static Tensor functional(Argument... arguments) { return apply(kBuild(arguments...)); }
-  static void out(Argument... arguments, const Tensor& out) {
-    apply_out(kBuild(arguments...), out);
+template <class... Argument, Call (*kBuild)(Argument...), class... Later>
+struct Public<kBuild, Later...> {
+  static Tensor functional(Argument... arguments, Later... later) {
+    return apply(completed(kBuild(arguments...), later...));
+  }
+  static void out(Argument... arguments, const Tensor& out, Later... later) {
+    apply_out(completed(kBuild(arguments...), later...), out);
   }
   static void implement(torch::Library& library, const std::string& name) {
     library.impl(name.c_str(), TORCH_FN(functional));
@@ -129,15 +126,18 @@ struct Public<kBuild> {
 
 void implement_public(torch::Library& library) {
   Public<matmul_call>::implement(library, "matmul");
-  Public<linear_call>::implement(library, "linear");
-  Public<list_call>::implement(library, "linear_list");
-  Public<layer_call>::implement(library, "layer_linear");
-  Public<layer_list_call>::implement(library, "layer_linear_list");
+  Public<linear_call, const OptionalTensor&, double>::implement(library, "linear");
+  Public<list_call, const OptionalTensor&, double>::implement(library, "linear_list");
   Public<packed_call>::implement(library, "packed_linear");
 }
 
 Result any_device(const Call& call) {
   check_op(call);
+  if (call.x.is_cuda()) {
+    TORCH_WARN_ONCE(
+        "lowrank was built without GPU kernels, so its CUDA calls are no faster than PyTorch's. "
+        "Install it again beside this torch, without LOWRANK_NO_KERNELS.");
+  }
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   Result result = aten_product(call);
   result.y = result.y.contiguous();
@@ -155,47 +155,43 @@ Result shapes_only(const Call& call) {
 
 }  // namespace
 
-// Tensors are positional: DTensor's sharding rules go wrong with keyword-only ones.
+// Exported programs name these ops, so a schema may only gain arguments at its end, with defaults.
+// For the same reason linear's lists are an op beside it: A and B cannot change their type.
+// Tensors are positional, since DTensor's sharding rules go wrong with keyword-only ones.
 TORCH_LIBRARY(lowrank, library) {
-  const auto define = [&](const std::string& name, const std::string& arguments) {
+  const auto define = [&](const std::string& schema) {
     std::vector tags{at::Tag::pt2_compliant_tag};
-    if (arguments.find("dropout") != std::string::npos)
+    if (schema.starts_with("linear") && schema.find("dropout=") != std::string::npos)
       tags.push_back(at::Tag::nondeterministic_seeded);
-    library.def((name + "(" + arguments + ") -> Tensor").c_str(), std::as_const(tags));
-    library.def((name + "_out(" + arguments + ", Tensor(a!) out) -> ()").c_str(),
-                std::as_const(tags));
+    library.def(schema.c_str(), std::as_const(tags));
   };
-  define("matmul", "Tensor A, Tensor B, Tensor v, Tensor? middle, Tensor? diagonal, float? shift");
+  const auto define_public = [&](const std::string& name, const std::string& arguments,
+                                 const std::string& later = "") {
+    define(name + "(" + arguments + later + ") -> Tensor");
+    define(name + "_out(" + arguments + ", Tensor(a!) out" + later + ") -> ()");
+  };
   const std::string terms = "Tensor? bias, float scale, Tensor? scales, Tensor? add, Tensor? index";
-  const std::string list =
-      "Tensor x, Tensor[] A, Tensor[] B, int[] slots, int pairs, Tensor? bias, float[] scale, "
-      "Tensor? scales, Tensor? add, Tensor index";
-  define("linear", "Tensor x, Tensor A, Tensor B, " + terms);
-  define("linear_list", list);
-  define("layer_linear", "Tensor? weight, float dropout, Tensor x, Tensor A, Tensor B, " + terms);
-  define("layer_linear_list", "Tensor? weight, float dropout, " + list);
-  define("packed_linear", "Tensor? weight, Tensor x, Tensor[] A, Tensor[] B, " + terms);
-  library.def(
-      "layer(Tensor[] A, Tensor[] B, Tensor x, Tensor? weight, Tensor? bias, Tensor? add, "
-      "Tensor? scales, Tensor? index, Tensor? seed, float[] scale, float dropout, bool packed, "
-      "bool keep) -> Tensor[]",
-      {at::Tag::pt2_compliant_tag});
-  library.def(
+  const std::string layer = ", Tensor? weight=None, float dropout=0.";
+  define_public("matmul",
+                "Tensor A, Tensor B, Tensor v, Tensor? middle, Tensor? diagonal, float? shift");
+  define_public("linear", "Tensor x, Tensor A, Tensor B, " + terms, layer);
+  define_public("linear_list",
+                "Tensor x, Tensor[] A, Tensor[] B, int[] slots, int pairs, Tensor? bias, "
+                "float[] scale, Tensor? scales, Tensor? add, Tensor index",
+                layer);
+  define_public("packed_linear", "Tensor? weight, Tensor x, Tensor[] A, Tensor[] B, " + terms);
+  define(
+      "product(Tensor[] A, Tensor[] B, Tensor x, Tensor? middle, Tensor? diagonal, Tensor? bias, "
+      "Tensor? add, Tensor? scales, Tensor? index, float[] scale, float? shift, bool rows, "
+      "bool keep, Tensor? weight=None, Tensor? seed=None, float dropout=0., bool packed=False) "
+      "-> Tensor[]");
+  define(
       "linear_backward(Tensor gradient, Tensor A, Tensor B, Tensor x, Tensor? t, Tensor? weight, "
       "Tensor? scales, Tensor? index, Tensor? seed, float scale, float dropout, bool[3] needed) "
-      "-> Tensor[]",
-      {at::Tag::pt2_compliant_tag});
-  library.def("squared_row_norms(Tensor weight, Tensor A, Tensor B, float scale) -> Tensor",
-              {at::Tag::pt2_compliant_tag});
-  library.def("matmul_to_float(Tensor left, Tensor right) -> Tensor", {at::Tag::pt2_compliant_tag});
-  library.def("dropout_mask(Tensor seed, SymInt[] size, float probability) -> Tensor",
-              {at::Tag::pt2_compliant_tag});
-  library.def(
-      "product(Tensor[] A, Tensor[] B, Tensor x, Tensor? middle, Tensor? diagonal, Tensor? bias, "
-      "Tensor? add, "
-      "Tensor? scales, Tensor? index, float[] scale, float? shift, bool rows, bool keep) -> "
-      "Tensor[]",
-      {at::Tag::pt2_compliant_tag});
+      "-> Tensor[]");
+  define("squared_row_norms(Tensor weight, Tensor A, Tensor B, float scale) -> Tensor");
+  define("matmul_to_float(Tensor left, Tensor right) -> Tensor");
+  define("dropout_mask(Tensor seed, SymInt[] size, float probability) -> Tensor");
 }
 
 TORCH_LIBRARY_IMPL(lowrank, CompositeImplicitAutograd, library) { implement_public(library); }
@@ -206,11 +202,9 @@ TORCH_LIBRARY_IMPL(lowrank, FuncTorchBatched, library) { implement_public(librar
 
 TORCH_LIBRARY_IMPL(lowrank, CompositeExplicitAutograd, library) {
   library.impl("product", TORCH_FN(product_kernel<any_device>));
-  library.impl("layer", TORCH_FN(layer_kernel<any_device>));
 }
 TORCH_LIBRARY_IMPL(lowrank, Meta, library) {
   library.impl("product", TORCH_FN(product_kernel<shapes_only>));
-  library.impl("layer", TORCH_FN(layer_kernel<shapes_only>));
 }
 
 }  // namespace lowrank::op

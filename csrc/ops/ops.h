@@ -17,19 +17,13 @@ Call list_call(const Tensor& x, at::TensorList a, at::TensorList b, at::IntArray
                int64_t pairs, const OptionalTensor& bias, at::ArrayRef<double> scale,
                const OptionalTensor& scales, const OptionalTensor& add, const Tensor& index);
 
-// Those two with a base weight and dropout.
-Call layer_call(const OptionalTensor& weight, double dropout, const Tensor& x, const Tensor& a,
-                const Tensor& b, const OptionalTensor& bias, double scale,
-                const OptionalTensor& scales, const OptionalTensor& add,
-                const OptionalTensor& index);
-
-Call layer_list_call(const OptionalTensor& weight, double dropout, const Tensor& x,
-                     at::TensorList a, at::TensorList b, at::IntArrayRef slots, int64_t pairs,
-                     const OptionalTensor& bias, at::ArrayRef<double> scale,
-                     const OptionalTensor& scales, const OptionalTensor& add, const Tensor& index);
-
 Call packed_call(const OptionalTensor& weight, const Tensor& x, at::TensorList a, at::TensorList b,
                  const OptionalTensor& bias, double scale, const OptionalTensor& scales,
                  const OptionalTensor& add, const OptionalTensor& index);
+
+// The arguments that an op has gained since its release. In its schema they come last, after `out`,
+// with defaults. Each of the calls above is complete only after one of these.
+inline Call completed(Call call) { return call; }
+Call completed(Call call, const OptionalTensor& weight, double dropout);
 
 }  // namespace lowrank::op

@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "lowrank/core/schedule.h"
+#include "lowrank/api.h"
 
 namespace lowrank::op {
 

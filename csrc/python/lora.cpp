@@ -237,13 +237,15 @@ Tensor add_products(Linear base, Tensor add, const Tensor& x, const Adapters& fo
                     const OptionalTensor& index) {
   const py::gil_scoped_release no_gil;
   if (index) {
-    return op::apply(op::layer_list_call(base.weight, 0, x, found.ups, found.downs, found.slots,
-                                         std::ssize(found.scales), base.bias, found.scales, {}, add,
-                                         *index));
+    return op::apply(op::completed(
+        op::list_call(x, found.ups, found.downs, found.slots, std::ssize(found.scales), base.bias,
+                      found.scales, {}, add, *index),
+        base.weight, 0));
   }
   for (size_t i = 0; i < found.slots.size(); ++i, base = {}) {
-    add = op::apply(op::layer_call(base.weight, found.dropouts[i], x, found.ups[i], found.downs[i],
-                                   base.bias, found.scales[found.slots[i]], {}, add, {}));
+    add = op::apply(op::completed(op::linear_call(x, found.ups[i], found.downs[i], base.bias,
+                                                  found.scales[found.slots[i]], {}, add, {}),
+                                  base.weight, found.dropouts[i]));
   }
   return add;
 }

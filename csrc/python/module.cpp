@@ -24,27 +24,27 @@ struct Owned<c10::ArrayRef<T>> {
   using Type = const std::vector<T>&;
 };
 
-template <class... Argument>
+template <class... Later, class... Argument>
 void define(py::module_& module, const std::string& name, Call (*build)(Argument...)) {
-  module.def(name.c_str(), [build](typename Owned<Argument>::Type... arguments) {
+  module.def(name.c_str(), [build](typename Owned<Argument>::Type... arguments, Later... later) {
     HANDLE_TH_ERRORS
     const py::gil_scoped_release no_gil;
-    return apply(build(arguments...));
+    return apply(completed(build(arguments...), later...));
     END_HANDLE_TH_ERRORS_PYBIND
   });
-  module.def((name + "_out").c_str(),
-             [build](typename Owned<Argument>::Type... arguments, const Tensor& out) {
-               HANDLE_TH_ERRORS
-               const py::gil_scoped_release no_gil;
-               apply_out(build(arguments...), out);
-               END_HANDLE_TH_ERRORS_PYBIND
-             });
-  module.def((name + "_explain").c_str(),
-             [build](typename Owned<Argument>::Type... arguments, c10::Device device) {
-               HANDLE_TH_ERRORS
-               return explain(build(arguments...), device);
-               END_HANDLE_TH_ERRORS_PYBIND
-             });
+  module.def((name + "_out").c_str(), [build](typename Owned<Argument>::Type... arguments,
+                                              const Tensor& out, Later... later) {
+    HANDLE_TH_ERRORS
+    const py::gil_scoped_release no_gil;
+    apply_out(completed(build(arguments...), later...), out);
+    END_HANDLE_TH_ERRORS_PYBIND
+  });
+  module.def((name + "_explain").c_str(), [build](typename Owned<Argument>::Type... arguments,
+                                                  c10::Device device, Later... later) {
+    HANDLE_TH_ERRORS
+    return explain(completed(build(arguments...), later...), device);
+    END_HANDLE_TH_ERRORS_PYBIND
+  });
 }
 
 bool is_user_subclass(const Tensor& tensor) {
@@ -75,11 +75,12 @@ Tensor sharded_product(const Call& call) {
 
 PYBIND11_MODULE(_C, module) {
   python_hooks() = {is_user_subclass, is_exporting_to_onnx, sharded_product};
+  py::class_<Explanation>(module, "Explanation")
+      .def_readonly("text", &Explanation::text)
+      .def_readonly("by_kernels", &Explanation::by_kernels);
   define(module, "matmul", matmul_call);
-  define(module, "linear", linear_call);
-  define(module, "linear_list", list_call);
-  define(module, "layer_linear", layer_call);
-  define(module, "layer_linear_list", layer_list_call);
+  define<const OptionalTensor&, double>(module, "linear", linear_call);
+  define<const OptionalTensor&, double>(module, "linear_list", list_call);
   define(module, "packed_linear", packed_call);
   module.def("lora_forward", [](py::handle layer, const Tensor& x, const py::list& names,
                                 const OptionalTensor& index) {

@@ -3,7 +3,7 @@ from typing import Any
 from torch import Tensor, nn
 
 # Each public op NAME of csrc/ops/ops.cpp has the functions NAME, NAME_out and NAME_explain, which
-# take the arguments of its schema, and then `out` or a device.
+# take the arguments of those schemas. NAME_explain has a device in the place of `out`.
 def __getattr__(name: str) -> Any: ...
 def lora_forward(
     layer: nn.Module, x: Tensor, names: list[str], index: Tensor | None, /

@@ -4,9 +4,9 @@
 use the letters the other way round: ``A`` here is ``lora_B.weight``.
 """
 
-from . import _compress, _flops, _merging, nn, peft
+from . import _flops, _transformers, nn, peft
 from ._after_import import after_import as _after_import
-from ._compress import compress, from_pretrained
+from ._compress import compress
 from ._functional import (
     explain,
     explain_linear,
@@ -18,10 +18,12 @@ from ._functional import (
     set_schedule,
 )
 from ._matrix import LowRankMatrix
+from ._transformers import from_pretrained
 from ._version import VERSION as __version__
+from .peft import _merging
 
 _after_import("torch.utils.flop_counter", _flops.register_flop_formulas)
-_after_import("transformers.modeling_utils", _compress.plug_into_transformers)
+_after_import("transformers.modeling_utils", _transformers.plug_into_transformers)
 _after_import("peft.tuners.lora.layer", _merging.plug_into_peft)
 
 __all__ = [

@@ -23,7 +23,9 @@ Scale: TypeAlias = float | Tensor | Sequence[float | Tensor]
 _NUMBERS: Any = (float, int, Real)
 _LISTS = (list, tuple, torch.nn.ParameterList)
 # The ops that take lists of factors, and the place of A among their arguments. B comes next.
-_FACTOR_LISTS = {"linear_list": 1, "layer_linear_list": 3, "packed_linear": 2}
+_FACTOR_LISTS = {"linear_list": 1, "packed_linear": 2}
+# An op's name, its arguments before `out`, and those after it.
+_Op: TypeAlias = tuple[str, tuple[Any, ...], tuple[Any, ...]]
 
 
 # What an argument may be, where that is more than a tensor.
@@ -125,8 +127,7 @@ def linear(
             on the CPU, and makes the row NaN on CUDA.
         out: receives the result. It may be ``add``, but must share no memory with another input.
     """
-    name, arguments = _linear_op(x, A, B, bias, weight, scale, add, index, dropout)
-    return _run(name, arguments, out)
+    return _run(_linear_op(x, A, B, bias, weight, scale, add, index, dropout), out)
 
 
 def packed_linear(
@@ -147,23 +148,23 @@ def packed_linear(
     Widths and ranks may differ, and rank 0 is a slice without an adapter. ``bias``, ``weight``,
     ``add`` and ``out`` span all slices. All else is as in :func:`linear`.
     """
-    name, arguments = _packed_op(x, A, B, bias, weight, scale, add, index)
-    return _run(name, arguments, out)
+    return _run(_packed_op(x, A, B, bias, weight, scale, add, index), out)
 
 
-def _run(name: str, arguments: tuple[Any, ...], out: Tensor | None) -> Tensor:
+def _run(op: _Op, out: Tensor | None) -> Tensor:
+    name, arguments, later = op
     lists = _FACTOR_LISTS.get(name)
     operands = (
         arguments if lists is None else (*arguments, *arguments[lists], *arguments[lists + 1])
     )
-    traced = is_dynamo_compiling() or has_torch_function_variadic(*operands, out)
+    traced = is_dynamo_compiling() or has_torch_function_variadic(*operands, *later, out)
     ops: Any = torch.ops.lowrank if traced else extension
     try:
         if out is None:
-            return getattr(ops, name)(*arguments)
-        getattr(ops, name + "_out")(*arguments, out)
+            return getattr(ops, name)(*arguments, *later)
+        getattr(ops, name + "_out")(*arguments, out, *later)
     except TypeError:
-        _require_schema(name, arguments, out)
+        _require_schema(name, arguments + later, out)
         raise
     return out
 
@@ -195,8 +196,7 @@ def _linear_op(
     add: Any,
     index: Any,
     dropout: Any,
-) -> tuple[str, tuple[Any, ...]]:
-    """The name of the op that does a call of linear(), and its arguments."""
+) -> _Op:
     if isinstance(A, _LISTS) or isinstance(B, _LISTS) or isinstance(scale, _LISTS):
         name, arguments = "linear_list", _list_arguments(x, A, B, bias, scale, add, index)
     else:
@@ -206,16 +206,14 @@ def _linear_op(
         raise TypeError(
             f"lowrank: expected dropout to be a number, but got {type(dropout).__name__}"
         )
-    if weight is None and dropout == 0:
-        return name, arguments
     if not 0 <= dropout <= 1:
         raise ValueError(f"lowrank: expected dropout in [0, 1], but got {dropout}")
-    return "layer_" + name, (weight, float(dropout), *arguments)
+    return name, arguments, (weight, float(dropout))
 
 
 def _packed_op(
     x: Tensor, A: Any, B: Any, bias: Any, weight: Any, scale: Any, add: Any, index: Any
-) -> tuple[str, tuple[Any, ...]]:
+) -> _Op:
     for name, factors in (("A", A), ("B", B)):
         if not isinstance(factors, _LISTS):
             raise TypeError(
@@ -227,7 +225,7 @@ def _packed_op(
         numbers, scales = _split_scale(scale, len(A[0]), x)
         scale = _stacked(numbers, x) if scales is None else scales
     number, scales = _number_or_tensor(scale, 1.0)
-    return "packed_linear", (weight, x, list(A), list(B), bias, number, scales, add, index)
+    return "packed_linear", (weight, x, list(A), list(B), bias, number, scales, add, index), ()
 
 
 def _split_scale(scale: Any, pairs: int, x: Tensor) -> tuple[Sequence[float], Any]:
@@ -296,7 +294,7 @@ def explain(A: Tensor, B: Tensor, v: Tensor) -> str:
     The first names the kernel, which is ``aten`` where PyTorch does the work.
     """
     require_tensors({"A": A, "B": B, "v": v}, {})
-    return extension.matmul_explain(A, B, v, None, None, None, v.device)
+    return extension.matmul_explain(A, B, v, None, None, None, v.device).text
 
 
 def explain_linear(
@@ -316,9 +314,9 @@ def explain_linear(
     if packed and dropout:
         raise ValueError(f"lowrank: packed_linear has no dropout, but got dropout={dropout}")
     given = (x, A, B, bias, weight, scale, add, index)
-    name, arguments = _packed_op(*given) if packed else _linear_op(*given, dropout)
-    _require_schema(name, arguments, None)
-    return getattr(extension, name + "_explain")(*arguments, x.device)
+    name, arguments, later = _packed_op(*given) if packed else _linear_op(*given, dropout)
+    _require_schema(name, arguments + later, None)
+    return getattr(extension, name + "_explain")(*arguments, x.device, *later).text
 
 
 def set_schedule(schedule: Schedule) -> None:

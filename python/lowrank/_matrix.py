@@ -8,7 +8,7 @@ from torch import Tensor
 from ._functional import matmul, require_tensors
 from ._optional import import_with_extra
 from ._svd import truncated_factors
-from ._woodbury import Terms, Woodbury
+from ._woodbury import Factored, Woodbury
 
 
 def _summary(tensor: Tensor) -> str:
@@ -175,7 +175,7 @@ class LowRankMatrix:
             )
         if not (self.dtype.is_floating_point or self.dtype.is_complex):
             raise TypeError(f"lowrank: {what} needs a floating-point matrix, but got {self.dtype}")
-        return Woodbury(Terms.of(self.A, self.B, self.middle, added))
+        return Woodbury(Factored.of(self.A, self.B, self.middle, added))
 
     def _columns_of(self, v: Tensor) -> Tensor:
         """A right-hand side as a matrix. It must be one that this matrix could multiply."""

@@ -28,7 +28,7 @@ def identity_like(square: Tensor) -> Tensor:
     return torch.eye(square.shape[-1], dtype=square.dtype, device=square.device)
 
 
-class Terms(NamedTuple):
+class Factored(NamedTuple):
     """``up @ down + diag(diagonal)`` in double precision. All three have the whole batch shape."""
 
     up: Tensor
@@ -36,7 +36,7 @@ class Terms(NamedTuple):
     diagonal: Tensor
 
     @classmethod
-    def of(cls, A: Tensor, B: Tensor, middle: Tensor | None, diagonal: Tensor) -> "Terms":
+    def of(cls, A: Tensor, B: Tensor, middle: Tensor | None, diagonal: Tensor) -> "Factored":
         wide = torch.promote_types(A.dtype, torch.float64)
         batch = torch.broadcast_shapes(
             A.shape[:-2],
@@ -51,7 +51,7 @@ class Terms(NamedTuple):
             terms = terms._replace(up=terms.up * middle.unsqueeze(-2))
         return terms.balanced()
 
-    def balanced(self) -> "Terms":
+    def balanced(self) -> "Factored":
         """The same matrix, with each column of `up` about as large as its row of `down`."""
         excess = _largest(self.up, -2).log2() - _largest(self.down, -1).log2()
         factor = (excess.nan_to_num(0, 0, 0) / 2).round().exp2()
@@ -62,15 +62,15 @@ class Terms(NamedTuple):
     def times(self, columns: Tensor) -> Tensor:
         return self.up @ (self.down @ columns) + self.diagonal.unsqueeze(-1) * columns
 
-    def magnitudes(self) -> "Terms":
-        return Terms(*(part.detach().abs() for part in self))
+    def magnitudes(self) -> "Factored":
+        return Factored(*(part.detach().abs() for part in self))
 
     def factor_size(self) -> Tensor:
         """A bound on the norm of ``up @ down``, to which its rounding errors are relative."""
         up, down = self.up.detach(), self.down.detach()
         return (vector_norm(up, dim=-2) * vector_norm(down, dim=-1)).sum(-1)
 
-    def lifted(self, positive: bool = False) -> "Terms":
+    def lifted(self, positive: bool = False) -> "Factored":
         """The same matrix without small diagonal entries, or with `positive` without negative ones.
 
         A well-conditioned matrix has no more of them than its factors have columns. Each is raised,
@@ -93,7 +93,7 @@ class Terms(NamedTuple):
         before = self.diagonal.gather(-1, rows)
         after = targets.to(before.dtype).where(small, before)
         units = before.new_zeros(*rows.shape, length).scatter(-1, rows.unsqueeze(-1), 1)
-        return Terms(
+        return Factored(
             torch.cat([self.up, units.mT], -1),
             torch.cat([self.down, units * (before - after).unsqueeze(-1)], -2),
             self.diagonal.scatter(-1, rows, after),
@@ -112,7 +112,7 @@ def _spectral_radius(matrix: Tensor) -> Tensor:
 class Woodbury:
     """Factors the small capacitance matrix I + down inv(D) up, or raises LinAlgError."""
 
-    def __init__(self, matrix: Terms) -> None:
+    def __init__(self, matrix: Factored) -> None:
         if not all(bool(part.isfinite().all()) for part in matrix):
             raise LinAlgError(
                 "lowrank: expected finite factors and a finite diagonal, but they hold inf or NaN"
@@ -182,7 +182,7 @@ class Woodbury:
             )
         return solution
 
-    def inverse(self, dtype: torch.dtype) -> Terms:
+    def inverse(self, dtype: torch.dtype) -> Factored:
         """In that dtype, or else in the narrowest wider one whose products pass a check.
 
         The inverse's two terms cancel in the directions that the matrix stretches most. So those
@@ -191,14 +191,14 @@ class Woodbury:
         up = -self.up @ torch.linalg.inv(self.capacitance)
         down = self.down / self.diagonal.unsqueeze(-2)
         # Factors of one size keep both within a narrow dtype's range.
-        exact = Terms(up, down, self.diagonal.reciprocal()).balanced()
+        exact = Factored(up, down, self.diagonal.reciprocal()).balanced()
         tolerance = max(_INVERSE_TOLERANCE, 4 * torch.finfo(dtype).eps)
         with torch.no_grad():
             images = self.matrix.times(self.down.mH)
             sizes = _largest(images, -2).clamp_min(1e-300).unsqueeze(-2)
             probes, answers = images / sizes, self.down.mH / sizes
         for candidate in dict.fromkeys(torch.promote_types(dtype, own) for own in (dtype, *_WIDER)):
-            terms = Terms(*(part.to(candidate).contiguous() for part in exact))
+            terms = Factored(*(part.to(candidate).contiguous() for part in exact))
             with torch.no_grad(), torch.autocast(up.device.type, enabled=False):
                 rounded = probes.to(candidate)
                 expected = answers + exact.times(rounded - probes)

@@ -24,10 +24,10 @@ target_link_libraries(lowrank_kernel_cases PUBLIC lowrank_host GTest::gtest)
 add_subdirectory(emulator)
 
 set(common lowrank_kernel_cases lowrank_host)
-lowrank_test(lowrank_kernel_test SOURCES base_gemm_test.cpp stale_memory.cu LIBRARIES ${common} lowrank_kernels)
+lowrank_test(lowrank_kernel_test SOURCES base_gemm_test.cpp stale_memory.cu LIBRARIES ${common} lowrank_device)
 lowrank_test(lowrank_emulated_test LIBRARIES ${common} lowrank_emulator)
 # The planners are compiled again, so that any overflow in them stops the test.
-lowrank_test(lowrank_plan_test SOURCES plan_test.cpp ${LOWRANK_HOST_SOURCES} LIBRARIES lowrank_kernels)
+lowrank_test(lowrank_plan_test SOURCES plan_test.cpp route_test.cpp ${LOWRANK_HOST_SOURCES} LIBRARIES lowrank_device)
 set(overflow -fsanitize=signed-integer-overflow,shift,integer-divide-by-zero -fno-sanitize-recover=all)
 target_compile_options(lowrank_plan_test PRIVATE -O1 ${overflow})
 target_link_options(lowrank_plan_test PRIVATE ${overflow})

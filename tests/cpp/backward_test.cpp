@@ -5,7 +5,7 @@
 #include <numeric>
 
 #include "case.h"
-#include "lowrank/kernels/dropout_mask/dropout_mask.h"
+#include "lowrank/api.h"
 #include "on_device.h"
 #include "stale_memory.h"
 
@@ -33,16 +33,16 @@ class BackwardCase {
     problem_ = {.n = 8 * draw.size(70),
                 .k = draw.size(64),
                 .m = 8 * draw.size(70),
-                .rows = draw.size(400),
+                .vectors = draw.size(400),
                 .scale = 0.75};
     if (staged) {
-      problem_.rows += 256;
+      problem_.vectors += 256;
       if (draw.one_in(2)) problem_.k = draw.between(33, 64);
     } else if (draw.one_in(2)) {
       draw_index();
     }
     const auto [n, k, m, rows, pairs] =
-        std::array{problem_.n, problem_.k, problem_.m, problem_.rows, problem_.pairs};
+        std::array{problem_.n, problem_.k, problem_.m, problem_.vectors, problem_.pairs};
     a_ = filled(factors, pairs, n, k, {draw.one_in(2), 1, draw.between(0, 3), draw.between(0, 3)});
     b_ = filled(factors, pairs, k, m, {draw.one_in(2), 1, draw.between(0, 3), draw.between(0, 3)});
     dy_ = filled(type, 1, n, rows, {true, 1, 8 * draw.between(0, 1)});
@@ -67,7 +67,7 @@ class BackwardCase {
   }
 
   void run(const Device& device) {
-    const backward::Plan plan = backward::plan(problem_, device).value();
+    const backward::Plan plan = backward::plan(shape_of(problem_), device).value();
     const std::vector<char> nan(plan.workspace_bytes, '\xff');
     const auto workspace = upload(nan.data(), nan.size());
     fill_shared_memory_with_nan(device);
@@ -81,7 +81,7 @@ class BackwardCase {
     const auto [n, k, m] = std::array{problem_.n, problem_.k, problem_.m};
     std::vector<Exact> da(problem_.pairs * n * k);
     std::vector<Exact> db(problem_.pairs * k * m);
-    for (int row = 0; row < problem_.rows; ++row) {
+    for (int row = 0; row < problem_.vectors; ++row) {
       const int64_t pair = index_.empty() ? 0 : index_[row / problem_.sorted.repeat];
       const bool has_pair = pair >= 0 && pair < problem_.pairs;
       const std::vector<double> kept = dropout_factors(row);
@@ -136,7 +136,7 @@ class BackwardCase {
   void draw_index() {
     const int repeat = draw_.one_in(2) ? 1 : draw_.between(2, 70);
     const int pairs = draw_.size(6);
-    index_.resize(ceil_div<int64_t>(problem_.rows, repeat));
+    index_.resize(ceil_div<int64_t>(problem_.vectors, repeat));
     std::ranges::generate(index_, [&] {
       return draw_.one_in(10) ? draw_.between(-3, pairs + 1) : draw_.between(0, pairs - 1);
     });
@@ -148,14 +148,15 @@ class BackwardCase {
     }
     sorted_memory_ = upload(order.data(), order.size() * sizeof(int64_t));
     const auto* sorted = static_cast<const int64_t*>(sorted_memory_.get());
-    problem_.rows = std::ssize(index_) * repeat;
+    problem_.vectors = std::ssize(index_) * repeat;
     problem_.pairs = pairs;
+    problem_.indexed = true;
     problem_.sorted = {sorted, sorted + index_.size(), repeat};
   }
 
   Draw& draw_;
   int64_t seed_ = 0x123456789abcdef;
-  backward::Problem problem_;
+  BackwardProblem problem_;
   DeviceMatrix a_, b_, dy_, x_, t_, scales_, da_, db_, dx_;
   std::vector<int64_t> index_;
   std::shared_ptr<void> sorted_memory_, seed_memory_;

@@ -43,7 +43,7 @@ Case::Case(Draw& draw, const Sizes& sizes) : draw_(draw), sizes_(sizes), tidy_(d
   draw_terms();
   y_layout_ = result_arrangement();
   y_layout_.guard = kGuardBytes / size_of(type_);
-  saves_ = !sizes.weight && sizes.slices == 0 && draw.one_in(3);
+  saves_ = !sizes.weight && sizes.slices == 0 && (draw.one_in(3) || sizes.n == 0);
   renew_outputs();
 }
 

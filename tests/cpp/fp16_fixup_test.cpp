@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "device_matrix.h"
-#include "lowrank/kernels/fp16_fixup/fixup.h"
+#include "lowrank/api.h"
 #include "on_device.h"
 #include "stale_memory.h"
 
@@ -42,7 +42,6 @@ TEST_F(Float16Fixup, RestoresWhatOverflowedOrUnderflowed) {
       ASSERT_EQ(y.at(0, i % kRows, i / kRows), 0.5 * kRank * a_value * t.at(0, 0, i / kRows));
     }
   }
-  for (const Kernel& kernel : fp16_fixup::kernels()) EXPECT_NE(kernel.prepared, 0U);
 }
 
 // An element of T is tiny because large terms cancel, or because all of its terms are tiny.

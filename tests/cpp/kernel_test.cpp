@@ -64,7 +64,7 @@ Sizes thin(Draw& d) {
 
 Sizes few_rows(Draw& d) {
   Sizes sizes = thin(d);
-  sizes.vectors = d.size(d.one_in(4) ? few_rows::kMostVectors : 40);
+  sizes.vectors = d.size(d.one_in(4) ? few_rows::kMaxVectors : 40);
   sizes.drops = false;
   return sizes;
 }
@@ -115,20 +115,25 @@ Sizes aligned_layer(Draw& d) {
   return sizes;
 }
 
+Sizes down_only(Draw& d) {
+  Sizes sizes = d.one_in(2) ? thin(d) : d.one_in(3) ? indexed(d) : many_rows(d);
+  sizes.n = sizes.slices = 0;
+  return sizes;
+}
+
 // Each of the sizes that count something is near a limit of the planners, so that several are
 // crossed at once. The others are small.
 Sizes near_limits(Draw& d) {
   const Pairs pairs = d.one_in(4) ? Pairs::kNone : d.one_in(2) ? Pairs::kStack : Pairs::kList;
   const int step = d.one_in(4) ? 1 : 8;
-  const int vectors =
-      d.around({1, gemv::kTensorVectors, layer::kMostVectors, kMaxTileVectors, kSearchWindow,
-                kSearchWindow, gemv::kMostVectors, thin::kMostWindow});
+  const int vectors = d.around({1, gemv::kTensorVectors, layer::kMaxVectors, kMaxTileVectors,
+                                kSearchWindow, kSearchWindow, gemv::kMaxVectors, thin::kMaxWindow});
   const bool has_slices = pairs != Pairs::kList && d.one_in(3);
-  const bool weight = vectors < 2 * layer::kMostVectors && d.one_in(3);
+  const bool weight = vectors < 2 * layer::kMaxVectors && d.one_in(3);
   return {.n = step * d.size(3),
-          .k = vectors > gemv::kMostVectors / 2 && !d.one_in(4)
+          .k = vectors > gemv::kMaxVectors / 2 && !d.one_in(4)
                    ? 8
-                   : d.around({8, 16, 32, kMostThinRank}, step),
+                   : d.around({8, 16, 32, kMaxSmallRank}, step),
           .m = step * d.size(3),
           .vectors = vectors,
           .pairs = pairs,
@@ -139,20 +144,21 @@ Sizes near_limits(Draw& d) {
           .aligned = step == 8,
           .aligned_result = step == 8,
           .count = d.around({1, 8, kPairsPerLaunch, kPairsPerLaunch, 2 * kPairsPerLaunch,
-                             kSearchWindow, thin::kMostPairs})};
+                             kSearchWindow, thin::kMaxPairs})};
 }
 
-// Only aligned rows have kernels for an index.
+// Only row-major factors have kernels for an index, and for several vectors only aligned ones.
 Sizes gemv_sizes(Draw& d) {
   const int vectors = d.one_in(3) ? 1 : d.between(2, 16);
   if (d.one_in(4)) {
-    const int k = 8 * d.size(40);
+    const int multiple = d.one_in(3) ? 1 : 8;
+    const int k = multiple * d.size(320 / multiple);
     return {.n = d.size(20000 / k),
             .k = k,
-            .m = 8 * d.size(2500 / k),
+            .m = multiple * d.size(20000 / multiple / k),
             .vectors = vectors,
             .pairs = Pairs::kStack,
-            .aligned = true};
+            .aligned = !d.one_in(3)};
   }
   const int k = d.size(d.one_in(4) ? 3000 : 200);
   const int most = std::min(3000, 100000 / k);
@@ -325,6 +331,8 @@ TEST_F(Kernels, Slices) {
   });
 }
 
+TEST_F(Kernels, DownProjectionAlone) { check_cases(18, down_only); }
+
 TEST_F(Kernels, SeveralLimitsAtOnce) { check_cases(17, near_limits); }
 
 TEST_F(EveryInstanceRuns, SmallBatch) {
@@ -353,6 +361,7 @@ TEST_F(EveryInstanceRuns, ManyRows) {
   check_until_all_have_run<many_rows::Family>(
       [](Draw& d) {
         return d.one_in(8)   ? thousands_of_rows(d)
+               : d.one_in(8) ? down_only(d)
                : d.one_in(2) ? aligned_adapters(d)
                              : many_rows(d);
       },

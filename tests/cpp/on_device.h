@@ -4,7 +4,8 @@
 
 #include <cstdlib>
 
-#include "lowrank/runtime/query.h"
+#include "lowrank/api.h"
+#include "lowrank/runtime/launch.h"
 
 namespace lowrank::testing {
 
@@ -17,7 +18,7 @@ inline int case_count() {
 // The fixture of a test that launches kernels: on a GPU, or in the emulator.
 class OnDevice : public ::testing::Test {
  protected:
-  void SetUp() override try { device_ = query_device(0); } catch (const CudaError& error) {
+  void SetUp() override try { device_ = device_facts(0); } catch (const CudaError& error) {
     if (error.code() != cudaErrorNoDevice && error.code() != cudaErrorInsufficientDriver) throw;
     GTEST_SKIP() << "no GPU; lowrank_emulated_test runs the same cases on the CPU";
   }

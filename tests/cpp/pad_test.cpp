@@ -1,7 +1,6 @@
-#include "lowrank/kernels/pad/pad.h"
-
 #include "device_matrix.h"
 #include "draw.h"
+#include "lowrank/api.h"
 #include "on_device.h"
 
 namespace lowrank::testing {

@@ -4,40 +4,27 @@
 #include <utility>
 
 #include "draw.h"
-#include "lowrank/dispatch/plan_cache.h"
+#include "lowrank/dispatch/cards.h"
+#include "lowrank/dispatch/route.h"
 #include "lowrank/kernels/gemv/cost.h"
 #include "lowrank/kernels/gemv/schedule.h"
-#include "lowrank/kernels/gemv/tiling.h"
+#include "sound_plans.h"
 
 namespace lowrank::testing {
 namespace {
 
-constexpr Device kH100{132, 228 << 10, 227 << 10, 90, 3352, true, {132, 66, 30, 15}};
-constexpr Device kT4{40, 64 << 10, 64 << 10, 75, 320, true};
+constexpr Device kH100 = std::ranges::find(kCards, "H100", &Card::name)->device;
+constexpr Device kT4 = std::ranges::find(kCards, "T4", &Card::name)->device;
 
 Device draw_device(Draw& draw) {
-  constexpr std::array kDevices{
-      kH100, kT4, Device{108, 164 << 10, 163 << 10, 80, 2039, true},
-      Device{128, 100 << 10, 99 << 10, 89, 1008, false},
-      Device{170, 100 << 10, 99 << 10, 120, 1792, true, {170, 85, 40, 20}}};
-  Device device = kDevices.at(draw.between(0, kDevices.size() - 1));
+  Device device = kCards.at(draw.between(0, kCards.size() - 1)).device;
+  device.cooperative = !draw.one_in(5);
   if (draw.one_in(2)) device.sms = draw.size(200);
   for (int size = 1; int& count : device.clusters) {
     count = std::min(count, device.sms / std::exchange(size, 2 * size));
   }
   return device;
 }
-
-Problem dense_problem(int64_t n, int64_t k, int64_t m, int64_t vectors, DType type) {
-  Problem problem{n, k, m, vectors};
-  problem.factor = {Matrix{nullptr, m, 1, {}, type}, Matrix{nullptr, k, 1, {}, type}};
-  problem.x = {nullptr, 1, m, {}, type};
-  problem.y = {nullptr, 1, n, {}, type};
-  return problem;
-}
-
-// Stands for an operand that is there.
-alignas(kChunkBytes) int64_t aligned = 0;
 
 Shape draw_shape(Draw& draw) {
   const int most = draw.one_in(4) ? 16 : 2'000'000;
@@ -59,88 +46,6 @@ Shape draw_shape(Draw& draw) {
   return shape_of(problem);
 }
 
-// The tiles are equal, so they cover each element once if together they reach the end.
-void expect_sound_tiling(const Shape& shape, const gemv::Plan& plan, Phase phase) {
-  const gemv::Tiling& tiling = plan.tiling[phase];
-  const int64_t period = 1 << tiling.period_log2;
-  EXPECT_EQ(tiling.row_tiles % period, 0);
-  EXPECT_GE(int64_t{tiling.tile_rows} * tiling.row_tiles, shape.rows(phase));
-  EXPECT_LT(tiling.tile_rows * (tiling.row_tiles - period), shape.rows(phase));
-  EXPECT_GE(int64_t{tiling.split_cols} << tiling.split_k_log2, shape.cols(phase));
-  // The lines that share a shift are whole chunks apart.
-  const int64_t apart =
-      tiling.mainloop == gemv::Mainloop::kColumns ? 1 << tiling.warp_split_log2 : period;
-  EXPECT_EQ(apart * shape.factor[phase].line_stride * size_of(shape.factor_type) % kChunkBytes, 0);
-  EXPECT_EQ(tiling.sums_offset % kChunkBytes, 0);
-  EXPECT_LE(shared_end(shape, plan, tiling), plan.shared_bytes);
-  EXPECT_GE(1 << (tiling.share_log2 + tiling.cluster_split_log2), tiling.tile_rows);
-  // Only a cluster can add up the splits of the up phase.
-  EXPECT_EQ(tiling.split_k_log2 - tiling.cluster_split_log2,
-            phase == kDown ? plan.partials_log2 : 0);
-}
-
-void expect_sound(const Shape& shape, const gemv::Plan& plan, const Device& device) {
-  expect_sound_tiling(shape, plan, kDown);
-  expect_sound_tiling(shape, plan, kUp);
-  EXPECT_TRUE(plan.method != gemv::Method::kTensorCore || device.has_tensor_cores());
-  EXPECT_LE(plan.grid_y, kMaxGridYZ);
-  EXPECT_LE(plan.shared_bytes, device.shared_per_block);
-  for (const Schedule schedule : {Schedule::kCooperative, Schedule::kPdl}) {
-    const gemv::Launches launches = launches_of(shape, plan, {device, schedule});
-    const gemv::Launch& last = launches.launch[launches.count - 1];
-    EXPECT_EQ(launches.launch[0].first, kDown);
-    EXPECT_TRUE(last.last == kUp || plan.cluster_fused);
-    EXPECT_GE(last.grid_x, plan.tiling[kUp].tiles());
-    EXPECT_GE(plan.cluster_fused ? last.cluster : launches.launch[0].grid_x,
-              plan.tiling[kDown].tiles());
-    for (const gemv::Launch& launch : std::span(launches.launch).first(launches.count)) {
-      EXPECT_GT(launch.grid_x, 0);
-      if (launch.cluster > 1) {
-        EXPECT_GT(device.clusters.at(floor_log2(launch.cluster)), 0);
-        EXPECT_EQ(launch.grid_x % launch.cluster, 0);
-      }
-      if (!launch.cooperative) continue;
-      EXPECT_TRUE(schedule == Schedule::kCooperative && device.cooperative);
-      EXPECT_LE(plan.grid_z * plan.grid_y * launch.grid_x,
-                device.sms * resident_blocks(device, plan));
-    }
-  }
-}
-
-void expect_sound(int64_t cols, const GemmTiling& tiling, const Device& device) {
-  EXPECT_TRUE(device.has_tensor_cores());
-  EXPECT_LE(tiling.shared_bytes, device.shared_per_block);
-  EXPECT_GT(device.usable_sms(tiling.cluster_log2), 0);
-  EXPECT_GE(int64_t{tiling.split_cols} << tiling.split_k_log2, cols);
-  EXPECT_GE(tiling.share_rows << tiling.cluster_log2, tiling.tile_rows);
-  EXPECT_LE(tiling.tile_rows, kGemmThreads);
-  EXPECT_EQ(tiling.tile_rows % 8, 0);
-}
-
-void expect_sound(const TmaTiling& tiling, const Device& device) {
-  EXPECT_TRUE(device.has_wgmma());
-  EXPECT_LE(tiling.shared_bytes, device.shared_per_block);
-  EXPECT_GT(device.usable_sms(tiling.split_log2), 0);
-  EXPECT_GE(tiling.steps, 1 << tiling.split_log2);
-  EXPECT_GE(1 << (tiling.share_log2 + tiling.split_log2), tiling.tile_rows);
-  EXPECT_LE(tiling.tile_rows, kMostTmaRows);
-  EXPECT_LE(tiling.stages, kMostTmaStages);
-}
-
-// Of a plan with one launch.
-void expect_fits(const auto& plan, const Device& device) {
-  EXPECT_TRUE(device.has_tensor_cores());
-  EXPECT_LE(plan.shared_bytes, device.shared_per_block);
-  EXPECT_GT(device.usable_sms(plan.tiling.cluster_log2), 0);
-  EXPECT_LE(plan.grid_y, kMaxGridYZ);
-}
-
-template <class Family>
-const typename Family::Plan* plan_if(const AnyPlan& plan) {
-  const auto* own = std::get_if<PlanOf<Family>>(&plan);
-  return own == nullptr ? nullptr : &own->plan;
-}
-
 TEST(Planner, EveryPlanCoversItsProblemAndFitsItsDevice) {
   for (unsigned seed = 0; seed < 20000 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
@@ -151,33 +56,7 @@ TEST(Planner, EveryPlanCoversItsProblemAndFitsItsDevice) {
     EXPECT_FALSE(shape.indexed && std::holds_alternative<HandOver>(plan));
     // O(k x vectors), whatever n and m are.
     EXPECT_LE(workspace_bytes(plan), shape.batch * shape.vectors * (shape.k + 7) * 128 * 8);
-    if (const auto* own = plan_if<gemv::Family>(plan)) expect_sound(shape, *own, device);
-    if (const auto* own = plan_if<small_batch::Family>(plan)) {
-      EXPECT_LE(own->shared_bytes, device.shared_per_block);
-    }
-    if (const auto* own = plan_if<layer::Family>(plan)) {
-      expect_sound(shape.m, own->down, device);
-      own->is_staged() ? expect_sound(own->staged, device)
-                       : expect_sound(shape.m, own->direct, device);
-      EXPECT_LE(own->shared_bytes, device.shared_per_block);
-    }
-    if (const auto* own = plan_if<wide::Family>(plan)) {
-      for (const TmaTiling& tiling : own->tiling) expect_sound(tiling, device);
-    }
-    if (const auto* own = plan_if<few_rows::Family>(plan)) {
-      expect_fits(*own, device);
-      EXPECT_GE(int64_t{own->tiling.block_cols} << own->tiling.cluster_log2, shape.m);
-      EXPECT_GE(int64_t{own->part_rows} * few_rows::kMostParts, shape.n);
-    }
-    if (const auto* own = plan_if<thin::Family>(plan)) {
-      expect_fits(*own, device);
-      EXPECT_GE(int64_t{own->grid_y} * own->windows * own->tiling.tile_vectors.value,
-                shape.vectors);
-    }
-    if (const auto* own = plan_if<many_rows::Family>(plan)) {
-      expect_sound(shape.m, own->tiling[kDown], device);
-      if (shape.k > kMostThinRank) expect_sound(shape.k, own->tiling[kUp], device);
-    }
+    expect_sound(shape, plan, device);
   }
 }
 
@@ -273,18 +152,6 @@ TEST(Planner, ExplainsAHandOver) {
   const Shape shape = shape_of(dense_problem(8, 0, 8, 1, DType::kFloat32));
   EXPECT_EQ(explain(shape, make_plan(shape, kH100), {kH100}),
             "kernel: aten\nproblem: n=8 k=0 m=8 vectors=1 batch=1\nreason: a size is 0");
-}
-
-// A plan that is made again would not keep the mark.
-TEST(PlanCache, KeepsEveryNumberOfRowsOfSeveralLayers) {
-  const auto for_each_plan = [](auto visit) {
-    for (int i = 0; i < 4 * 1024; ++i) {
-      const Problem problem = dense_problem(1024 << i % 4, 16, 4096, 1 + i / 4, DType::kBFloat16);
-      visit(const_cast<AnyPlan&>(cached_plan(shape_of(problem), kH100)));
-    }
-  };
-  for_each_plan([](AnyPlan& plan) { plan = HandOver{}; });
-  for_each_plan([](AnyPlan& plan) { ASSERT_TRUE(std::holds_alternative<HandOver>(plan)); });
 }
 
 }  // namespace

@@ -21,7 +21,7 @@ inline TmaConfig random_tma(Draw& draw) {
   return {.rows = 8 * draw.between(1, 16),
           .vectors = 8 * draw.between(1, 16),
           .split_k = 1 << draw.between(0, kMaxClusterLog2),
-          .stages = draw.size(kMostTmaStages)};
+          .stages = draw.size(kMaxTmaStages)};
 }
 
 // A small problem's inbox takes the stages' place only where an SM has little shared memory.
@@ -36,7 +36,11 @@ inline std::optional<gemv::Plan> random_gemv_plan(Draw& draw, const Shape& shape
   // A small problem gets tall tiles only from a small device.
   Device fewer = device;
   if (draw.one_in(2)) fewer.sms = std::min(device.sms, 4);
-  const std::vector<gemv::Candidates> all = gemv::candidates_for(shape, fewer);
+  // Only a card without tensor cores is offered one indexed vector at a time in any layout.
+  const bool as_turing = shape.indexed && draw.one_in(2);
+  if (as_turing) fewer.arch = 75;
+  std::vector<gemv::Candidates> all = gemv::candidates_for(shape, fewer);
+  if (as_turing) std::erase_if(all, [](const auto& own) { return own.tile_vectors > 1; });
   if (all.empty()) return std::nullopt;
   const gemv::Candidates& one = draw.one_of(all);
   return gemv::plan_of(shape, device,
@@ -59,7 +63,7 @@ inline std::optional<many_rows::Plan> random_many_rows_plan(Draw& draw, const Sh
   const auto grouping = static_cast<Grouping>(shape.indexed ? draw.between(0, 2) : 0);
   many_rows::Config config{
       grouping, draw.one_in(2) ? 1024 : 4096, {random_gemm(draw), random_gemm(draw)}};
-  if (shape.k <= kMostThinRank) config.gemm[kUp].tile_rows *= 4;
+  if (shape.k <= kMaxSmallRank) config.gemm[kUp].tile_rows *= 4;
   return many_rows::plan_of(shape, device, config);
 }
 
@@ -68,7 +72,7 @@ inline std::optional<thin::Plan> random_thin_plan(Draw& draw, const Shape& shape
   return thin::plan_of(shape, device,
                        {.tile_vectors = 8 * draw.size(16),
                         .cluster = 1 << draw.between(0, kMaxClusterLog2),
-                        .stages = draw.between(2, thin::kMostStages),
+                        .stages = draw.between(2, thin::kMaxStages),
                         .loads_ahead = draw.one_in(2)});
 }
 
@@ -95,6 +99,8 @@ inline AnyPlan random_plan(Draw& draw, const Shape& shape, const Device& device)
   };
   for (int attempt = 0; attempt < 400 && std::holds_alternative<HandOver>(found); ++attempt) {
     const int lot = draw.between(0, 59);
+    const bool is_down_family = (lot >= 26 && lot < 39) || lot == 59;
+    if (shape.is_down_only() && !is_down_family) continue;
     if (lot < 6) {
       take(gemv::Family{}, random_gemv_plan(draw, shape, device));
     } else if (lot < 20) {

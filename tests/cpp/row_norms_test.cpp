@@ -1,4 +1,4 @@
-#include "lowrank/kernels/row_norms/row_norms.h"
+#include "lowrank/kernels/backward/row_norms.h"
 
 #include "device_matrix.h"
 #include "draw.h"

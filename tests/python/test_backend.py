@@ -53,7 +53,7 @@ REWRITTEN = [
     (lambda A, B, v, x, y: torch.add(F.linear(F.linear(x, B), A), y, alpha=2), ["linear"], 1),
     (lambda A, B, v, x, y: A @ (B @ v) + (x @ B.T) @ A.T + y, ["matmul", "linear"], 2),
     (lambda A, B, v, x, y: (x @ B.T) @ A.T + (x @ B.T) @ A.T * 2, ["linear", "linear"], 0),
-    (lambda A, B, v, x, y: F.linear(x, A * 1 @ B, y[0]) + x @ B.T @ A.T * 2, ["layer_linear"], 1),
+    (lambda A, B, v, x, y: F.linear(x, A * 1 @ B, y[0]) + x @ B.T @ A.T * 2, ["linear"], 1),
     (lambda A, B, v, x, y: F.linear(x * 2, y.T @ x) + x @ B.T @ A.T, ["linear"], 1),
     (scaled_in_place, ["linear"], 0),
     (under_autocast, ["linear"], 1),

@@ -117,22 +117,23 @@ def test_opcheck_of_every_op(device):
         "matmul": [(A, B, v, middle, bias, None), (ups, B, x.detach().T, None, None, 0.5)],
         "linear": [
             (x, A, B, bias, 0.5, None, add, None),
+            (x, A, B, bias, 0.5, None, add, None, W, 0.0),
             (x, ups, downs, None, 1.0, scales, None, index),
         ],
-        "linear_list": [(x, [A], [B], [1], 2, bias, [1.0, 2.0], None, add, index)],
-        "layer_linear": [(W, 0.0, x, A, B, bias, 0.5, None, add, None)],
-        "layer_linear_list": [(W, 0.0, x, [A], [B], [1], 2, bias, [1.0, 2.0], None, add, index)],
+        "linear_list": [(x, [A], [B], [1], 2, bias, [1.0, 2.0], None, add, index, W)],
         "packed_linear": [(None, x, [ups, ups], [downs, downs], None, 1.0, scales, None, index)],
-        "layer": [([A], [B], x, W, bias, None, None, None, index[0], [0.5], 0.25, False, True)],
         "matmul_to_float": [(x.detach().half(), W.detach().half())],
         "dropout_mask": [(index[0], [3, 5], 0.5)],
         "squared_row_norms": [(x.detach(), add.detach(), W.detach(), 0.5)],
         "product": [
             ([A], [B], v, middle, None, None, None, None, None, [1.0], None, False, keep)
             for keep in (False, True)
-        ],
+        ]
+        + [([A], [B], x, *[None] * 6, [0.5], None, True, True, W, index[0], 0.25)],
     }
-    checked = {"linear_backward"}
+    # Only stored programs name the `layer` ops, and test_stored.py opens those.
+    checked = {"linear_backward", "layer"}
+    checked |= {f"layer_linear{kind}{out}" for kind in ("", "_list") for out in ("", "_out")}
     if device == "cuda":  # The one op without a kernel for other devices.
         dy, up, down = (own.detach().bfloat16() for own in (x, A, B))
         samples["linear_backward"] = [
@@ -146,9 +147,10 @@ def test_opcheck_of_every_op(device):
                 detached = torch.utils._pytree.tree_map_only(
                     torch.Tensor, torch.Tensor.detach, arguments
                 )
-                torch.library.opcheck(
-                    getattr(ops, f"{name}_out").default, (*detached, getattr(ops, name)(*detached))
-                )
+                op = getattr(ops, f"{name}_out").default
+                place = [own.name for own in op._schema.arguments].index("out")
+                out = getattr(ops, name)(*detached)
+                torch.library.opcheck(op, (*detached[:place], out, *detached[place:]))
                 checked.add(f"{name}_out")
     registered = {
         name for name in torch._C._dispatch_get_all_op_names() if name.startswith("lowrank::")

@@ -32,7 +32,7 @@ def test_sizes_on_both_sides_of_the_kernels_limit(size):
     long = torch.ones(size, 1, device="cuda", dtype=torch.bfloat16)
     short = long[:8]
     assert bool((lowrank.matmul(long, short.T, short[:, 0]) == 8).all())
-    assert lowrank.matmul(short, long.T, long[:, 0]).tolist() == [size] * 8
+    assert lowrank.matmul(short, long.T, long[:, 0]).tolist() == [long.new_tensor(size).item()] * 8
 
 
 @pytest.mark.parametrize("option", ["weight", "dropout"])

@@ -194,7 +194,7 @@ def test_compiled_model(device):
     twins.add_adapters()
     twins.ours = torch.compile(twins.ours, backend=backend, fullgraph=True)
     twins.assert_same_logits(use_cache=False)
-    assert graphs[0].count("ops.lowrank.layer_linear(") == 14
+    assert graphs[0].count("ops.lowrank.linear(") == 14
 
 
 def test_the_extension_takes_only_the_usual_call(device):

@@ -21,7 +21,7 @@ def our_calls(function):
         for event in profile.events()
         if not event.cpu_parent or "lowrank" not in event.cpu_parent.name
     ]
-    return sum(name in ("lowrank::product", "lowrank::layer") for name in names)
+    return sum(name == "lowrank::product" for name in names)
 
 
 @pytest.mark.parametrize("bits", [4, 8])
@@ -132,7 +132,7 @@ def test_one_graph_serves_every_order_of_adapters(device, whole):
             names = [NAMES[(turn + row * (turn // 4)) % 4] for row in range(4)]
             twins.assert_same_logits(adapter_names=names, use_cache=False)
     assert counter.frame_count == 1
-    assert counter.graphs[0].code.count("ops.lowrank.layer_linear_list(") == 14
+    assert counter.graphs[0].code.count("ops.lowrank.linear_list(") == 14
 
 
 def test_a_compiled_model_follows_pefts_switches(device):

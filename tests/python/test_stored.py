@@ -5,6 +5,7 @@ import pickle
 from pathlib import Path
 
 import lowrank
+import pytest
 import torch
 from lowrank.nn import LowRankLinear
 from safetensors.torch import load_file
@@ -35,6 +36,19 @@ def test_exported_programs():
     inputs = torch.ones(2, 8), torch.ones(4, 2), torch.ones(2, 8), torch.tensor([0, 1])
     for name in ("program_v1.pt2", "decomposed_v1.pt2"):
         assert torch.export.load(STORED / name).module()(*inputs)[:, 0].tolist() == [48, 64]
+
+
+@pytest.mark.parametrize("name", ["every_op_v1.pt2", "every_op_decomposed_v1.pt2"])
+def test_exported_programs_with_every_forward_op(name):
+    """matmul, linear, a list, a layer, a layer with a list, and slices: each also with out=."""
+    inputs = *map(torch.ones, [(2, 8), (4, 2), (2, 8), (4, 8)]), torch.tensor([0, 1])
+    program = torch.export.load(STORED / name)
+    corners = [[[16, 16]] * 2, [[33, 33]] * 2, [[48, 48], [0, 0]], [[8, 8]] * 2]
+    corners += [[[8, 8], [24, 24]], [[24, 16]] * 2]
+    for call in (program.module(), torch.compile(program.module(), backend="aot_eager")):
+        results, outs, norms = call(*inputs)
+        assert results[..., [0, 3]].tolist() == corners and torch.equal(outs, results)
+        assert norms.tolist() == [32] * 4
 
 
 def test_a_compressed_model():

@@ -68,7 +68,7 @@ def test_small_factors_take_one_plain_launch_on_hopper(schedule):
     plan = lowrank.explain(*exact_problem(512, 8, 512)[0])
     if torch.cuda.get_device_capability() < (9, 0):
         pytest.skip("clusters need sm_90")
-    assert "schedule: one plain launch" in plan and "scratch: 0 bytes" in plan
+    assert "schedule: one plain launch" in plan and "workspace: 0 bytes" in plan
 
 
 def test_extra_memory_is_of_the_order_of_k():

@@ -28,9 +28,11 @@ struct Device {
   std::array<int, kMaxClusterLog2 + 1> clusters{};
 
   bool sm90a = true;  // Whether code for sm_90 was compiled with that GPU's own instructions.
+  bool has_carveout = true;  // Whether the driver knows that attribute of a launch: from CUDA 12.5.
 
   bool operator==(const Device&) const = default;
 
+  bool has_kernels() const { return arch >= 75; }
   bool has_tensor_cores() const { return arch >= 80; }
   bool has_clusters() const { return arch >= 90; }
   bool has_wgmma() const { return arch == 90 && sm90a; }

@@ -1,6 +1,7 @@
 // What to compute:
 //   Y = add + bias + weight X + scale * A diag(middle) B X + (diag(diagonal) + shift I) X.
-// The columns of X are the vectors. For `linear` they are the rows of x.
+// The columns of X are the vectors. For `linear` they are the rows of x. With n = 0 and a `saved`,
+// it is B X alone.
 #pragma once
 
 #include <array>
@@ -99,6 +100,10 @@ struct Problem {
   Dropout dropout;
   std::span<const Pair> list;     // Host memory.
   std::span<const Slice> slices;  // Likewise. They stand in for `factor`.
+  bool is_callers_y = false;      // Or else it is new, and another array may take its place.
+  bool has_batched_factors = false;
+  // Its batch dimensions do not merge into two. Only the sizes above are then of any use.
+  bool is_irregular = false;
 
   constexpr int64_t rows(Phase phase) const { return phase == kDown ? k : n; }
   constexpr int64_t cols(Phase phase) const { return phase == kDown ? m : k; }

@@ -90,6 +90,10 @@ Layout layout_of_slices(const Problem& problem, Phase phase) {
 
 }  // namespace
 
+Layout layout_of(const Matrix& matrix, int64_t rows, int64_t cols) {
+  return layout_of(matrix, rows, cols, is_column_major(matrix, rows, cols));
+}
+
 bool has_aligned_columns(const Matrix& matrix) {
   return matrix.data == nullptr ||
          (matrix.row_stride == 1 && layout_of(matrix, 1, 1, true).aligned);
@@ -109,8 +113,14 @@ Shape shape_of(const Problem& problem) {
   shape.pairs = problem.index.pairs;
   shape.long_list = std::ssize(problem.list) > kPairsPerLaunch;
   shape.index_repeat = problem.index.repeat;
-  shape.has_matmul_terms =
-      problem.middle.data != nullptr || problem.diagonal.data != nullptr || problem.shift != 0;
+  shape.has_middle = problem.middle.data != nullptr;
+  shape.has_diagonal = problem.diagonal.data != nullptr || problem.shift != 0;
+  shape.has_bias = problem.bias.data != nullptr;
+  shape.has_scales = problem.scales.data != nullptr;
+  shape.saves = problem.saved.data != nullptr;
+  shape.is_callers_y = problem.is_callers_y;
+  shape.has_batched_factors = problem.has_batched_factors;
+  shape.is_irregular = problem.is_irregular;
   shape.slices = std::ssize(problem.slices);
   shape.total_rank = problem.slices.empty() ? round_up(problem.k, kRankMultiple) : 0;
   shape.widest = problem.slices.empty() ? problem.n : 0;
@@ -127,26 +137,41 @@ Shape shape_of(const Problem& problem) {
                          is_whole(problem.n) &&
                          std::ranges::all_of(problem.slices, is_whole, &Slice::rows);
   shape.has_weight = problem.weight.data != nullptr;
-  if (shape.has_weight) shape.weight = layout_of(problem.weight, problem.n, problem.m, false);
+  if (shape.has_weight) shape.weight = layout_of(problem.weight, problem.n, problem.m);
   for (const Phase phase : {kDown, kUp}) {
     const Matrix& factor = problem.factor[phase];
     const int64_t rows = problem.rows(phase);
     const int64_t cols = problem.cols(phase);
-    shape.factor[phase] = shape.slices > 0 ? layout_of_slices(problem, phase)
-                          : problem.list.empty()
-                              ? layout_of(factor, rows, cols, is_column_major(factor, rows, cols))
-                              : layout_of_list(problem, phase);
+    shape.factor[phase] = shape.slices > 0       ? layout_of_slices(problem, phase)
+                          : problem.list.empty() ? layout_of(factor, rows, cols)
+                                                 : layout_of_list(problem, phase);
   }
   if (shape.indexed && problem.list.empty() && shape.slices == 0) {
     shape.factor[kDown].span += (shape.pairs - 1) * problem.factor[kDown].batch_stride[1];
   }
   Matrix vectors = transposed(problem.x);
   if (problem.vectors == 1) vectors.row_stride = 0;
-  shape.x = layout_of(vectors, problem.vectors, problem.m,
-                      is_column_major(vectors, problem.vectors, problem.m));
+  shape.x = layout_of(vectors, problem.vectors, problem.m);
   shape.interleaved = !shape.indexed && problem.vectors > 1 && problem.x.col_stride == 1 &&
                       problem.x.row_stride >= problem.vectors &&
                       problem.x.row_stride <= kMaxInterleave;
+  return shape.is_down_only() ? down_projection_of(shape) : shape;
+}
+
+Shape down_projection_of(Shape shape) {
+  shape.n = shape.widest = 0;
+  shape.saves = shape.aligned_result = true;
+  shape.has_weight = shape.has_add = shape.has_bias = shape.is_callers_y = false;
+  shape.weight = {};
+  // No A is read, but cuBLAS is as slow to write rows of an odd rank as to read them.
+  shape.factor[kUp] = {.aligned = shape.k % kRankMultiple == 0};
+  return shape;
+}
+
+Shape with_new_x(Shape shape) {
+  const Matrix rows{nullptr, shape.vectors > 1 ? shape.m : 0, 1, {}, shape.vector_type};
+  shape.x = layout_of(rows, shape.vectors, shape.m);
+  shape.interleaved = false;
   return shape;
 }
 

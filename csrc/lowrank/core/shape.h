@@ -14,8 +14,8 @@ namespace lowrank {
 // Vectors that are columns are read by chunks while their rows are no longer than this.
 inline constexpr int kMaxInterleave = 64;
 
-// Up to this rank a product is thin: with many vectors, the bytes of x and y are what counts.
-inline constexpr int kMostThinRank = 64;
+// A rank up to this is small: with many vectors, the bytes of x and y are then what counts.
+inline constexpr int kMaxSmallRank = 64;
 
 // An operand is a set of lines, each running along its most nearly contiguous dimension.
 struct Layout {
@@ -57,16 +57,25 @@ struct Shape {
   bool aligned_result =
       false;  // In Y and in `add`, each slice of a vector is whole, aligned chunks.
   bool drops = false;
-  bool has_matmul_terms = false;  // `middle`, `diagonal` or `shift`.
-  bool flat_batch = true;         // One stride leads from each problem to the next.
+  bool has_middle = false;
+  bool has_diagonal = false;  // Or a `shift`.
+  bool has_bias = false;
+  bool has_scales = false;
+  bool saves = false;  // B X is wanted too.
+  bool is_callers_y = false;
+  bool has_batched_factors = false;
+  bool is_irregular = false;
+  bool flat_batch = true;  // One stride leads from each problem to the next.
 
   bool operator==(const Shape&) const = default;
 
+  bool is_down_only() const { return n == 0 && saves; }
   // Whether this is only the low-rank product, of one A and B or of an index's choice.
   bool is_one_product() const { return !has_weight && !drops && slices == 0; }
-  // Whether device/gemm.cuh can compute it.
+  // Whether blocks/gemm.cuh can compute it.
   bool suits_gemm(const Device& device) const {
-    return device.has_tensor_cores() && is_half(vector_type) && batch == 1 && !has_matmul_terms;
+    return device.has_tensor_cores() && is_half(vector_type) && batch == 1 && !has_middle &&
+           !has_diagonal;
   }
   int64_t pairs_per_launch() const { return long_list ? kPairsPerLaunch : pairs; }
   // The pairs in use, if an index spreads the vectors evenly.
@@ -84,6 +93,13 @@ inline constexpr int64_t kRankMultiple = 8;
 // Whether each column is contiguous and starts on a chunk. That holds of an absent matrix too.
 bool has_aligned_columns(const Matrix& matrix);
 
+// Of a matrix with so many rows and columns, along whichever of them is contiguous.
+Layout layout_of(const Matrix& matrix, int64_t rows, int64_t cols);
+
 Shape shape_of(const Problem& problem);
+
+// The shapes of the problems that a route's steps leave. A new array is contiguous and aligned.
+Shape down_projection_of(Shape shape);
+Shape with_new_x(Shape shape);
 
 }  // namespace lowrank

@@ -4,13 +4,13 @@
 
 #include <concepts>
 
-#include "lowrank/kernels/few_rows/family.h"
 #include "lowrank/kernels/gemv/family.h"
 #include "lowrank/kernels/generic/family.h"
 #include "lowrank/kernels/layer/family.h"
 #include "lowrank/kernels/many_rows/family.h"
 #include "lowrank/kernels/small_batch/family.h"
 #include "lowrank/kernels/thin/family.h"
+#include "lowrank/kernels/thin/few_rows/family.h"
 #include "lowrank/kernels/wide/family.h"
 
 namespace lowrank {
@@ -42,5 +42,8 @@ using Families = FamilyList<  //
     wide::Family,             //
     many_rows::Family,        //
     generic::Family>;
+
+// Those that also compute B X alone, for a shape without rows of A.
+using DownFamilies = FamilyList<thin::Family, many_rows::Family, generic::Family>;
 
 }  // namespace lowrank

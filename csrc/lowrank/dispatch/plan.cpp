@@ -13,8 +13,8 @@ struct Overloads : Function... {
 
 const char* why_no_kernel(const Shape& shape) {
   if (shape.has_weight) {
-    return "the layer kernel is for up to 64 half-precision rows without dropout, an aligned "
-           "row-major weight and ranks up to 64";
+    return "the layer kernel is for up to 64 half-precision rows without dropout or gradients, an "
+           "aligned row-major weight and ranks up to 64";
   }
   if (shape.drops) return "the kernels draw a dropout only for contiguous half-precision rows";
   if (shape.slices > 0) return "one launch for all slices needs half-precision rows";
@@ -42,16 +42,22 @@ AnyPlan quickest_of(const Shape& shape, const Device& device, FamilyList<Family.
 
 }  // namespace
 
-AnyPlan make_plan(const Shape& shape, const Device& device) {
-  if (std::max({shape.n, shape.k, shape.m, shape.vectors, shape.batch, shape.pairs}) > kMaxExtent) {
-    return HandOver{"a size is beyond 2^27"};
-  }
+const char* why_no_plan(const Shape& shape) {
+  if (std::max({shape.n, shape.k, shape.m, shape.vectors, shape.batch, shape.pairs}) > kMaxExtent)
+    return "a size is beyond 2^27";
   const bool only_product = shape.is_one_product() && !shape.indexed;
-  if (std::min({shape.n, shape.vectors, shape.batch}) == 0 ||
+  if (std::min(shape.vectors, shape.batch) == 0 || (shape.n == 0 && !shape.saves) ||
       (only_product && std::min(shape.k, shape.m) == 0)) {
-    return HandOver{"a size is 0"};
+    return "a size is 0";
   }
-  return quickest_of(shape, device, Families{});
+  return shape.is_irregular ? "the batch dimensions do not merge into two" : nullptr;
+}
+
+AnyPlan make_plan(const Shape& shape, const Device& device) {
+  if (const char* reason = why_no_plan(shape)) return HandOver{reason};
+  if (shape.slices > kMaxSlices) return HandOver{"there are too many slices for one launch"};
+  return shape.is_down_only() ? quickest_of(shape, device, DownFamilies{})
+                              : quickest_of(shape, device, Families{});
 }
 
 int64_t workspace_bytes(const AnyPlan& plan) {
@@ -70,20 +76,23 @@ void launch(const Problem& problem, const Shape& shape, const AnyPlan& plan,
       plan);
 }
 
-std::string explain(const Shape& shape, const AnyPlan& plan, const Context& context) {
-  std::string text = std::visit(
-      Overloads{[](HandOver none) { return std::string("aten\nreason: ") + none.reason; },
-                [&]<class F>(const PlanOf<F>& own) {
-                  return F::describe(shape, own.plan, context) +
-                         "\nscratch: " + std::to_string(own.plan.workspace_bytes) + " bytes";
-                }},
-      plan);
+std::string describe(const Shape& shape, const std::string& plan) {
   std::ostringstream problem;
   problem << "\nproblem: n=" << shape.n << " k=" << shape.k << " m=" << shape.m
           << " vectors=" << shape.vectors << " batch=" << shape.batch;
   if (shape.indexed) problem << " pairs=" << shape.pairs;
   if (shape.slices > 0) problem << " slices=" << shape.slices;
-  return "kernel: " + text.insert(text.find('\n'), problem.str());
+  return "kernel: " + std::string(plan).insert(plan.find('\n'), problem.str());
+}
+
+std::string explain(const Shape& shape, const AnyPlan& plan, const Context& context) {
+  const Overloads text{[](HandOver none) { return std::string("aten\nreason: ") + none.reason; },
+                       [&]<class F>(const PlanOf<F>& own) {
+                         return F::describe(shape, own.plan, context) +
+                                "\nworkspace: " + std::to_string(own.plan.workspace_bytes) +
+                                " bytes";
+                       }};
+  return describe(shape, std::visit(text, plan));
 }
 
 }  // namespace lowrank

@@ -12,6 +12,8 @@ CudaError::CudaError(cudaError_t code)
 void check_cuda(cudaError_t code) {
   if (code == cudaSuccess) return;
   cudaGetLastError();  // The exception has it now.
+  if (code == cudaErrorCooperativeLaunchTooLarge || code == cudaErrorInvalidClusterSize)
+    throw LaunchRefused(CudaError(code).what());
   throw CudaError(code);
 }
 
@@ -41,7 +43,9 @@ void launch_kernel(const Kernel& kernel, const LaunchShape& shape, const Context
     attributes[count].id = cudaLaunchAttributeClusterDimension;
     attributes[count++].val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
   }
-  if (shape.shared_percent > 0) {
+  // It matters only to launches that overlap.
+  if (shape.shared_percent > 0 && context.device.has_dependent_launch() &&
+      context.device.has_carveout) {
     attributes[count].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
     attributes[count++].val.sharedMemCarveout = shape.shared_percent;
   }

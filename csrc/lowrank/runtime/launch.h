@@ -11,8 +11,8 @@
 #include <string>
 #include <utility>
 
+#include "lowrank/core/context.h"
 #include "lowrank/core/device.h"
-#include "lowrank/core/schedule.h"
 
 namespace lowrank {
 
@@ -21,17 +21,11 @@ class CudaError : public std::runtime_error {
   explicit CudaError(cudaError_t code);
   cudaError_t code() const { return code_; }
 
-  // Whether a launch asked for more SMs at once than its context has. Nothing has run then, so a
-  // smaller launch may take its place.
-  bool is_refusal() const {
-    return code_ == cudaErrorCooperativeLaunchTooLarge || code_ == cudaErrorInvalidClusterSize;
-  }
-
  private:
   cudaError_t code_;
 };
 
-// Throws CudaError.
+// Throws LaunchRefused or CudaError.
 void check_cuda(cudaError_t code);
 
 struct Kernel {
@@ -50,16 +44,6 @@ std::span<const Kernel> kernel_table() {
 
 // Raises a kernel's limit on shared memory, once for each device.
 void prepare(const Kernel& kernel, const Device& device);
-
-struct Context {
-  Device device;
-  Schedule schedule = Schedule::kPdl;
-  cudaStream_t stream = nullptr;
-  void* workspace = nullptr;  // As much device memory as the plan asks for, with any contents.
-  // The call is not being captured into a graph. A product of one launch is then launched as a
-  // dependent, which hides the gap between launches. In a graph that costs 0.2 us.
-  bool eager = false;
-};
 
 struct LaunchShape {
   dim3 grid;

@@ -4,8 +4,7 @@
 
 namespace lowrank {
 
-// The facts of a whole GPU, whatever context the caller is in. Throws CudaError, with
-// cudaErrorNoKernelImageForDevice if the build has no code for it.
+// As device_facts() in api.h, but always of the real GPU.
 Device query_device(int ordinal);
 
 // A kernel that does nothing. The runtime answers some questions only about a kernel.

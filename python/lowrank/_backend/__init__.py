@@ -24,8 +24,8 @@ def runs_our_kernel(A: Tensor, B: Tensor, v: Tensor) -> bool:
         )
         return torch.empty_strided(sizes, strides, dtype=tensor.dtype, device="meta")
 
-    plan = extension.matmul_explain(*map(stand_in, (A, B, v)), None, None, None, v.device)
-    return not plan.startswith("kernel: aten")
+    operands = map(stand_in, (A, B, v))
+    return extension.matmul_explain(*operands, None, None, None, v.device).by_kernels
 
 
 def compile_graph(

@@ -204,15 +204,11 @@ def _replace(graph: torch.fx.Graph, match: _Match) -> None:
             number, scales = (
                 (1.0, match.scale) if isinstance(match.scale, Node) else (float(match.scale), None)
             )
-            if match.base is None:
-                arguments = (match.x, A, B, match.up.bias, number, scales, match.add, None)
-                fused = graph.call_function(torch.ops.lowrank.linear.default, arguments)
-            else:
-                bias = match.base.bias or match.up.bias
-                fused = graph.call_function(
-                    torch.ops.lowrank.layer_linear.default,
-                    (weight_of(match.base), 0.0, match.x, A, B, bias, number, scales, None, None),
-                )
+            base, bias = match.base, match.up.bias
+            terms: tuple[Any, ...] = (bias, number, scales, match.add, None)
+            if base is not None:
+                terms = (base.bias or bias, number, scales, None, None, weight_of(base))
+            fused = graph.call_function(torch.ops.lowrank.linear.default, (match.x, A, B, *terms))
         else:
             fused = graph.call_function(
                 torch.ops.lowrank.matmul.default, (A, B, match.x, None, None, None)

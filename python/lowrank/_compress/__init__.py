@@ -1,4 +1,4 @@
-"""Replaces a model's linear layers by low-rank ones, and opens such a model again."""
+"""Replaces a model's linear layers by low-rank ones."""
 
 import importlib
 import warnings
@@ -11,8 +11,8 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from .._optional import import_with_extra
+from .._transformers import saving
 from ..nn import LowRankLinear, in_place_of
-from . import saving
 from .calibration import Inputs, calibrate, unfit_layers
 from .factors import best_factors
 from .selection import Patterns, choose_ranks, dense_weight
@@ -20,8 +20,8 @@ from .selection import Patterns, choose_ranks, dense_weight
 
 class CompressedLayer(NamedTuple):
     rank: int
-    # Relative. It is that of the weight, or with calibration that of the layer's output on rows that
-    # were left out of a fit.
+    # Relative. It is that of the weight, or with calibration that of the layer's output on rows
+    # that were left out of a fit.
     error: float
 
 
@@ -104,22 +104,3 @@ def compress(
     finally:
         saving.untie(model, list(report.changed))
     return report
-
-
-def from_pretrained(path: str | PathLike[str], **options: Any) -> Any:
-    """Opens what ``save_pretrained`` of a compressed Hugging Face model wrote.
-
-    ``options`` are those of transformers' ``from_pretrained``. No dense layer is ever allocated.
-    """
-    return import_with_extra("_compress.loading", "transformers").load(path, options)
-
-
-def plug_into_transformers(modeling: ModuleType) -> None:
-    """From here on, transformers itself saves and opens models with low-rank layers."""
-    # Before version 5 it has neither the same hooks nor the same arguments.
-    if int(importlib.import_module("transformers").__version__.partition(".")[0]) < 5:
-        return
-    modeling.PreTrainedModel.save_pretrained = saving.with_record(
-        modeling.PreTrainedModel.save_pretrained
-    )
-    importlib.import_module(".loading", __name__)

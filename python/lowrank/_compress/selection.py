@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 
 from torch import Tensor, nn
 
+from .._transformers.saving import pretrained_models
 from ..nn import LowRankLinear
-from .saving import pretrained_models
 
 Patterns: TypeAlias = str | Iterable[str] | None
 # The tensor cores want rows of whole 16-byte chunks. Other ranks take up to 5 times as long.

@@ -14,7 +14,7 @@ from linear_operator.utils.errors import NotPSDError
 from torch import Tensor
 
 from .._matrix import LowRankMatrix, product
-from .._woodbury import Terms, Woodbury, identity_like
+from .._woodbury import Factored, Woodbury, identity_like
 from . import roots
 
 
@@ -45,11 +45,11 @@ class LowRankLinearOperator(LinearOperator):
         A, B, middle, diagonal = self._parts()
         return LowRankMatrix(A, B, middle=middle, diagonal=diagonal)._giving(self._result_dtype)
 
-    def _terms(self) -> Terms:
+    def _factored(self) -> Factored:
         A, B, middle, diagonal = self._parts()
-        return Terms.of(A, B, middle, A.new_zeros(B.shape[-1]) if diagonal is None else diagonal)
+        return Factored.of(A, B, middle, A.new_zeros(B.shape[-1]) if diagonal is None else diagonal)
 
-    def _from_terms(self, terms: Terms) -> "LowRankLinearOperator":
+    def _from_factored(self, terms: Factored) -> "LowRankLinearOperator":
         """The terms of a root cancel as those of an inverse do, so they stay in float64."""
         return class_for(self.dtype, terms.up.dtype).of(terms.up, terms.down, None, terms.diagonal)
 
@@ -172,7 +172,7 @@ class LowRankLinearOperator(LinearOperator):
 
     def _woodbury(self, what: str) -> Woodbury:
         self._require_square(what)
-        return Woodbury(self._terms())
+        return Woodbury(self._factored())
 
     def _solve(self, rhs: Tensor, preconditioner: Any = None, num_tridiag: int = 0) -> Any:
         return super()._solve(rhs, preconditioner, num_tridiag) if num_tridiag else self.solve(rhs)
@@ -203,14 +203,14 @@ class LowRankLinearOperator(LinearOperator):
 
     # Roots. The base class draws its samples with them.
 
-    def _symmetric_terms(self, what: str) -> Terms:
+    def _symmetric_factored(self, what: str) -> Factored:
         self._require_square(what)
-        terms = self._terms()
+        terms = self._factored()
         if not roots.is_symmetric(terms, self.dtype):
             raise NotPSDError(f"lowrank: {what} needs a symmetric matrix, but A @ B is not")
         return terms
 
-    def _inverse_root(self, what: str, terms: Terms) -> Terms:
+    def _inverse_root(self, what: str, terms: Factored) -> Factored:
         root = roots.definite_root(terms, inverse=True)
         if root is None:
             raise NotPSDError(f"lowrank: {what} needs a positive definite matrix, but this is not")
@@ -219,11 +219,11 @@ class LowRankLinearOperator(LinearOperator):
     def root_decomposition(self, method: str | None = None) -> Any:
         if method in ("cholesky", "pivoted_cholesky"):
             return super().root_decomposition(method)
-        terms = self._symmetric_terms("root_decomposition")
+        terms = self._symmetric_factored("root_decomposition")
         up, down, diagonal = terms
         if bool(diagonal.any()):
             if (root := roots.definite_root(terms, inverse=False)) is not None:
-                return RootLinearOperator(self._from_terms(root))
+                return RootLinearOperator(self._from_factored(root))
             up = _dense(terms)  # It may still be semidefinite.
             down = identity_like(up)
         return RootLinearOperator(roots.thin_root(up, down, self.dtype).to(self.dtype))
@@ -234,12 +234,12 @@ class LowRankLinearOperator(LinearOperator):
         if method == "cholesky":
             return super().root_inv_decomposition(method=method)
         what = "root_inv_decomposition"
-        root = self._inverse_root(what, self._symmetric_terms(what))
-        return RootLinearOperator(self._from_terms(roots.with_leading_factors(root)))
+        root = self._inverse_root(what, self._symmetric_factored(what))
+        return RootLinearOperator(self._from_factored(roots.with_leading_factors(root)))
 
     def sqrt_inv_matmul(self, rhs: Tensor, lhs: Tensor | None = None) -> Any:
         terms, diagonal = (
-            roots.symmetrized(self._symmetric_terms("sqrt_inv_matmul")),
+            roots.symmetrized(self._symmetric_factored("sqrt_inv_matmul")),
             self._parts()[3],
         )
         # Only beside a multiple of the identity is the symmetric root of low rank too.
@@ -249,7 +249,7 @@ class LowRankLinearOperator(LinearOperator):
             and bool(((diagonal == diagonal[..., :1]) & (diagonal > 0)).all())
             and self.shape[-1] > self._args[0].shape[-1]
         ):
-            root: Any = self._from_terms(self._inverse_root("sqrt_inv_matmul", terms))
+            root: Any = self._from_factored(self._inverse_root("sqrt_inv_matmul", terms))
         elif both := roots.square_roots(_dense(terms)):
             root = both[1].to(self.dtype)
         else:
@@ -265,14 +265,14 @@ class LowRankLinearOperator(LinearOperator):
     # Decompositions whose results are dense. They work on the dense float64 matrix.
 
     def _cholesky(self, upper: bool = False) -> Any:
-        dense = _dense(self._symmetric_terms("cholesky"))
+        dense = _dense(self._symmetric_factored("cholesky"))
         factor, failed = torch.linalg.cholesky_ex(dense, upper=upper)
         if bool(failed.any()):
             raise NotPSDError("lowrank: cholesky needs a positive definite matrix, but this is not")
         return TriangularLinearOperator(factor.to(self.dtype).contiguous(), upper=upper)
 
     def _symeig(self, eigenvectors: bool = False, return_evals_as_lazy: bool = False) -> Any:
-        values, vectors = torch.linalg.eigh(_dense(self._symmetric_terms("eigh")))
+        values, vectors = torch.linalg.eigh(_dense(self._symmetric_factored("eigh")))
         basis = DenseLinearOperator(vectors.to(self.dtype)) if eigenvectors else None
         return values.to(self.dtype), basis
 
@@ -280,7 +280,7 @@ class LowRankLinearOperator(LinearOperator):
         return self._symeig(eigenvectors=True)
 
     def _svd(self) -> Any:
-        parts = torch.linalg.svd(_dense(self._terms()), full_matrices=False)
+        parts = torch.linalg.svd(_dense(self._factored()), full_matrices=False)
         U, S, Vh = (part.to(self.dtype) for part in parts)
         return DenseLinearOperator(U), S, DenseLinearOperator(Vh.mT)
 
@@ -321,7 +321,7 @@ def class_for(results: torch.dtype, terms: torch.dtype) -> Any:
     return LowRankLinearOperator if results == terms else next(wide, LowRankLinearOperator)
 
 
-def _dense(terms: Terms) -> Tensor:
+def _dense(terms: Factored) -> Tensor:
     product = terms.up @ terms.down
     square = product.shape[-2] == product.shape[-1]
     return product + torch.diag_embed(terms.diagonal) if square else product

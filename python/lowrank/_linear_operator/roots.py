@@ -5,10 +5,10 @@ from linear_operator.utils.errors import NotPSDError
 from torch import Tensor
 from torch.linalg import matrix_norm, vector_norm
 
-from .._woodbury import EPS, Terms, identity_like
+from .._woodbury import EPS, Factored, identity_like
 
 
-def is_symmetric(matrix: Terms, dtype: torch.dtype) -> bool:
+def is_symmetric(matrix: Factored, dtype: torch.dtype) -> bool:
     """Up to the rounding of factors of that dtype, by two fixed random vectors."""
     up, down, _ = (part.detach() for part in matrix)
     if up.shape[-2] != down.shape[-1]:
@@ -19,10 +19,10 @@ def is_symmetric(matrix: Terms, dtype: torch.dtype) -> bool:
     return bool((difference <= 64 * torch.finfo(dtype).eps * matrix.factor_size()).all())
 
 
-def symmetrized(matrix: Terms) -> Terms:
+def symmetrized(matrix: Factored) -> Factored:
     """The same symmetric matrix, with a symmetric gradient as an eigendecomposition has."""
     up, down, diagonal = matrix
-    return Terms(torch.cat([up, down.mT], -1) / 2, torch.cat([down, up.mT], -2), diagonal)
+    return Factored(torch.cat([up, down.mT], -1) / 2, torch.cat([down, up.mT], -2), diagonal)
 
 
 def square_roots(matrix: Tensor) -> tuple[Tensor, Tensor] | None:
@@ -44,7 +44,7 @@ def square_roots(matrix: Tensor) -> tuple[Tensor, Tensor] | None:
     return None
 
 
-def definite_root(matrix: Terms, inverse: bool) -> Terms | None:
+def definite_root(matrix: Factored, inverse: bool) -> Factored | None:
     """R with R R^T = M or inv(M), in O(n k^2). None unless M is positive definite.
 
     With M = S (I + U V) S and S^2 = D, a function f of I + U V is I + U g(V U) V, where
@@ -63,10 +63,10 @@ def definite_root(matrix: Terms, inverse: bool) -> Terms | None:
     root = roots[0]
     divisor = -root - capacitance if inverse else root + identity_like(root)
     outer = scale.reciprocal() if inverse else scale
-    return Terms(outer.unsqueeze(-1) * up @ torch.linalg.inv(divisor), down, outer).balanced()
+    return Factored(outer.unsqueeze(-1) * up @ torch.linalg.inv(divisor), down, outer).balanced()
 
 
-def with_leading_factors(root: Terms) -> Terms:
+def with_leading_factors(root: Factored) -> Factored:
     """Another root of the same matrix, whose first k columns are the directions of the factors.
 
     An inverse is tiny in those directions and large in all others. With a symmetric root, a product
@@ -79,7 +79,7 @@ def with_leading_factors(root: Terms) -> Terms:
         units, cosines, turn = torch.linalg.svd(basis[..., :rank, :])
         halfway = basis @ turn.mT + torch.nn.functional.pad(units, (0, 0, 0, length - rank))
         normals = halfway / (2 + 2 * cosines).sqrt().unsqueeze(-2)
-    return Terms(
+    return Factored(
         torch.cat([root.up, -2 * root.times(normals)], -1),
         torch.cat([root.down, normals.mT], -2),
         root.diagonal,

@@ -18,6 +18,7 @@
 #include <vector>
 
 #include "../stale_memory.h"
+#include "lowrank/api.h"
 #include "lowrank/runtime/query.h"
 
 namespace emulator {
@@ -294,6 +295,8 @@ void wait_for_copies(int pending) {
 
 }  // namespace emulator
 
+bool lowrank::is_emulated() { return true; }
+
 const void* lowrank::empty_kernel_handle() { return nullptr; }
 
 // Every block here starts with NaN in its shared memory.
@@ -339,6 +342,8 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* fu
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int /*device*/) {
   const std::map<cudaDeviceAttr, int> facts{
+      {cudaDevAttrComputeCapabilityMajor, 9},
+      {cudaDevAttrComputeCapabilityMinor, 0},
       {cudaDevAttrMultiProcessorCount, emulator::kSms},
       {cudaDevAttrMaxSharedMemoryPerMultiprocessor, emulator::kSharedPerSm},
       {cudaDevAttrMaxSharedMemoryPerBlockOptin, emulator::kSharedPerSm - 1024},
@@ -386,6 +391,11 @@ cudaError_t cudaGetDevice(int* device) {
 
 cudaError_t cudaFuncSetAttribute(const void* /*function*/, cudaFuncAttribute /*attribute*/,
                                  int /*value*/) {
+  return cudaSuccess;
+}
+
+cudaError_t cudaDriverGetVersion(int* version) {
+  *version = CUDART_VERSION;
   return cudaSuccess;
 }
 

@@ -1,45 +1,24 @@
-// The backward pass of a thin product of half-precision rows, y = scale * dropout(x) B^T A^T:
+// The backward pass of a small-rank product of half-precision rows, y = scale * dropout(x) B^T A^T:
 //
 //   one pass over dy   dA = scale * dy^T t,   and the parts of u = dy A
 //   one pass over x    dB = scale * u^T dropout(x),   and dx = scale * dropout(u B)
 //
-// A block owns a strip of columns and a run of rows, and after each pass a short launch adds up the
-// blocks' parts in a fixed order.
+// A block owns a column block of columns and a run of rows, and after each pass a short launch adds
+// up the blocks' parts in a fixed order.
 #pragma once
 
 #include <optional>
 
-#include "lowrank/device/slab_params.h"
+#include "lowrank/kernels/backward/slab_params.h"
 #include "lowrank/runtime/launch.h"
 
 namespace lowrank::backward {
-
-// As in lowrank::Problem, the vectors are the columns of a Matrix. What no wanted gradient is
-// computed from may be absent.
-struct Problem {
-  int64_t n = 0;
-  int64_t k = 0;
-  int64_t m = 0;
-  int64_t rows = 0;
-  int64_t pairs = 1;
-  std::array<Matrix, 2> factor{};  // By phase. Stacks step by batch_stride[1].
-  Matrix dy;
-  Matrix x;
-  Matrix t;  // B dropout(x), of any type but float64.
-  double scale = 1;
-  Matrix scales;
-  Dropout dropout;
-  SortedRows sorted;
-  // The results are contiguous, and null where they are not wanted.
-  std::array<void*, 2> gradient{};  // Of the factors' type.
-  void* dx = nullptr;
-};
 
 // The shared memory of a pass on sm_90, in bytes. After the stages comes the factor that dx needs.
 struct StagedTiling {
   int ranks = 0;  // Of the kernel.
   int stages = 0;
-  int thin_bytes = 0;  // Of a stage.
+  int rank_bytes = 0;  // Of a stage.
   int stage_bytes = 0;
   int factor_offset = 0;
   int shared_bytes = 0;
@@ -63,15 +42,14 @@ struct Plan {
 
 // The parts of u grow with the rank, and without stages the kernels pass over dy again for every 16
 // ranks. That loses where cuBLAS has nothing to convert, pad, drop or group.
-bool beats_cublas(int64_t rows, int64_t k, DType factor, bool drops_or_groups,
-                  const Device& device);
+bool beats_cublas(const BackwardShape& shape, const Device& device);
 
-// Empty unless the kernels can compute it.
-std::optional<Plan> plan(const Problem& problem, const Device& device);
-void launch(const Problem& problem, const Plan& plan, const Context& context);
+// Empty unless the kernels can compute it. They leave the weight out.
+std::optional<Plan> plan(const BackwardShape& shape, const Device& device);
+void launch(const BackwardProblem& problem, const Plan& plan, const Context& context);
 
 // Where launch() leaves u, if it passes over x.
-Matrix u_in(const Problem& problem, const Context& context);
+Matrix u_in(const BackwardProblem& problem, const Context& context);
 
 std::span<const Kernel> kernels();
 

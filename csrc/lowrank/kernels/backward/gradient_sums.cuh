@@ -1,7 +1,7 @@
 #pragma once
 
-#include "lowrank/device/slab.cuh"
 #include "lowrank/kernels/backward/params.h"
+#include "lowrank/kernels/backward/slab.cuh"
 
 namespace lowrank::backward {
 
@@ -14,22 +14,22 @@ class GradientSums {
  public:
   // Takes that band of the slab, whose two chunks are given.
   LOWRANK_DEVICE void add(int band, const uint4* chunks, int steps) {
-    Terms<T, true> columns[4][2];
+    Limbs<T, true> columns[4][2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const uint4& own = chunks[half];
       const uint4 turned{ptx::movmatrix(own.x), ptx::movmatrix(own.y), ptx::movmatrix(own.z),
                          ptx::movmatrix(own.w)};
 #pragma unroll
-      for (int pair = 0; pair < 4; ++pair) columns[pair][half] = Terms<T, true>::at(&turned, pair);
+      for (int pair = 0; pair < 4; ++pair) columns[pair][half] = Limbs<T, true>::at(&turned, pair);
     }
 #pragma unroll
     for (int step = 0; step < kSteps && step < steps; ++step) {
-      Split thin[4];
-      ThinSlab(step).read(ThinSlab::kRanksByRows, band, thin);
+      Split rank_matrix[4];
+      RankSlab(step).read(RankSlab::kRanksByRows, band, rank_matrix);
 #pragma unroll
       for (int pair = 0; pair < 4; ++pair)
-        mma_terms<BFloat16>(sums_[step][pair], thin, columns[pair]);
+        mma_limbs<BFloat16>(sums_[step][pair], rank_matrix, columns[pair]);
     }
   }
 

@@ -1,11 +1,11 @@
 #pragma once
 
-#include "lowrank/device/dropout.cuh"
+#include "lowrank/blocks/dropout.cuh"
 #include "lowrank/kernels/backward/gradient_sums.cuh"
 
 namespace lowrank::backward {
 
-// blockIdx.x counts the steps of ranks, which share dy through L2, and then the strips.
+// blockIdx.x counts the steps of ranks, which share dy through L2, and then the column blocks.
 template <class T>
 __global__ __launch_bounds__(kGemmThreads,
                              2) void dy_pass_kernel(const __grid_constant__ PassParams params) {
@@ -15,9 +15,9 @@ __global__ __launch_bounds__(kGemmThreads,
   const int pair = Slabs::pair(params);
   if (pair < 0) return;
   const int steps = ceil_div(params.rank, kRankStep);
-  const int strip = static_cast<int>(blockIdx.x) / steps;
+  const int column_block = static_cast<int>(blockIdx.x) / steps;
   const int first_rank = static_cast<int>(blockIdx.x) % steps * kRankStep;
-  const int col = first_col(strip);
+  const int col = first_col(column_block);
   Slabs slabs(params);
 
   Split a[2][4];  // By the octet of mma's ranks, and the pair of columns.
@@ -38,7 +38,7 @@ __global__ __launch_bounds__(kGemmThreads,
     uint4 chunks[2 * kSlabBands];
     slabs.load(col, chunks);
     const int row = slabs.row(warp_id());
-    if (params.gradient.data != nullptr) ThinSlab(0).fill(params, row, first_rank);
+    if (params.gradient.data != nullptr) RankSlab(0).fill(params, row, first_rank);
     __syncthreads();
 #pragma unroll
     for (int band = 0; band < kSlabBands && slabs.has_band(band); ++band) {
@@ -46,13 +46,13 @@ __global__ __launch_bounds__(kGemmThreads,
       float u[2][4] = {};
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        Terms<T, true> dy[4];
+        Limbs<T, true> dy[4];
 #pragma unroll
         for (int i = 0; i < 4; ++i)
-          dy[i] = Terms<T, true>::copy_at(&chunks[2 * band + i % 2], 2 * half + i / 2);
+          dy[i] = Limbs<T, true>::copy_at(&chunks[2 * band + i % 2], 2 * half + i / 2);
 #pragma unroll
         for (int octet = 0; octet < 2; ++octet)
-          mma_terms<BFloat16>(u[octet], dy, a[octet] + 2 * half);
+          mma_limbs<BFloat16>(u[octet], dy, a[octet] + 2 * half);
       }
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
@@ -67,13 +67,13 @@ __global__ __launch_bounds__(kGemmThreads,
     for (int warp = 0; warp < kGemmWarps; ++warp)
       add_chunk(total, parts[warp * kGemmThreads + thread_id()]);
     float* to = static_cast<float*>(params.product) +
-                (times(strip, params.rows) + row) * params.product_pitch;
+                (times(column_block, params.rows) + row) * params.product_pitch;
     *reinterpret_cast<uint4*>(to + first_rank + 4 * lane_in_quad()) = pack(total);
   }
   gradient.store(params, pair, col, first_rank, scale_of<float>(params.epilogue, pair));
 }
 
-// blockIdx.x is the strip. Rows without a pair only get their dx.
+// blockIdx.x is the column block. Rows without a pair only get their dx.
 template <class T, int kSteps>
 __global__ __launch_bounds__(kGemmThreads, kSteps == 1 ? 2 : 1) void x_pass_kernel(
     const __grid_constant__ PassParams params) {
@@ -87,7 +87,7 @@ __global__ __launch_bounds__(kGemmThreads, kSteps == 1 ? 2 : 1) void x_pass_kern
   const DropoutMask dropout(params.dropout);
   Slabs slabs(params);
 
-  const StripOfFactor<kSteps> b(params, params.product == nullptr ? kNoPair : pair, col);
+  const FactorColumns<kSteps> b(params, params.product == nullptr ? kNoPair : pair, col);
   GradientSums<T, kSteps> gradient;
   while (slabs.advance()) {
     uint4 chunks[2 * kSlabBands];
@@ -95,7 +95,7 @@ __global__ __launch_bounds__(kGemmThreads, kSteps == 1 ? 2 : 1) void x_pass_kern
     const int own_row = slabs.row(warp_id());
 #pragma unroll
     for (int step = 0; step < kSteps && step < steps; ++step)
-      ThinSlab(step).fill(params, own_row, step * kRankStep);
+      RankSlab(step).fill(params, own_row, step * kRankStep);
     __syncthreads();
 #pragma unroll
     for (int band = 0; band < kSlabBands && slabs.has_band(band); ++band) {

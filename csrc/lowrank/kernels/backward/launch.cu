@@ -1,5 +1,5 @@
 #include "lowrank/kernels/backward/kernels.cuh"
-#include "lowrank/kernels/backward/staged_kernels.cuh"
+#include "lowrank/kernels/backward/sm90_kernels.cuh"
 #include "lowrank/runtime/tensor_map.h"
 
 namespace lowrank::backward {
@@ -26,14 +26,14 @@ void launch_staged(Instance instance, const PassParams& pass, DType streamed, in
   params.tiling = tiling;
   params.streamed_map = swizzled_map(
       {const_cast<char*>(pass.streamed), pass.rows, pass.cols, pass.row_bytes / 2}, kSlabRows);
-  if (tiling.thin_bytes > 0) {
-    const int64_t halves = size_of(pass.thin.type) / 2;
-    params.thin_map =
-        plain_map({pass.thin.data, pass.rows, pass.rank * halves, pass.thin.col_stride * halves},
-                  kSlabRows, tiling.thin_bytes / kSlabRows / 2);
+  if (tiling.rank_bytes > 0) {
+    const int64_t halves = size_of(pass.rank_matrix.type) / 2;
+    params.rank_map = plain_map({pass.rank_matrix.data, pass.rows, pass.rank * halves,
+                                 pass.rank_matrix.col_stride * halves},
+                                kSlabRows, tiling.rank_bytes / kSlabRows / 2);
   }
-  launch_kernel(kernel_for(instance + (tiling.ranks == kMostThinRank ? 2 : 0), streamed),
-                {.grid = dim3(ceil_div(pass.cols, kStripCols), row_splits),
+  launch_kernel(kernel_for(instance + (tiling.ranks == kMaxSmallRank ? 2 : 0), streamed),
+                {.grid = dim3(ceil_div(pass.cols, kBlockCols), row_splits),
                  .block = dim3(kGemmThreads),
                  .shared_bytes = tiling.shared_bytes,
                  .dependent = true},
@@ -42,7 +42,7 @@ void launch_staged(Instance instance, const PassParams& pass, DType streamed, in
 
 class Passes {
  public:
-  Passes(const Problem& problem, const Plan& plan, const Context& context)
+  Passes(const BackwardProblem& problem, const Plan& plan, const Context& context)
       : problem_(problem),
         plan_(plan),
         context_(context),
@@ -51,19 +51,19 @@ class Passes {
 
   void over_dy(bool wants_u) const {
     PassParams params = params_of(kUp, problem_.dy, problem_.t);
-    const int strips = ceil_div(params.cols, kStripCols);
+    const int column_blocks = ceil_div(params.cols, kBlockCols);
     float* u_parts = in_workspace(plan_.u_parts_offset);
     if (wants_u) params.product = u_parts;
     params.product_pitch = static_cast<int>(u_.col_stride);
-    run(kDyPass, kUp, params, strips * steps_, kStepBytes + kWarpPartsBytes,
-        {u_parts, wants_u ? problem_.rows * u_.col_stride : 0, strips, u_});
+    run(kDyPass, kUp, params, column_blocks * steps_, kStepBytes + kWarpPartsBytes,
+        {u_parts, wants_u ? problem_.vectors * u_.col_stride : 0, column_blocks, u_});
   }
 
   void over_x() const {
     PassParams params = params_of(kDown, problem_.gradient[kDown] ? problem_.x : Matrix{}, u_);
     params.product = problem_.dx;
     params.dropout = problem_.dropout;
-    run(steps_ == 1 ? kXPassOfOneStep : kXPass, kDown, params, ceil_div(params.cols, kStripCols),
+    run(steps_ == 1 ? kXPassOfOneStep : kXPass, kDown, params, ceil_div(params.cols, kBlockCols),
         steps_ * kStepBytes, {});
   }
 
@@ -72,17 +72,17 @@ class Passes {
     return reinterpret_cast<float*>(static_cast<char*>(context_.workspace) + offset);
   }
 
-  PassParams params_of(Phase phase, const Matrix& streamed, const Matrix& thin) const {
+  PassParams params_of(Phase phase, const Matrix& streamed, const Matrix& rank_matrix) const {
     const int64_t cols = phase == kUp ? problem_.n : problem_.m;
     const int64_t size = cols * problem_.k;
-    PassParams params{{.rows = static_cast<int>(problem_.rows),
+    PassParams params{{.rows = static_cast<int>(problem_.vectors),
                        .cols = static_cast<int>(cols),
                        .rank = static_cast<int>(problem_.k),
                        .pairs = static_cast<int>(problem_.pairs),
                        .sorted = problem_.sorted,
                        .streamed = static_cast<const char*>(streamed.data),
                        .row_bytes = streamed.col_stride * 2,
-                       .thin = thin,
+                       .rank_matrix = rank_matrix,
                        .factor = problem_.factor[phase]},
                       {problem_.gradient[phase],
                        problem_.k,
@@ -128,7 +128,7 @@ class Passes {
     }
   }
 
-  const Problem& problem_;
+  const BackwardProblem& problem_;
   const Plan& plan_;
   const Context& context_;
   int steps_;
@@ -143,8 +143,8 @@ std::span<const Kernel> kernels() {
                                  {ptx::handle_of<dy_pass_kernel<Float16>>()},
                                  {ptx::handle_of<x_pass_kernel<BFloat16, 1>>()},
                                  {ptx::handle_of<x_pass_kernel<Float16, 1>>()},
-                                 {ptx::handle_of<x_pass_kernel<BFloat16, kMostRankSteps>>()},
-                                 {ptx::handle_of<x_pass_kernel<Float16, kMostRankSteps>>()},
+                                 {ptx::handle_of<x_pass_kernel<BFloat16, kMaxRankSteps>>()},
+                                 {ptx::handle_of<x_pass_kernel<Float16, kMaxRankSteps>>()},
                                  {ptx::handle_of<staged_dy_pass_kernel<BFloat16, 32>>()},
                                  {ptx::handle_of<staged_dy_pass_kernel<Float16, 32>>()},
                                  {ptx::handle_of<staged_dy_pass_kernel<BFloat16, 64>>()},
@@ -156,11 +156,11 @@ std::span<const Kernel> kernels() {
   return table;
 }
 
-Matrix u_in(const Problem& problem, const Context& context) {
+Matrix u_in(const BackwardProblem& problem, const Context& context) {
   return {context.workspace, 1, round_up<int64_t>(problem.k, kRankStep)};
 }
 
-void launch(const Problem& problem, const Plan& plan, const Context& context) {
+void launch(const BackwardProblem& problem, const Plan& plan, const Context& context) {
   const bool passes_x = problem.gradient[kDown] != nullptr || problem.dx != nullptr;
   const Passes passes(problem, plan, context);
   passes.over_dy(passes_x);

@@ -2,8 +2,8 @@
 
 #include <cuda.h>
 
-#include "lowrank/core/tma_tiling.h"
-#include "lowrank/device/operand_params.h"
+#include "lowrank/blocks/operand_params.h"
+#include "lowrank/blocks/sm90_tiling.h"
 #include "lowrank/kernels/backward/backward.h"
 
 namespace lowrank::backward {
@@ -11,16 +11,16 @@ namespace lowrank::backward {
 // In shared memory, after the one step of ranks that a block of the pass over dy takes.
 inline constexpr int kWarpPartsBytes = kGemmWarps * kSlabRows * kRankStep * 4;
 
-inline constexpr int kSlabBytes = kSlabRows * kStripCols * 2;
+inline constexpr int kSlabBytes = kSlabRows * kBlockCols * 2;
 
-// Of the thin matrix in a stage. The padding spreads its rows over the banks.
-constexpr int thin_row_bytes(int ranks, int size) { return ranks * size + kChunkBytes; }
+// Of the rank matrix in a stage. The padding spreads its rows over the banks.
+constexpr int rank_row_bytes(int ranks, int size) { return ranks * size + kChunkBytes; }
 
 // It streams dy beside t and A, or x beside u and B.
 struct PassParams : SlabParams {
   // (cols, rank), with a part for each blockIdx.y, which batch_stride[0] steps to.
   Matrix gradient;
-  void* product = nullptr;  // The parts of u, as [strip][row][product_pitch], or dx.
+  void* product = nullptr;  // The parts of u, as [column block][row][product_pitch], or dx.
   int product_pitch = 0;
   Dropout dropout;
   EpilogueParams epilogue;  // Only its scales count.
@@ -28,7 +28,7 @@ struct PassParams : SlabParams {
 
 struct StagedParams : PassParams {
   CUtensorMap streamed_map;
-  CUtensorMap thin_map;
+  CUtensorMap rank_map;
   StagedTiling tiling;
 };
 

@@ -8,11 +8,11 @@ namespace {
 
 // The blocks are one wave, two to an SM. An index may give some pairs more rows than others, which
 // smaller blocks even out.
-int row_splits(const Problem& problem, const Device& device, int64_t blocks_of_a_split) {
-  const int64_t wanted = int64_t{device.sms} * (problem.sorted.order == nullptr ? 2 : 4);
-  const int64_t slabs = ceil_div(problem.rows, problem.pairs * kSlabRows);
+int row_splits(const BackwardShape& shape, const Device& device, int64_t blocks_of_a_split) {
+  const int64_t wanted = int64_t{device.sms} * (!shape.indexed ? 2 : 4);
+  const int64_t slabs = ceil_div(shape.vectors, shape.pairs * kSlabRows);
   return static_cast<int>(
-      std::clamp<int64_t>(wanted / (blocks_of_a_split * problem.pairs), 1, slabs));
+      std::clamp<int64_t>(wanted / (blocks_of_a_split * shape.pairs), 1, slabs));
 }
 
 // With fewer rows, the blocks would hardly have a second slab to load ahead.
@@ -20,27 +20,27 @@ bool has_stages(int64_t rows, const Device& device) {
   return device.has_wgmma() && rows >= int64_t{4} * kSlabRows;
 }
 
-bool suits_tma(const Matrix& vectors, int64_t length) {
-  return has_aligned_columns(vectors) && vectors.col_stride >= length;
+bool can_stage(const Layout& vectors, int64_t length) {
+  return vectors.aligned && suits_tma(vectors, length);
 }
 
-// `thin_size` is that of the thin matrix's elements, or 0 if the pass reads none.
-Pass staged_pass(const Problem& problem, int64_t cols, int thin_size, bool gives_dx,
+// `rank_size` is that of the rank matrix's elements, or 0 if the pass reads none.
+Pass staged_pass(const BackwardShape& shape, int64_t cols, int rank_size, bool gives_dx,
                  const Device& device) {
-  constexpr int kMostStages = 4;
-  StagedTiling tiling{.ranks = problem.k <= kMostThinRank / 2 ? kMostThinRank / 2 : kMostThinRank};
-  tiling.thin_bytes = thin_size > 0 ? kSlabRows * thin_row_bytes(tiling.ranks, thin_size) : 0;
-  tiling.stage_bytes = kSlabBytes + tiling.thin_bytes;
-  const int factor_bytes = gives_dx ? kStripCols * tiling.ranks * 4 : 0;
+  constexpr int kMaxStages = 4;
+  StagedTiling tiling{.ranks = shape.k <= kMaxSmallRank / 2 ? kMaxSmallRank / 2 : kMaxSmallRank};
+  tiling.rank_bytes = rank_size > 0 ? kSlabRows * rank_row_bytes(tiling.ranks, rank_size) : 0;
+  tiling.stage_bytes = kSlabBytes + tiling.rank_bytes;
+  const int factor_bytes = gives_dx ? kBlockCols * tiling.ranks * 4 : 0;
   const int room = device.shared_per_block - kGemmHeaderBytes - factor_bytes;
-  tiling.stages = std::min(kMostStages, room / tiling.stage_bytes);
+  tiling.stages = std::min(kMaxStages, room / tiling.stage_bytes);
   tiling.factor_offset = kGemmHeaderBytes + tiling.stages * tiling.stage_bytes;
   tiling.shared_bytes = tiling.factor_offset + factor_bytes;
 
   // A block has an SM to itself, and takes as long to start and to end as for a few slabs.
-  const auto time = [&, slabs = ceil_div<int64_t>(problem.rows, kSlabRows),
-                     strips = ceil_div<int64_t>(cols, kStripCols)](int64_t splits) {
-    return ceil_div<int64_t>(strips * splits, device.sms) * (ceil_div(slabs, splits) + 4);
+  const auto time = [&, slabs = ceil_div<int64_t>(shape.vectors, kSlabRows),
+                     column_blocks = ceil_div<int64_t>(cols, kBlockCols)](int64_t splits) {
+    return ceil_div<int64_t>(column_blocks * splits, device.sms) * (ceil_div(slabs, splits) + 4);
   };
   const int splits = std::ranges::min(std::views::iota(1, device.sms + 1), {}, time);
   return {splits, tiling};
@@ -48,52 +48,51 @@ Pass staged_pass(const Problem& problem, int64_t cols, int thin_size, bool gives
 
 }  // namespace
 
-bool beats_cublas(int64_t rows, int64_t k, DType factor, bool drops_or_groups,
-                  const Device& device) {
-  return k <= (has_stages(rows, device) ? 2 : 1) * int64_t{kRankStep} || k % kRankMultiple != 0 ||
-         rows < 1024 || factor != DType::kBFloat16 || drops_or_groups;
+// The thresholds were measured on an H100.
+bool beats_cublas(const BackwardShape& shape, const Device& device) {
+  return shape.k <= (has_stages(shape.vectors, device) ? 2 : 1) * int64_t{kRankStep} ||
+         shape.k % kRankMultiple != 0 || shape.vectors < 1024 ||
+         shape.factor_type != DType::kBFloat16 || shape.drops || shape.indexed;
 }
 
-std::optional<Plan> plan(const Problem& problem, const Device& device) {
-  const bool passes_x = problem.gradient[kDown] != nullptr || problem.dx != nullptr;
-  const auto is_streamed = [&](const Matrix& matrix, int64_t cols) {
+std::optional<Plan> plan(const BackwardShape& shape, const Device& device) {
+  const bool passes_x = shape.passes_x();
+  const auto is_streamed = [&](const Layout& vectors, int64_t cols) {
     return cols > 0 && cols <= kMaxExtent && cols * 2 % kChunkBytes == 0 &&
-           has_aligned_columns(matrix);
+           vectors.has_aligned_rows();
   };
-  if (!device.has_tensor_cores() || !is_half(problem.dy.type) || problem.k < 1 ||
-      problem.k > kMostThinRank || problem.rows < 1 || problem.rows > kMaxExtent ||
-      problem.pairs < 1 || problem.pairs + kFirstPair >= kMaxGridYZ ||
-      !is_streamed(problem.dy, problem.n) || (passes_x && !is_streamed(problem.x, problem.m))) {
+  if (!device.has_tensor_cores() || !is_half(shape.vector_type) || shape.k < 1 ||
+      shape.k > kMaxSmallRank || shape.vectors < 1 || shape.vectors > kMaxExtent ||
+      shape.pairs < 1 || shape.pairs + kFirstPair >= kMaxGridYZ ||
+      !is_streamed(shape.dy, shape.n) || (passes_x && !is_streamed(shape.x, shape.m))) {
     return std::nullopt;
   }
-  const int64_t steps = ceil_div<int64_t>(problem.k, kRankStep);
-  const int64_t strips = ceil_div<int64_t>(problem.n, kStripCols);
+  const int64_t steps = ceil_div<int64_t>(shape.k, kRankStep);
+  const int64_t column_blocks = ceil_div<int64_t>(shape.n, kBlockCols);
   Plan plan;
-  plan.pass[kUp].row_splits = row_splits(problem, device, strips * steps);
+  plan.pass[kUp].row_splits = row_splits(shape, device, column_blocks * steps);
   // With more than one step its blocks have an SM each.
   plan.pass[kDown].row_splits = row_splits(
-      problem, device,
-      std::max<int64_t>(1, ceil_div<int64_t>(problem.m, kStripCols)) * std::min<int64_t>(steps, 2));
-  if (problem.sorted.order == nullptr && has_stages(problem.rows, device)) {
-    const bool reads_t = problem.gradient[kUp] != nullptr;
-    const Matrix& t = problem.t;
-    if (suits_tma(problem.dy, problem.n) &&
-        (!reads_t || (suits_tma(t, problem.k) && t.type != DType::kFloat16))) {
+      shape, device,
+      std::max<int64_t>(1, ceil_div<int64_t>(shape.m, kBlockCols)) * std::min<int64_t>(steps, 2));
+  if (!shape.indexed && has_stages(shape.vectors, device)) {
+    const bool reads_t = shape.wants_gradient[kUp];
+    if (can_stage(shape.dy, shape.n) &&
+        (!reads_t || (can_stage(shape.t, shape.k) && shape.t_type != DType::kFloat16))) {
       plan.pass[kUp] =
-          staged_pass(problem, problem.n, reads_t ? size_of(t.type) : 0, false, device);
+          staged_pass(shape, shape.n, reads_t ? size_of(shape.t_type) : 0, false, device);
     }
-    if (problem.gradient[kDown] != nullptr && suits_tma(problem.x, problem.m))
-      plan.pass[kDown] =
-          staged_pass(problem, problem.m, sizeof(float), problem.dx != nullptr, device);
+    if (shape.wants_gradient[kDown] && can_stage(shape.x, shape.m))
+      plan.pass[kDown] = staged_pass(shape, shape.m, sizeof(float), shape.wants_dx, device);
   }
   const auto parts = [&](Phase phase, int64_t cols) {
     return plan.pass[phase].has_parts() ? plan.pass[phase].row_splits * cols : 0;
   };
-  plan.u_parts_offset = passes_x ? problem.rows * steps * kRankStep * 4 : 0;
-  plan.gradient_parts_offset = plan.u_parts_offset * (1 + strips);
+  plan.u_parts_offset = passes_x ? shape.vectors * steps * kRankStep * 4 : 0;
+  plan.gradient_parts_offset = plan.u_parts_offset * (1 + column_blocks);
   plan.workspace_bytes =
       plan.gradient_parts_offset +
-      std::max(parts(kUp, problem.n), parts(kDown, problem.m)) * problem.pairs * problem.k * 4;
+      std::max(parts(kUp, shape.n), parts(kDown, shape.m)) * shape.pairs * shape.k * 4;
   return plan;
 }
 

@@ -2,8 +2,8 @@
 // slabs.
 #pragma once
 
-#include "lowrank/core/tma_tiling.h"
-#include "lowrank/device/slab.cuh"
+#include "lowrank/blocks/sm90_tiling.h"
+#include "lowrank/kernels/backward/slab.cuh"
 
 namespace lowrank::backward {
 
@@ -36,8 +36,8 @@ class RankScale {
   int exponent_ = kTop + 1;  // Biased.
 };
 
-// wgmma's first operand for kSteps steps of 16, as two terms of the slab's type. The ranks are its
-// 64 rows. A lane has two of those: two neighbouring ranks, or with 32 ranks both terms of one,
+// wgmma's first operand for kSteps steps of 16, as two limbs of the slab's type. The ranks are its
+// 64 rows. A lane has two of those: two neighbouring ranks, or with 32 ranks both limbs of one,
 // which halves the work.
 template <class T, int kRanks, int kSteps>
 class RankOperand {
@@ -70,17 +70,17 @@ class RankOperand {
     }
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      Split terms[4];
+      Split limbs[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const Fragment<float, kOwn>* pair = values[step] + i / 2 * 2;
         const float factor = scales_[i % kOwn].factor();
-        terms[i] =
+        limbs[i] =
             Split::of<T>({factor * pair[0].values[i % kOwn], factor * pair[1].values[i % kOwn]});
       }
-      rows_[step][0] = kOwn == 1 ? uint4{terms[0].high, terms[0].low, terms[2].high, terms[2].low}
-                                 : high_terms(terms);
-      if constexpr (kOwn == 2) rows_[step][1] = low_terms(terms);
+      rows_[step][0] = kOwn == 1 ? uint4{limbs[0].high, limbs[0].low, limbs[2].high, limbs[2].low}
+                                 : high_limbs(limbs);
+      if constexpr (kOwn == 2) rows_[step][1] = low_limbs(limbs);
       for (uint4& rows : rows_[step]) ptx::finish_before_wgmma(rows);
     }
   }

@@ -1,5 +1,5 @@
 // The three products that a slab of slab_ring.cuh takes part in. Their other operands are float32,
-// as two half-precision terms each.
+// as two half-precision limbs each.
 #pragma once
 
 #include "lowrank/kernels/backward/rank_operand.cuh"
@@ -7,23 +7,23 @@
 
 namespace lowrank::backward {
 
-// kCount neighbouring ranks of a row of the stage's thin matrix.
+// kCount neighbouring ranks of a row of the stage's rank matrix.
 template <class Element, int kRanks, int kCount>
-LOWRANK_DEVICE Fragment<float, kCount> read_thin(int stage, int row, int rank) {
-  const int at = row * thin_row_bytes(kRanks, sizeof(Element)) + rank * int{sizeof(Element)};
+LOWRANK_DEVICE Fragment<float, kCount> read_ranks(int stage, int row, int rank) {
+  const int at = row * rank_row_bytes(kRanks, sizeof(Element)) + rank * int{sizeof(Element)};
   const auto own = *shared_at<Fragment<Element, kCount>>(stage + kSlabBytes + at);
   return Fragment<float, kCount>::of(own.values);
 }
 
-// A factor's gradient, t^T dy or u^T x, for kHalves halves of the strip.
+// A factor's gradient, t^T dy or u^T x, for kHalves halves of the column block.
 template <class T, int kRanks, int kHalves>
 class GradientProduct {
  public:
   LOWRANK_DEVICE void add(const StagedParams& params, int stage, int first_half) {
     typename Operand::Values values;
-    params.thin.type == DType::kFloat32 ? read<float>(stage, values)
-                                        : read<BFloat16>(stage, values);
-    thin_.set(values, [&](const float* factors) {
+    params.rank_matrix.type == DType::kFloat32 ? read<float>(stage, values)
+                                               : read<BFloat16>(stage, values);
+    rank_matrix_.set(values, [&](const float* factors) {
 #pragma unroll
       for (int i = 0; i < 4 * kHalves * kOctets; ++i)
         sums_[i / 4 / kOctets][i / 4 % kOctets][i % 4] *= factors[i % 4 / 2];
@@ -34,7 +34,8 @@ class GradientProduct {
 #pragma unroll
     for (int i = 0; i < kSlabBands * kHalves; ++i) {
       const int byte = i % kHalves * (kSlabBytes / 2) + i / kHalves * kBand * kCacheLineBytes;
-      thin_.template multiply<true>(sums_[i % kHalves], i / kHalves, slab + byte / kChunkBytes);
+      rank_matrix_.template multiply<true>(sums_[i % kHalves], i / kHalves,
+                                           slab + byte / kChunkBytes);
     }
     for (auto& half : sums_) ptx::wgmma_commit_and_wait(half);
   }
@@ -42,7 +43,7 @@ class GradientProduct {
   // As this block's float32 part.
   LOWRANK_DEVICE void store(const StagedParams& params, int first_half, float scale) const {
     const Matrix& gradient = params.gradient;
-    const int first = strip_start() + first_half * kGroupCols + 2 * lane_in_quad();
+    const int first = first_column() + first_half * kGroupCols + 2 * lane_in_quad();
     const int rank = Operand::first_rank();
     float* to =
         static_cast<float*>(gradient.data) + BatchCoord{blockIdx.y}.offset(gradient, first, rank);
@@ -53,7 +54,7 @@ class GradientProduct {
       for (int i = 0; i < 2 * Operand::kOwn; ++i) {
         if (rank + i / 2 >= params.rank) continue;
         to[i % 2 * gradient.row_stride + i / 2 * gradient.col_stride] =
-            scale * thin_.total(sums_[octet / kOctets][octet % kOctets], i / 2, i % 2);
+            scale * rank_matrix_.total(sums_[octet / kOctets][octet % kOctets], i / 2, i % 2);
       }
     }
   }
@@ -66,16 +67,17 @@ class GradientProduct {
   static LOWRANK_DEVICE void read(int stage, typename Operand::Values& values) {
 #pragma unroll
     for (int i = 0; i < 4 * kSlabBands; ++i) {
-      values[i / 4][i % 4] = read_thin<Element, kRanks, Operand::kOwn>(
+      values[i / 4][i % 4] = read_ranks<Element, kRanks, Operand::kOwn>(
           stage, i / 4 * kBand + Operand::place(i % 4), Operand::first_rank());
     }
   }
 
-  Operand thin_;
+  Operand rank_matrix_;
   float sums_[kHalves][kOctets][4] = {};
 };
 
-// The strip's part of u = dy A. One group holds the whole strip of the factor in registers.
+// The column block's part of u = dy A. One group holds the whole column block of the factor in
+// registers.
 template <class T, int kRanks>
 class UProduct {
  public:
@@ -90,7 +92,7 @@ class UProduct {
     const uint32_t slab = ptx::wgmma_address(shared_at<char>(stage));
     ptx::wgmma_fence();
 #pragma unroll
-    for (int col = 0; col < kStripCols; col += kBand) {
+    for (int col = 0; col < kBlockCols; col += kBand) {
       const int byte = col / kPanelCols * kPanelBytes + col % kPanelCols * 2;
       factor_.template multiply<false>(sums, col / kBand, slab + byte / kChunkBytes);
     }
@@ -113,14 +115,14 @@ class UProduct {
   }
 
  private:
-  static constexpr int kSteps = kStripCols / kBand;
+  static constexpr int kSteps = kBlockCols / kBand;
   using Operand = RankOperand<T, kRanks, kSteps>;
 
   // All loads are in flight together.
   template <class Element>
   static LOWRANK_DEVICE void load(const StagedParams& params, typename Operand::Values& values) {
     const Matrix& factor = params.factor;
-    const int first = strip_start() + Operand::place(0);
+    const int first = first_column() + Operand::place(0);
     const int rank = Operand::first_rank();
     const Element* from =
         static_cast<const Element*>(factor.data) + BatchCoord{}.offset(factor, first, rank);
@@ -142,8 +144,8 @@ class UProduct {
   Operand factor_;
 };
 
-// dx = u B, for a group's half of the strip. In shared memory each column of the factor has
-// its high terms and then its low ones. The columns are in the order that gives a lane its
+// dx = u B, for a group's half of the column block. In shared memory each column of the factor has
+// its high limbs and then its low ones. The columns are in the order that gives a lane its
 // OwnChunks.
 template <int kRanks>
 class DxProduct {
@@ -159,7 +161,7 @@ class DxProduct {
       return shared_at<uint4>(params.tiling.factor_offset + line * kCacheLineBytes +
                               (place_of(byte) ^ line % 8 * kChunkBytes));
     };
-    const int own = strip_start() + thread_id();
+    const int own = first_column() + thread_id();
 #pragma unroll 1
     for (int first = 0; first < kRanks; first += kAtOnce) {
       float values[kAtOnce];
@@ -168,12 +170,12 @@ class DxProduct {
                              values);
 #pragma unroll
       for (int rank = 0; rank < kAtOnce; rank += 8) {
-        Split terms[4];
+        Split limbs[4];
 #pragma unroll
         for (int i = 0; i < 4; ++i)
-          terms[i] = Split::of({values[rank + 2 * i], values[rank + 2 * i + 1]});
-        *chunk_at(2 * (first + rank)) = high_terms(terms);
-        *chunk_at(2 * (kRanks + first + rank)) = low_terms(terms);
+          limbs[i] = Split::of({values[rank + 2 * i], values[rank + 2 * i + 1]});
+        *chunk_at(2 * (first + rank)) = high_limbs(limbs);
+        *chunk_at(2 * (kRanks + first + rank)) = low_limbs(limbs);
       }
     }
     ptx::fence_proxy_async();
@@ -186,14 +188,14 @@ class DxProduct {
     uint4 low[kSteps];
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      Split terms[4];
+      Split limbs[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int rank = step * kRankStep + i / 2 * 8 + 2 * lane_in_quad();
-        const auto pair = read_thin<float, kRanks, 2>(stage, OwnChunk(i % 2).row, rank);
-        terms[i] = Split::of({pair.values[0], pair.values[1]});
+        const auto pair = read_ranks<float, kRanks, 2>(stage, OwnChunk(i % 2).row, rank);
+        limbs[i] = Split::of({pair.values[0], pair.values[1]});
       }
-      high[step] = high_terms(terms), low[step] = low_terms(terms);
+      high[step] = high_limbs(limbs), low[step] = low_limbs(limbs);
       ptx::finish_before_wgmma(high[step]), ptx::finish_before_wgmma(low[step]);
     }
     const uint32_t factor = ptx::wgmma_address(
@@ -222,7 +224,7 @@ class DxProduct {
  private:
   // Of that byte of the first column. A panel has a cache line of each.
   static LOWRANK_DEVICE int place_of(int byte) {
-    return byte / kCacheLineBytes * kStripCols * kCacheLineBytes + byte % kCacheLineBytes;
+    return byte / kCacheLineBytes * kBlockCols * kCacheLineBytes + byte % kCacheLineBytes;
   }
 };
 

@@ -1,24 +1,24 @@
 // On sm_90, TMA brings a block's slabs to a ring of stages, where they are wgmma's second operand
 // whether rows or columns are summed over. A stage holds a slab in swizzled panels of 64 columns,
-// and then the same rows of the thin matrix. A block has two groups of four warps.
+// and then the same rows of the rank matrix. A block has two groups of four warps.
 #pragma once
 
-#include "lowrank/device/dropout.cuh"
-#include "lowrank/device/tma.cuh"
+#include "lowrank/arch/tma.cuh"
+#include "lowrank/blocks/dropout.cuh"
 #include "lowrank/kernels/backward/params.h"
 
 namespace lowrank::backward {
 
 inline constexpr int kPanelCols = kCacheLineBytes / 2;
 inline constexpr int kPanelBytes = kSlabRows * kCacheLineBytes;
-inline constexpr int kGroupCols = kStripCols / 2;
+inline constexpr int kGroupCols = kBlockCols / 2;
 // The first of the named barriers for each group, and for each stage.
 inline constexpr int kGroupBarriers = 1;
 inline constexpr int kStageBarriers = 3;
 
 // The shuffle tells the compiler that a warp never diverges by it.
 LOWRANK_DEVICE int warp_group() { return __shfl_sync(kWholeWarp, thread_id() / kWgmmaThreads, 0); }
-LOWRANK_DEVICE int strip_start() { return static_cast<int>(blockIdx.x) * kStripCols; }
+LOWRANK_DEVICE int first_column() { return static_cast<int>(blockIdx.x) * kBlockCols; }
 
 class SlabRing {
  public:
@@ -67,13 +67,13 @@ class SlabRing {
 
   LOWRANK_DEVICE void fill(int stage, int top) const {
     if (thread_id() == 0 && top < end_) {
-      const int thin_bytes = params_.tiling.thin_bytes;
+      const int rank_bytes = params_.tiling.rank_bytes;
       char* to = shared_at<char>(offset(stage));
-      ptx::mbarrier_expect_tx(mbarrier(stage), kSlabBytes + thin_bytes);
+      ptx::mbarrier_expect_tx(mbarrier(stage), kSlabBytes + rank_bytes);
 #pragma unroll
-      for (int col = 0; col < kStripCols; col += kPanelCols, to += kPanelBytes)
-        tma::load(to, params_.streamed_map, top, strip_start() + col, mbarrier(stage));
-      if (thin_bytes > 0) tma::load(to, params_.thin_map, top, 0, mbarrier(stage));
+      for (int col = 0; col < kBlockCols; col += kPanelCols, to += kPanelBytes)
+        tma::load(to, params_.streamed_map, top, first_column() + col, mbarrier(stage));
+      if (rank_bytes > 0) tma::load(to, params_.rank_map, top, 0, mbarrier(stage));
     }
     ptx::converge_warp();
   }
@@ -116,7 +116,7 @@ LOWRANK_DEVICE void drop(const StagedParams& params, const DropoutMask& dropout,
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       const OwnChunk own(first + i);
-      const uint64_t element = times(top + own.row, params.cols) + strip_start() + own.col;
+      const uint64_t element = times(top + own.row, params.cols) + first_column() + own.col;
       const uint4 mask = dropout[element / kDrawElements];
       *shared_at<uint4>(stage + own.offset()) = masked(chunks[i], mask);
       visit(first + i, mask);

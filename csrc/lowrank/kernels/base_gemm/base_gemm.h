@@ -2,20 +2,20 @@
 //
 //   Y = X W^T + scale * T A^T + bias
 //
-// A short launch packs T, A and the bias into two thin bfloat16 matrices. Their product is then one
-// more step of the GEMM's mainloop, which saves reading and writing Y a second time.
+// A short launch packs T, A and the bias into two narrow bfloat16 matrices. Their product is then
+// one more step of the GEMM's mainloop, which saves reading and writing Y a second time.
 #pragma once
 
 #include <optional>
 
-#include "lowrank/core/problem.h"
+#include "lowrank/core/shape.h"
 #include "lowrank/runtime/launch.h"
 
 namespace lowrank::base_gemm {
 
-// Unlike in lowrank::Problem, the vectors are rows.
-struct Problem {
-  int64_t rows = 0;
+// Unlike in Problem, each vector is a row of its Matrix.
+struct Operands {
+  int64_t vectors = 0;
   int64_t n = 0;
   int64_t k = 0;
   int64_t m = 0;
@@ -34,10 +34,9 @@ struct Plan {
   int64_t workspace_bytes = 0;
 };
 
-// Empty unless the kernel can compute it, and is expected to beat cuBLAS and a pass over Y. It does
-// not look at `t` or `y`.
-std::optional<Plan> plan(const Problem& problem, const Device& device);
-void launch(const Problem& problem, const Plan& plan, const Context& context);
-std::string describe(const Problem& problem, const Plan& plan);
+// Empty unless the kernel can compute it, and is expected to beat cuBLAS and a pass over Y.
+std::optional<Plan> plan(const Shape& shape, const Device& device);
+void launch(const Operands& operands, const Plan& plan, const Context& context);
+std::string describe(const Plan& plan);
 
 }  // namespace lowrank::base_gemm

@@ -1,7 +1,7 @@
 #include "lowrank/kernels/base_gemm/pack.cuh"
 #include "lowrank/runtime/tensor_map.h"
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-#include "lowrank/kernels/base_gemm/mainloop.cuh"
+#include "lowrank/kernels/base_gemm/sm90_mainloop.cuh"
 #endif
 
 namespace lowrank::base_gemm {
@@ -27,31 +27,32 @@ const Kernel& kernel_for(DType type, bool column_major) {
 
 }  // namespace
 
-void launch(const Problem& problem, const Plan& plan, const Context& context) {
+void launch(const Operands& operands, const Plan& plan, const Context& context) {
   static const Kernel pack{ptx::handle_of<pack_kernel>()};
   const int cols = plan.packed_cols;
   const int row_chunks = cols / kRankMultiple;
   const dim3 pack_grid(ceil_div<int64_t>(plan.workspace_bytes / kChunkBytes, kPackThreads));
   launch_kernel(pack, {.grid = pack_grid, .block = dim3(kPackThreads), .dependent = true}, context,
-                {&problem, &row_chunks, &context.workspace});
+                {&operands, &row_chunks, &context.workspace});
 
-  const Matrix& w = problem.weight;
+  const Matrix& w = operands.weight;
   const bool column_major = w.col_stride != 1;
   auto* packed = static_cast<BFloat16*>(context.workspace);
   const Params params{
-      .x =
-          swizzled_map({problem.x.data, problem.rows, problem.m, problem.x.row_stride}, kBlockRows),
+      .x = swizzled_map({operands.x.data, operands.vectors, operands.m, operands.x.row_stride},
+                        kBlockRows),
       .weight = column_major
-                    ? swizzled_map({w.data, problem.m, problem.n, w.col_stride}, kStepCols)
-                    : swizzled_map({w.data, problem.n, problem.m, w.row_stride}, kBlockRows),
-      .packed_t = swizzled_map({packed, problem.rows, cols, cols}, kBlockRows),
-      .packed_a = swizzled_map({packed + problem.rows * cols, problem.n, cols, cols}, kBlockRows),
-      .y = swizzled_map({problem.y, problem.rows, problem.n, problem.n}, kWarpRows),
-      .row_tiles = ceil_div<int>(problem.rows, kTileSize),
-      .col_tiles = ceil_div<int>(problem.n, kTileSize),
-      .steps = ceil_div<int>(problem.m, kStepCols),
+                    ? swizzled_map({w.data, operands.m, operands.n, w.col_stride}, kStepCols)
+                    : swizzled_map({w.data, operands.n, operands.m, w.row_stride}, kBlockRows),
+      .packed_t = swizzled_map({packed, operands.vectors, cols, cols}, kBlockRows),
+      .packed_a =
+          swizzled_map({packed + operands.vectors * cols, operands.n, cols, cols}, kBlockRows),
+      .y = swizzled_map({operands.y, operands.vectors, operands.n, operands.n}, kWarpRows),
+      .row_tiles = ceil_div<int>(operands.vectors, kTileSize),
+      .col_tiles = ceil_div<int>(operands.n, kTileSize),
+      .steps = ceil_div<int>(operands.m, kStepCols),
       .packed_steps = cols / kStepCols};
-  launch_kernel(kernel_for(problem.x.type, column_major),
+  launch_kernel(kernel_for(operands.x.type, column_major),
                 {.grid = dim3(2 * plan.clusters),
                  .block = dim3(kThreads),
                  .shared_bytes = kSharedBytes,

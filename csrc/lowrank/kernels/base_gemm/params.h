@@ -37,10 +37,8 @@ struct Params {
   int packed_steps = 0;
 };
 
-// A packed row is T's high, low and high terms, or A's high, high and low terms, and then a chunk
-// for the bias. A bfloat16 A has no low term.
-constexpr int packed_terms(const Problem& problem) {
-  return problem.a.type == DType::kBFloat16 ? 2 : 3;
-}
+// A packed row is T's high, low and high limbs, or A's high, high and low limbs, and then a chunk
+// for the bias. A bfloat16 A has no low limb.
+constexpr int packed_limbs(DType a) { return a == DType::kBFloat16 ? 2 : 3; }
 
 }  // namespace lowrank::base_gemm

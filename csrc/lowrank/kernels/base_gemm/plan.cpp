@@ -1,63 +1,81 @@
 #include <sstream>
 
+#include "lowrank/blocks/tuning.h"
 #include "lowrank/kernels/base_gemm/params.h"
 
 namespace lowrank::base_gemm {
 namespace {
 
-// What TMA needs of a half-precision matrix.
-bool has_aligned_rows(const Matrix& matrix, int64_t cols) {
-  return matrix.row_stride >= cols && has_aligned_columns(transposed(matrix));
+struct Costs {
+  double step;         // In microseconds.
+  double pack;         // Likewise.
+  double step_share;   // Of cuBLAS's step.
+  double store_steps;  // A tile's store takes as long as so many.
+  double cublas_fill;  // It has many tile sizes, and so fills nearly every wave.
+  double pass_over_y;  // As a share of the time that its bytes take.
+};
+
+constexpr Tuning<Costs> kTunings[] = {{90,
+                                       "H200",
+                                       {.step = 0.7,
+                                        .pack = 6,
+                                        .step_share = 1.01,
+                                        .store_steps = 2,
+                                        .cublas_fill = 0.97,
+                                        .pass_over_y = 1.5}}};
+
+// What TMA needs of a half-precision matrix with so many rows and columns.
+bool suits_tma(const Layout& layout, int64_t rows, int64_t cols) {
+  return layout.contiguous && layout.aligned &&
+         layout.line_stride >= (layout.column_major ? rows : cols);
 }
 
-int64_t tiles_of(const Problem& problem) {
-  return ceil_div<int64_t>(problem.rows, kTileSize) * ceil_div<int64_t>(problem.n, kTileSize);
+bool can_compute(const Shape& shape, const Device& device) {
+  constexpr int64_t kMaxSize = 1 << 23;  // So that tiles can be counted in 32 bits.
+  const auto [least, most] = std::minmax({shape.vectors, shape.n, shape.m});
+  const bool is_plain_layer = shape.has_weight && shape.slices == 0 && !shape.indexed &&
+                              !shape.has_scales && !shape.has_add && !shape.is_callers_y;
+  return is_plain_layer && device.has_wgmma() && device.clusters[1] > 0 &&
+         is_half(shape.vector_type) && shape.k >= 1 && shape.k <= kMaxSmallRank &&
+         least >= kTileSize && most <= kMaxSize && shape.n * 2 % kChunkBytes == 0 &&
+         shape.x.has_rows() && suits_tma(shape.x, shape.vectors, shape.m) &&
+         suits_tma(shape.weight, shape.n, shape.m);
 }
 
-// The constants are from an H200.
-bool beats_cublas(const Problem& problem, const Plan& plan, const Device& device) {
-  constexpr double kStepMicroseconds = 0.7;
-  constexpr double kStoreSteps = 2;
-  constexpr double kPackMicroseconds = 6;
-  // cuBLAS has many tile sizes, and so fills nearly every wave.
-  constexpr double kCublasFill = 0.97;
+int64_t tiles_of(const Shape& shape) {
+  return ceil_div<int64_t>(shape.vectors, kTileSize) * ceil_div<int64_t>(shape.n, kTileSize);
+}
+
+bool beats_cublas(const Shape& shape, const Plan& plan, const Device& device) {
+  const Costs& costs = tuned_for(device, kTunings);
   const auto real = [](int64_t value) { return static_cast<double>(value); };
-  const double steps = real(problem.m) / kStepCols;
-  const double ours = real(ceil_div<int64_t>(tiles_of(problem), plan.clusters)) *
-                      (1.01 * steps + real(plan.packed_cols) / kStepCols + kStoreSteps);
-  const double outputs = real(problem.rows * problem.n);
+  const double steps = real(shape.m) / kStepCols;
+  const double ours =
+      real(ceil_div<int64_t>(tiles_of(shape), plan.clusters)) *
+      (costs.step_share * steps + real(plan.packed_cols) / kStepCols + costs.store_steps);
+  const double outputs = real(shape.vectors * shape.n);
   const double theirs =
-      outputs / (kTileSize * kTileSize * device.clusters[1] * kCublasFill) * steps;
-  return (ours - theirs) * kStepMicroseconds + kPackMicroseconds <
-         1.5 * device.microseconds_to_move(4 * outputs);
+      outputs / (kTileSize * kTileSize * device.clusters[1] * costs.cublas_fill) * steps;
+  return (ours - theirs) * costs.step + costs.pack <
+         costs.pass_over_y * device.microseconds_to_move(4 * outputs);
 }
 
 }  // namespace
 
-std::optional<Plan> plan(const Problem& problem, const Device& device) {
-  const auto [rows, n, k, m] = std::array{problem.rows, problem.n, problem.k, problem.m};
-  constexpr int64_t kMostExtent = 1 << 23;  // So that tiles can be counted in 32 bits.
-  if (!device.has_wgmma() || device.clusters[1] == 0 || !is_half(problem.x.type) || k < 1 ||
-      k > kMostThinRank || std::min({rows, n, m}) < kTileSize ||
-      std::max({rows, n, m}) > kMostExtent || n * 2 % kChunkBytes != 0 ||
-      !has_aligned_rows(problem.x, m) ||
-      !(has_aligned_rows(problem.weight, m) || has_aligned_rows(transposed(problem.weight), n))) {
-    return std::nullopt;
-  }
-  const int64_t cols = packed_terms(problem) * round_up(k, kRankMultiple) +
-                       (problem.bias.data != nullptr ? kRankMultiple : 0);
-  Plan plan{.clusters = static_cast<int>(std::min<int64_t>(tiles_of(problem), device.clusters[1])),
+std::optional<Plan> plan(const Shape& shape, const Device& device) {
+  if (!can_compute(shape, device)) return std::nullopt;
+  const int64_t cols = packed_limbs(shape.factor_type) * round_up(shape.k, kRankMultiple) +
+                       (shape.has_bias ? kRankMultiple : 0);
+  Plan plan{.clusters = static_cast<int>(std::min<int64_t>(tiles_of(shape), device.clusters[1])),
             .packed_cols = round_up(static_cast<int>(cols), kStepCols)};
-  plan.workspace_bytes = (rows + n) * plan.packed_cols * 2;
-  return beats_cublas(problem, plan, device) ? std::optional(plan) : std::nullopt;
+  plan.workspace_bytes = (shape.vectors + shape.n) * plan.packed_cols * 2;
+  return beats_cublas(shape, plan, device) ? std::optional(plan) : std::nullopt;
 }
 
-std::string describe(const Problem& problem, const Plan& plan) {
+std::string describe(const Plan& plan) {
   std::ostringstream text;
-  text << "kernel: base-gemm\nproblem: n=" << problem.n << " k=" << problem.k << " m=" << problem.m
-       << " vectors=" << problem.rows << "\nW v + A (B v): tiles of " << kTileSize << " x "
-       << kTileSize << ", on " << plan.clusters
-       << " clusters of 2 blocks\nscratch: " << plan.workspace_bytes << " bytes";
+  text << "base-gemm\nW v + A (B v): tiles of " << kTileSize << " x " << kTileSize << ", on "
+       << plan.clusters << " clusters of 2 blocks\nworkspace: " << plan.workspace_bytes << " bytes";
   return text.str();
 }
 

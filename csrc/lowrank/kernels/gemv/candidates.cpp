@@ -13,7 +13,7 @@ namespace {
 // Every block of the up phase reads every part of B X, so more cost more than they gain.
 constexpr int kMaxPartials = 128;
 constexpr int kMaxClusterSplit = kWarps;  // As many parts as a tile's sums can have.
-constexpr int kLeastSplitBytes = 128;
+constexpr int kMinSplitBytes = 128;
 
 Method method_for(const Shape& shape, const Device& device, int tile_vectors) {
   if (tile_vectors == 1) return Method::kOneVector;
@@ -25,7 +25,7 @@ Method method_for(const Shape& shape, const Device& device, int tile_vectors) {
 // A quarter gains nothing. Small factors may be read again from L2 for each vector, since the
 // kernel for one is the quickest.
 std::vector<int> tile_vector_counts(const Shape& shape, const Device& device) {
-  constexpr int64_t kMostRereadBytes = int64_t{12} << 20;
+  constexpr int64_t kMaxRereadBytes = int64_t{12} << 20;
   const int most = most_vectors(shape, device);
   const auto even = [&](int64_t limit) {
     return static_cast<int>(ceil_div(shape.vectors, ceil_div(shape.vectors, limit)));
@@ -44,8 +44,8 @@ std::vector<int> tile_vector_counts(const Shape& shape, const Device& device) {
   }
   const int64_t rereads = shape.vectors - std::max<int64_t>(1, shape.pairs);
   const int64_t elements = std::max<int64_t>(1, (shape.n + shape.m) * shape.k);
-  if (shape.vectors <= kMostVectors &&
-      rereads <= kMostRereadBytes / size_of(shape.factor_type) / elements) {
+  const bool rereads_little = rereads <= kMaxRereadBytes / size_of(shape.factor_type) / elements;
+  if (is_last_resort(shape, device) || (shape.vectors <= kMaxVectors && rereads_little)) {
     sizes.push_back(1);
   }
   return sizes;
@@ -99,7 +99,7 @@ class TileLister {
 
  private:
   bool can_split(int splits) const {
-    return splits == 1 || (splittable_ && line_bytes_ >= int64_t{splits} * kLeastSplitBytes);
+    return splits == 1 || (splittable_ && line_bytes_ >= int64_t{splits} * kMinSplitBytes);
   }
 
   void add_for_grid(int splits, int cluster_split) {
@@ -161,17 +161,17 @@ Plan plan_for_vectors(const Shape& shape, Method method, int tile_vectors, int p
 // prefetch of A loses, since the up phase's own loads are in flight by then. Only a B in one piece
 // is fetched by its addresses, and a stack only if every pair may be in use.
 int prefetch_bytes(const Shape& shape, const Plan& plan) {
-  constexpr int64_t kMostBytes = int64_t{2} << 20;
-  constexpr int64_t kMostShareBytes = int64_t{256} << 10;
-  constexpr int64_t kMostBlocks = 4096;
+  constexpr int64_t kMaxBytes = int64_t{2} << 20;
+  constexpr int64_t kMaxShareBytes = int64_t{256} << 10;
+  constexpr int64_t kMaxBlocks = 4096;
   const int64_t span_bytes = shape.factor[kDown].span * size_of(shape.factor_type);
   const int64_t blocks = int64_t{plan.blocks(kDown)} * plan.grid_y;
   if (span_bytes > 2 * shape.factor_bytes(kDown) * std::max<int64_t>(1, shape.pairs) ||
-      shape.pairs > shape.vectors || shape.batch > 1 || blocks > kMostBlocks) {
+      shape.pairs > shape.vectors || shape.batch > 1 || blocks > kMaxBlocks) {
     return 0;
   }
-  return static_cast<int>(std::min({span_bytes, kMostBytes, kMostShareBytes * blocks}) /
-                          kChunkBytes * kChunkBytes);
+  return static_cast<int>(std::min({span_bytes, kMaxBytes, kMaxShareBytes * blocks}) / kChunkBytes *
+                          kChunkBytes);
 }
 
 // B X lands where the up phase reads it, unless it must first be summed or shifted.
@@ -201,17 +201,24 @@ int64_t vector_tiles(const Shape& shape, int tile_vectors) {
 
 std::vector<Candidates> candidates_for(const Shape& shape, const Device& device) {
   // Beyond this, one cluster takes longer to read B than a second launch costs.
-  constexpr int64_t kMostClusterFusedBytes = int64_t{2} << 20;
+  constexpr int64_t kMaxClusterFusedBytes = int64_t{2} << 20;
   std::vector<Candidates> all;
   if (!shape.factor[kDown].contiguous || !shape.factor[kUp].contiguous ||
       most_vectors(shape, device) == 0) {
     return all;
   }
+  // The model was not fitted to these, and the tensor cores' families take them.
+  const auto is_odd = [&](Phase phase) {
+    return is_unaligned(shape, phase) || shape.factor[phase].column_major;
+  };
+  const bool is_left_to_others =
+      shape.indexed && device.has_tensor_cores() && (is_odd(kDown) || is_odd(kUp));
   for (const int tile_vectors : tile_vector_counts(shape, device)) {
     const auto lister = [&](Phase phase) { return TileLister(shape, device, tile_vectors, phase); };
-    all.push_back({tile_vectors, false, {lister(kDown).for_grid(), lister(kUp).for_grid()}});
+    if (!is_left_to_others)
+      all.push_back({tile_vectors, false, {lister(kDown).for_grid(), lister(kUp).for_grid()}});
     const Plan fused{.cluster_fused = true, .tile_vectors = tile_vectors};
-    if (device.clusters[0] == 0 || shape.factor_bytes(kDown) > kMostClusterFusedBytes ||
+    if (device.clusters[0] == 0 || shape.factor_bytes(kDown) > kMaxClusterFusedBytes ||
         !find_instance(shape, fused, kDown, kDown)) {
       continue;
     }

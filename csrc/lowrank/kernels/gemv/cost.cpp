@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "lowrank/blocks/tuning.h"
 #include "lowrank/kernels/gemv/candidates.h"
 #include "lowrank/kernels/gemv/schedule.h"
 #include "lowrank/kernels/gemv/tiling.h"
@@ -11,7 +12,9 @@
 namespace lowrank::gemv {
 namespace {
 
-#include "lowrank/kernels/gemv/cost_weights.inc"
+#include "lowrank/kernels/gemv/sm90_weights.inc"
+
+constexpr Tuning<CostFeatures> kTunings[] = {{90, "H100", kSm90Weights}};
 
 constexpr double kSectorBytes = 32;
 
@@ -53,7 +56,7 @@ double vector_chunks(const Shape& shape, const Plan& plan, Phase phase) {
 }
 
 void add_phase(const Shape& shape, const Device& device, const Plan& plan, Phase phase,
-               CostTerms& terms) {
+               CostFeatures& features) {
   const Tiling& tiling = plan.tiling[phase];
   const Layout& layout = shape.factor[phase];
   const auto [blocks, waves, per_sm, tile_bytes] = load_of(shape, device, plan, phase);
@@ -68,43 +71,44 @@ void add_phase(const Shape& shape, const Device& device, const Plan& plan, Phase
                             one_vector ? kThreads : 4 * kThreads >> ceil_log2(plan.tile_vectors));
   const int64_t line = layout.column_major ? tiling.tile_rows : tiling.split_cols;
 
-  terms[kBusiestSmBytes] += device.microseconds_to_move(per_sm * tile_bytes * device.sms);
+  features[kBusiestSmBytes] += device.microseconds_to_move(per_sm * tile_bytes * device.sms);
 
   if (one_vector)
-    terms[kRereadBytes] +=
+    features[kRereadBytes] +=
         device.microseconds_to_move(real(shape.factor_bytes(phase)) *
                                     real(vector_tiles(shape, plan.tile_vectors) -
                                          shape.groups() * std::max(shape.batch, shape.slices)));
-  if (layout.column_major) terms[kColumnWaves] += waves;
+  if (layout.column_major) features[kColumnWaves] += waves;
 
   if (line < layout.line_stride || tiling.period_log2 > 0) {
-    terms[kShortLineBytes] += device.microseconds_to_move(blocks * tile_bytes) * kSectorBytes /
-                              std::max(kSectorBytes, real(line * size));
+    features[kShortLineBytes] += device.microseconds_to_move(blocks * tile_bytes) * kSectorBytes /
+                                 std::max(kSectorBytes, real(line * size));
   }
-  terms[kBlocksOnAnSm] += real(plan.blocks(phase)) * plan.grid_y * real(plan.grid_z) / device.sms;
-  if (!plan.cluster_fused) terms[kBlockSpread] += std::sqrt(blocks / device.sms);
-  terms[kLaterWaves] += waves - 1;
-  terms[kLaterRounds] += waves * real(work.rounds - 1);
-  terms[kChunksOnAnSm] +=
+  features[kBlocksOnAnSm] +=
+      real(plan.blocks(phase)) * plan.grid_y * real(plan.grid_z) / device.sms;
+  if (!plan.cluster_fused) features[kBlockSpread] += std::sqrt(blocks / device.sms);
+  features[kLaterWaves] += waves - 1;
+  features[kLaterRounds] += waves * real(work.rounds - 1);
+  features[kChunksOnAnSm] +=
       std::ceil(blocks / device.sms) * real(work.chunks) * passes * (size == 8 ? 2 : 1);
-  terms[kSumSteps] += waves * real(work.steps);
-  if (one_vector && tiling.mainloop == Mainloop::kFewRows) terms[kFewRowsWaves] += waves;
-  if (tiling.unaligned) terms[kUnalignedWaves] += waves;
+  features[kSumSteps] += waves * real(work.steps);
+  if (one_vector && tiling.mainloop == Mainloop::kFewRows) features[kFewRowsWaves] += waves;
+  if (tiling.unaligned) features[kUnalignedWaves] += waves;
   if (tiling.unaligned || (phase == kUp && plan.partials_log2 > 0))
-    terms[kScatteredChunks] += waves * vector_chunks(shape, plan, phase);
+    features[kScatteredChunks] += waves * vector_chunks(shape, plan, phase);
 
-  if (tiling.cluster_split_log2 > 0) terms[kClusterSumRounds] += store_rounds;
+  if (tiling.cluster_split_log2 > 0) features[kClusterSumRounds] += store_rounds;
   if (one_vector && phase == kDown)
-    terms[kXChunks] += real(tiling.split_cols) * size / (kThreads * kChunkBytes);
-  if (one_vector && phase == kUp) terms[kStoreRounds] += store_rounds;
-  if (shape.indexed) terms[kIndexedBlocks] += blocks / device.sms;
-  if (shape.has_add && phase == kUp) terms[kAddRounds] += store_rounds;
+    features[kXChunks] += real(tiling.split_cols) * size / (kThreads * kChunkBytes);
+  if (one_vector && phase == kUp) features[kStoreRounds] += store_rounds;
+  if (shape.indexed) features[kIndexedBlocks] += blocks / device.sms;
+  if (shape.has_add && phase == kUp) features[kAddRounds] += store_rounds;
   if (one_vector) return;
-  terms[kVectorsLaterRounds] += waves * real(work.rounds - 1);
-  terms[kVectorsBlockSpread] += std::sqrt(blocks / device.sms);
-  terms[kVectorsWaves] += waves;
-  if (tiling.unaligned) terms[kVectorsUnalignedWaves] += waves;
-  terms[kSharedMemory] += per_sm * plan.shared_bytes / device.shared_per_sm;
+  features[kVectorsLaterRounds] += waves * real(work.rounds - 1);
+  features[kVectorsBlockSpread] += std::sqrt(blocks / device.sms);
+  features[kVectorsWaves] += waves;
+  if (tiling.unaligned) features[kVectorsUnalignedWaves] += waves;
+  features[kSharedMemory] += per_sm * plan.shared_bytes / device.shared_per_sm;
 }
 
 }  // namespace
@@ -116,44 +120,44 @@ double factor_microseconds(const Shape& shape, const Device& device) {
                                      size_of(shape.factor_type));
 }
 
-CostTerms cost_terms(const Shape& shape, const Device& device, const Plan& plan) {
+CostFeatures cost_features(const Shape& shape, const Device& device, const Plan& plan) {
   // Once DRAM has this much to do, it does not matter how much more there is.
-  constexpr double kMostLateMicroseconds = 1.2;
-  constexpr double kMostSparseMicroseconds = 3;
+  constexpr double kMaxLateMicroseconds = 1.2;
+  constexpr double kMaxSparseMicroseconds = 3;
   constexpr double kHidingMicroseconds = 4;
   const Load up = load_of(shape, device, plan, kUp);
   const double early_bytes =
       std::min<double>(up.blocks, device.sms * resident_blocks(device, plan)) *
       std::min<double>(up.tile_bytes, chunks_in_flight(plan.method) * kThreads * kChunkBytes);
   const double row_bytes = real(shape.vectors * shape.batch) * size_of(shape.vector_type);
-  CostTerms terms{};
-  terms[kXBytes] = device.microseconds_to_move(real(shape.m) * row_bytes);
-  terms[kYBytes] = device.microseconds_to_move(real(shape.n) * row_bytes);
-  terms[kLateABytes] = std::min(
-      kMostLateMicroseconds, device.microseconds_to_move(up.blocks * up.tile_bytes - early_bytes));
+  CostFeatures features{};
+  features[kXBytes] = device.microseconds_to_move(real(shape.m) * row_bytes);
+  features[kYBytes] = device.microseconds_to_move(real(shape.n) * row_bytes);
+  features[kLateABytes] = std::min(
+      kMaxLateMicroseconds, device.microseconds_to_move(up.blocks * up.tile_bytes - early_bytes));
   if (plan.cluster_fused)
-    terms[kClusterBBytes] = device.microseconds_to_move(real(shape.factor_bytes(kDown)));
+    features[kClusterBBytes] = device.microseconds_to_move(real(shape.factor_bytes(kDown)));
 
-  terms[kExposedLatency] = 1 / (1 + factor_microseconds(shape, device) / kHidingMicroseconds);
-  terms[kIndexLookup] = plan.grouped ? 2 : shape.indexed ? 1 : 0;
-  terms[kIndexedFusion] = plan.cluster_fused && shape.indexed ? 1 : 0;
+  features[kExposedLatency] = 1 / (1 + factor_microseconds(shape, device) / kHidingMicroseconds);
+  features[kIndexLookup] = plan.grouped ? 2 : shape.indexed ? 1 : 0;
+  features[kIndexedFusion] = plan.cluster_fused && shape.indexed ? 1 : 0;
   if (!plan.cluster_fused && up.blocks <= device.sms) {
-    terms[kSparseABytes] = std::min(kMostSparseMicroseconds,
-                                    device.microseconds_to_move(real(shape.factor_bytes(kUp))));
+    features[kSparseABytes] = std::min(kMaxSparseMicroseconds,
+                                       device.microseconds_to_move(real(shape.factor_bytes(kUp))));
   }
   const bool is_crowded =
       std::min(up.blocks, load_of(shape, device, plan, kDown).blocks) > device.sms;
-  terms[kCrowdedClusters] =
+  features[kCrowdedClusters] =
       is_crowded && shape.factor[kUp].column_major && plan.tiling[kUp].cluster_split_log2 == 3 ? 1
                                                                                                : 0;
-  terms[kGatherSteps] = plan.gather_log2;
-  for (const Phase phase : {kDown, kUp}) add_phase(shape, device, plan, phase, terms);
-  return terms;
+  features[kGatherSteps] = plan.gather_log2;
+  for (const Phase phase : {kDown, kUp}) add_phase(shape, device, plan, phase, features);
+  return features;
 }
 
 double kernel_microseconds(const Shape& shape, const Device& device, const Plan& plan) {
-  const CostTerms terms = cost_terms(shape, device, plan);
-  return std::inner_product(terms.begin(), terms.end(), kCostWeights.begin(),
+  const CostFeatures features = cost_features(shape, device, plan);
+  return std::inner_product(features.begin(), features.end(), tuned_for(device, kTunings).begin(),
                             factor_microseconds(shape, device));
 }
 

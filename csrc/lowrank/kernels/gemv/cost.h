@@ -1,5 +1,5 @@
 // What a plan is expected to cost: the time of its factors' bytes at the device's peak bandwidth,
-// plus a weighted sum of the terms below. benchmarks/tune/fit_costs.py fits the weights.
+// plus a weighted sum of the features below. benchmarks/tune/fit_costs.py fits the weights.
 #pragma once
 
 #include <array>
@@ -8,7 +8,7 @@
 
 namespace lowrank::gemv {
 
-enum Term : uint8_t {
+enum Feature : uint8_t {
   // In microseconds at the peak bandwidth, so a weight has no unit.
   kXBytes,
   kYBytes,
@@ -47,13 +47,13 @@ enum Term : uint8_t {
   kVectorsUnalignedWaves,
   kVectorsWaves,
   kSharedMemory,  // The share of L1 that it takes from several vectors' loads in flight.
-  kTermCount,
+  kFeatureCount,
 };
 
-using CostTerms = std::array<double, kTermCount>;
+using CostFeatures = std::array<double, kFeatureCount>;
 
 double factor_microseconds(const Shape& shape, const Device& device);
-CostTerms cost_terms(const Shape& shape, const Device& device, const Plan& plan);
+CostFeatures cost_features(const Shape& shape, const Device& device, const Plan& plan);
 double kernel_microseconds(const Shape& shape, const Device& device, const Plan& plan);
 
 }  // namespace lowrank::gemv

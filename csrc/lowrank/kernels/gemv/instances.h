@@ -34,17 +34,17 @@ struct Variant {
 // For each type, from the fewest vectors to the most.
 inline constexpr std::array kVariants{
     Variant{DType::kFloat32, 1, Lookup::kPlain, kPhases | kAnyLaunch | kClusterFused},
-    Variant{DType::kFloat32, 1, Lookup::kIndexed, kAlignedRowPhases | kClusterFused},
+    Variant{DType::kFloat32, 1, Lookup::kIndexed, kPhases | kClusterFused},
     Variant{DType::kFloat32, kFewVectors, Lookup::kPlain, kPhases | kAnyLaunch},
     Variant{DType::kFloat32, kManyVectors, Lookup::kPlain, kPhases},
     Variant{DType::kBFloat16, 1, Lookup::kPlain, kPhases | kAnyLaunch | kClusterFused},
-    Variant{DType::kBFloat16, 1, Lookup::kIndexed, kAlignedRowPhases | kClusterFused},
+    Variant{DType::kBFloat16, 1, Lookup::kIndexed, kPhases | kClusterFused},
     Variant{DType::kBFloat16, kManyVectors, Lookup::kPlain, kPhases | kAnyLaunch},
     Variant{DType::kBFloat16, kTensorVectors, Lookup::kPlain, kPhases},
     Variant{DType::kBFloat16, kManyVectors, Lookup::kGrouped, kAlignedRowPhases},
     Variant{DType::kBFloat16, kTensorVectors, Lookup::kGrouped, kAlignedRowPhases},
     Variant{DType::kFloat16, 1, Lookup::kPlain, kPhases | kAnyLaunch | kClusterFused},
-    Variant{DType::kFloat16, 1, Lookup::kIndexed, kAlignedRowPhases | kClusterFused},
+    Variant{DType::kFloat16, 1, Lookup::kIndexed, kPhases | kClusterFused},
     Variant{DType::kFloat16, kManyVectors, Lookup::kPlain, kPhases | kAnyLaunch},
     Variant{DType::kFloat16, kTensorVectors, Lookup::kPlain, kPhases},
     Variant{DType::kFloat16, kManyVectors, Lookup::kGrouped, kAlignedRowPhases},
@@ -106,10 +106,6 @@ constexpr void for_each_instance(Visit visit) {
       const Instance one{i, kPhases, static_cast<Phase>(bits / 8),
                          static_cast<Mainloop>(bits / 2 % 4), bits % 2 == 1};
       const bool aligned_rows = !one.unaligned && one.mainloop != Mainloop::kColumns;
-      // An adapter's B does not have many short rows.
-      if (variant.lookup == Lookup::kIndexed && one.phase == kDown &&
-          one.mainloop == Mainloop::kManyRows)
-        continue;
       if (has_mainloop(variant.vectors, one.phase, one.mainloop, one.unaligned) &&
           (variant.entries & (aligned_rows ? kAlignedRowPhases : kOtherPhases)) != 0) {
         visit(one);

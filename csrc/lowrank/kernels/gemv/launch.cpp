@@ -113,8 +113,8 @@ void Family::launch(const Problem& problem, const Shape& shape, const Plan& plan
                      [&] {
                        try {
                          launch_phases(shape, plan, params, list, context, launches);
-                       } catch (const CudaError& error) {
-                         if (!error.is_refusal() || !launches.launch[0].cooperative) throw;
+                       } catch (const LaunchRefused&) {
+                         if (!launches.launch[0].cooperative) throw;
                          launch_phases(shape, plan, params, list, context,
                                        launches_of(shape, plan, {context.device}));
                        }

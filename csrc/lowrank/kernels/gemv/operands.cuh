@@ -3,7 +3,7 @@
 
 #include <concepts>
 
-#include "lowrank/device/vector_tiles.cuh"
+#include "lowrank/blocks/vector_tiles.cuh"
 #include "lowrank/kernels/gemv/tile.cuh"
 
 namespace lowrank::gemv {
@@ -104,11 +104,11 @@ class IndexedOperands : public UniformTile {
     if (pair_ < 0) {
       rank = 0;
     } else if (LOWRANK_RARELY(params.index.listed_pairs > 0)) {
-      const Pair& pair = listed();
-      view.data = static_cast<const char*>(pair.factor[phase].data);
-      view.row_bytes = pair.factor[phase].row_stride * int64_t{sizeof(T)};
-      view.col_bytes = pair.factor[phase].col_stride * int64_t{sizeof(T)};
-      rank = static_cast<int>(pair.rank);
+      const FoundFactor found = factor_of(listed(), phase, sizeof(T));
+      view.data = found.data;
+      view.row_bytes = found.row_bytes;
+      view.col_bytes = found.col_bytes;
+      rank = found.rank;
     } else {
       view.data += times(pair_, params.pair_bytes[phase]);
     }

@@ -6,7 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "lowrank/device/operand_params.h"
+#include "lowrank/blocks/operand_params.h"
 #include "lowrank/kernels/gemv/plan.h"
 
 namespace lowrank::gemv {

@@ -1,4 +1,5 @@
-#include "lowrank/core/library_cost.h"
+// Whether this family offers its best plan. The margins were measured on an H100.
+#include "lowrank/blocks/library_cost.h"
 #include "lowrank/kernels/gemv/candidates.h"
 #include "lowrank/kernels/gemv/cost.h"
 #include "lowrank/kernels/gemv/family.h"
@@ -8,10 +9,10 @@ namespace {
 
 bool beats_cublas(const Shape& shape, const Device& device, double ours) {
   if (shape.indexed || shape.slices > 0 || (shape.vectors == 1 && shape.batch == 1)) return true;
-  // Without tensor cores, cuBLAS is far from the floor on thin products.
-  const bool thin =
+  // Without tensor cores, cuBLAS is far from the floor on small-rank products.
+  const bool is_small =
       shape.vectors <= kFewVectors || (shape.vectors <= kTensorVectors && shape.k <= 64);
-  if (shape.factor_type == DType::kFloat32 && shape.batch == 1 && thin) return true;
+  if (shape.factor_type == DType::kFloat32 && shape.batch == 1 && is_small) return true;
   // A few vectors of a short product are limited by the host, where one launch saves 20 us.
   const bool host_bound =
       shape.vectors <= kTensorVectors && shape.factor_type != DType::kFloat64 && ours < 20;
@@ -32,11 +33,12 @@ double optimism(const Shape& shape, const Plan& plan) {
         plan.groups.grouping == Grouping::kSearch ? ceil_div<int64_t>(group, plan.tile_vectors) : 1;
     return 0.55 + 0.5 * static_cast<double>(turns);
   }
-  const bool is_unaligned = plan.tiling[kDown].unaligned || plan.tiling[kUp].unaligned;
+  const bool is_unaligned = plan.is_unaligned();
   if (shape.vectors > kTensorVectors) return is_unaligned ? 1.35 : 1.1;
   // With aligned rows it is left a small edge, since one launch costs the host less than two.
-  const bool is_wide = shape.k > kMostThinRank && is_half(shape.factor_type) && shape.vectors > 1;
-  return is_wide && is_unaligned ? 1.3 : 1;
+  const bool has_large_rank =
+      shape.k > kMaxSmallRank && is_half(shape.factor_type) && shape.vectors > 1;
+  return has_large_rank && is_unaligned ? 1.3 : 1;
 }
 
 }  // namespace
@@ -44,7 +46,9 @@ double optimism(const Shape& shape, const Plan& plan) {
 std::optional<Plan> Family::plan(const Shape& shape, const Device& device) {
   // Past this, a search for the best tiles would only find that streaming is quicker.
   const bool streams = suits_streaming(shape, device);
-  const int most = streams ? kSearchWindow : kMostVectors;
+  const int64_t most = is_last_resort(shape, device) ? kMaxGridYZ
+                       : streams                     ? kSearchWindow
+                                                     : kMaxVectors;
   if (shape.has_weight || shape.drops || shape.vectors > most) return std::nullopt;
   const std::optional<Config> config = best_config(shape, device);
   std::optional<Plan> plan = config ? plan_of(shape, device, *config) : std::nullopt;

@@ -5,8 +5,8 @@
 #include <array>
 #include <cstdint>
 
+#include "lowrank/blocks/vector_tiling.h"
 #include "lowrank/core/math.h"
-#include "lowrank/core/vector_tiling.h"
 
 namespace lowrank::gemv {
 
@@ -25,7 +25,12 @@ inline constexpr int kFewVectors = 4;
 inline constexpr int kManyVectors = 8;
 inline constexpr int kTensorVectors = 16;
 // Past this many vectors in all, cuBLAS is faster on all but the smallest factors.
-inline constexpr int kMostVectors = 1024;
+inline constexpr int kMaxVectors = 1024;
+// Without tensor cores, no other tuned family takes an index. This one then takes any number of
+// half-precision vectors that a grid can, and reads the factors from L2 again for each.
+inline bool is_last_resort(const Shape& shape, const Device& device) {
+  return shape.indexed && is_half(shape.vector_type) && !device.has_tensor_cores();
+}
 // Shared memory begins with an mbarrier for each phase, the scale of the product, and for each
 // phase the pair of an indexed vector.
 inline constexpr int kScaleOffset = 16;
@@ -130,6 +135,7 @@ struct Plan {
   double microseconds = 0;
 
   constexpr int header_bytes() const { return grouped ? kSearchBytes : kHeaderBytes; }
+  constexpr bool is_unaligned() const { return tiling[kDown].unaligned || tiling[kUp].unaligned; }
   constexpr bool has_clusters() const { return cluster_log2 > 0; }
 
   // Along x, in the PDL schedule's launch for a phase, or in a cluster-fused plan's only one.

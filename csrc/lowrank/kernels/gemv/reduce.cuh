@@ -1,7 +1,7 @@
 // Split-K: sums across the warps of a block and the blocks of a cluster, always in the same order.
 #pragma once
 
-#include "lowrank/device/butterfly.cuh"
+#include "lowrank/kernels/gemv/butterfly.cuh"
 #include "lowrank/kernels/gemv/sync.cuh"
 #include "lowrank/kernels/gemv/tile.cuh"
 

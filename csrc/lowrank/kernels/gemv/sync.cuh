@@ -2,8 +2,8 @@
 // blocks of their cluster.
 #pragma once
 
-#include "lowrank/device/elements.cuh"
-#include "lowrank/device/grid_barrier.cuh"
+#include "lowrank/arch/grid_barrier.cuh"
+#include "lowrank/blocks/elements.cuh"
 #include "lowrank/kernels/gemv/params.h"
 
 namespace lowrank::gemv {

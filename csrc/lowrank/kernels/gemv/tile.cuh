@@ -1,7 +1,7 @@
 // Which part of a phase a block computes, and how its threads share the vectors.
 #pragma once
 
-#include "lowrank/device/elements.cuh"
+#include "lowrank/blocks/elements.cuh"
 #include "lowrank/kernels/gemv/params.h"
 
 namespace lowrank::gemv {

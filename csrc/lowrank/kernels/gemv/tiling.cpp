@@ -22,15 +22,6 @@ uint8_t period_log2(const Shape& shape, Phase phase) {
   return static_cast<uint8_t>(floor_log2(kChunkBytes) - std::countr_zero(bytes | kChunkBytes));
 }
 
-bool is_unaligned(const Shape& shape, Phase phase) {
-  const Layout& factor = shape.factor[phase];
-  const bool whole_chunks = shape.cols(phase) % per_chunk(shape) == 0;
-  if (!factor.column_major && !(factor.aligned && whole_chunks)) return true;
-  const Layout& x = shape.x;
-  return phase == kDown && !(x.contiguous && x.aligned && !x.column_major && whole_chunks &&
-                             shape.vector_type == shape.factor_type);
-}
-
 int row_chunks(const Shape& shape, const Tiling& tiling, Phase phase) {
   const int lead = shape.factor[phase].aligned ? 0 : per_chunk(shape) - 1;
   return std::max(1, ceil_div(tiling.split_cols + lead, per_chunk(shape)));
@@ -83,6 +74,15 @@ void choose_column_mainloop(const Shape& shape, const Plan& plan, Phase phase, T
 int staggered(int bytes, int stagger) { return round_up(bytes + stagger, 2 * stagger) - stagger; }
 
 }  // namespace
+
+bool is_unaligned(const Shape& shape, Phase phase) {
+  const Layout& factor = shape.factor[phase];
+  const bool whole_chunks = shape.cols(phase) % per_chunk(shape) == 0;
+  if (!factor.column_major && !(factor.aligned && whole_chunks)) return true;
+  const Layout& x = shape.x;
+  return phase == kDown && !(x.contiguous && x.aligned && !x.column_major && whole_chunks &&
+                             shape.vector_type == shape.factor_type);
+}
 
 RowLimits row_limits(const Shape& shape, Method method, Phase phase) {
   const Layout& layout = shape.factor[phase];

@@ -42,4 +42,7 @@ struct MainloopWork {
 
 MainloopWork mainloop_work(const Shape& shape, const Plan& plan, Phase phase, const Tiling& tiling);
 
+// Whether the factor's lines or the vectors do not begin and end on chunks.
+bool is_unaligned(const Shape& shape, Phase phase);
+
 }  // namespace lowrank::gemv

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "lowrank/device/vector_tiles.cuh"
+#include "lowrank/blocks/vector_tiles.cuh"
 #include "lowrank/kernels/generic/plan.h"
 
 namespace lowrank::generic {
@@ -65,7 +65,8 @@ __global__ __launch_bounds__(kThreads, 2) void kernel(const __grid_constant__ Pa
   for_each_vector_tile(params.plan.vectors, table.index, {}, [&](const VectorTile& tile) {
     const FoundFactor factor = find_factor(table, 0, tile.pair, kPhase);
     const int rows = min(int{kTileRows}, (kPhase == kDown ? factor.rank : params.n) - top);
-    if (rows <= 0) return;
+    // For B X alone the up phase has no rows, and only saves it.
+    if (kPhase == kDown && rows <= 0) return;
     const int cols = kPhase == kDown ? params.m : factor.rank;
     Value sums[kRows][kVectors] = {};
 #pragma unroll 1

@@ -4,7 +4,7 @@
 
 #include <limits>
 
-#include "lowrank/core/vector_tiling.h"
+#include "lowrank/blocks/vector_tiling.h"
 
 namespace lowrank::generic {
 

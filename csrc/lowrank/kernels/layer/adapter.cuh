@@ -3,8 +3,8 @@
 // groups that share a pair and fill one mma.
 #pragma once
 
-#include "lowrank/device/down_projection.cuh"
-#include "lowrank/device/rank_loader.cuh"
+#include "lowrank/blocks/down_projection.cuh"
+#include "lowrank/blocks/rank_loader.cuh"
 #include "lowrank/kernels/layer/params.h"
 
 namespace lowrank::layer {
@@ -19,8 +19,8 @@ LOWRANK_DEVICE void adapter_barrier(const AdapterParams& params) {
 // It lies in the header of shared memory, after the mbarriers.
 struct Groups {
   static constexpr int kNoVector = 0xff;
-  int pair_of_vector[kMostVectors];
-  uint8_t members[kMostVectors][kOctet];
+  int pair_of_vector[kMaxVectors];
+  uint8_t members[kMaxVectors][kOctet];
   int count;
 
   static LOWRANK_DEVICE Groups& get() { return *shared_at<Groups>(kCacheLineBytes); }
@@ -99,15 +99,15 @@ LOWRANK_DEVICE void start_terms(const AdapterParams& params, int top, int rows) 
   }
 }
 
-// A lane's ranks as both high terms, and then both low terms.
+// A lane's ranks as both high limbs, and then both low limbs.
 template <class F>
 LOWRANK_DEVICE uint4 split_ranks(uint4 ranks) {
-  const auto front = Terms<F, true>::at(&ranks, 0);
-  const auto back = Terms<F, true>::at(&ranks, 1);
+  const auto front = Limbs<F, true>::at(&ranks, 0);
+  const auto back = Limbs<F, true>::at(&ranks, 1);
   return {front.high, back.high, front.low, back.low};
 }
 
-// Waits for the T of the slices that those rows belong to, and brings it to shared memory as terms.
+// Waits for the T of the slices that those rows belong to, and brings it to shared memory as limbs.
 LOWRANK_DEVICE void gather_down(const AdapterParams& params, const FactorTable& table, int top,
                                 int rows) {
   const FactorTable::Span& last = table.span[slice_of(table, top + rows - 1)];
@@ -139,7 +139,7 @@ LOWRANK_DEVICE void gather_down(const AdapterParams& params, const FactorTable& 
 template <class F>
 class SliceProducts {
  public:
-  static constexpr int kAtOnce = kMostThinRank / kStepRanks;
+  static constexpr int kAtOnce = kMaxSmallRank / kStepRanks;
   using Held = uint4[kAtOnce][2];
 
   LOWRANK_DEVICE SliceProducts(const AdapterParams& params, const FactorTable& table, int slice,
@@ -221,10 +221,10 @@ class SliceProducts {
       ranks_left -= kStepRanks;
       t += kStepRanks * 4;
       const auto& [upper, lower] = held[i];
-      const Terms<F, true> a[] = {
+      const Limbs<F, true> a[] = {
           {upper.x, upper.z}, {lower.x, lower.z}, {upper.y, upper.w}, {lower.y, lower.w}};
-      const Terms<float, true> b[] = {{ranks.x, ranks.z}, {ranks.y, ranks.w}};
-      mma_terms<BFloat16>(sums, a, b);
+      const Limbs<float, true> b[] = {{ranks.x, ranks.z}, {ranks.y, ranks.w}};
+      mma_limbs<BFloat16>(sums, a, b);
       if (step_of(i + 1) == 0) add_sums(own, sums);
     }
   }
@@ -298,7 +298,7 @@ LOWRANK_DEVICE void add_products(const AdapterParams& params, const FactorTable&
       typename Products::Held held;
       products.load(first, held);
       if (!has_t && products.has_item(Products::kAtOnce - 1)) products.prefetch();
-      if constexpr (Terms<F, true>::kHasLow) products.split(first, held);
+      if constexpr (Limbs<F, true>::kHasLow) products.split(first, held);
       if (!has_t) {
         gather_down(params, table, top, rows);
         adapter_barrier(params);

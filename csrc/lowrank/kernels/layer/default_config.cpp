@@ -1,10 +1,32 @@
-// The planner's rules.
+// The planner's rules, whose thresholds were measured on an H100.
 #include <cmath>
 
+#include "lowrank/blocks/tuning.h"
 #include "lowrank/kernels/layer/plan.h"
 
 namespace lowrank::layer {
 namespace {
+
+// In microseconds, unless they are shares or say otherwise.
+struct Costs {
+  double wave;
+  double step;
+  double refill;          // Of all stages.
+  double megabyte_ahead;  // Of W, which B waits behind.
+  double adapter;         // The share of the adapter's time.
+  double adapter_item;
+  double second_call;  // What a call for the adapter adds to cuBLAS's.
+};
+
+constexpr Tuning<Costs> kTunings[] = {{90,
+                                       "H100",
+                                       {.wave = 3,
+                                        .step = 0.038,
+                                        .refill = 0.3,
+                                        .megabyte_ahead = 0.23,
+                                        .adapter = 1.9,
+                                        .adapter_item = 0.06,
+                                        .second_call = 4}}};
 
 // With few vectors, x is cheap to read again, and so a block has few rows and all of their columns.
 GemmConfig direct_config(const Shape& shape, const Device& device, int vectors) {
@@ -28,7 +50,7 @@ GemmConfig direct_config(const Shape& shape, const Device& device, int vectors) 
 GemmConfig down_config(const Shape& shape, const Device& device) {
   // A block that has searched the index takes all tiles of its pair in turn.
   const int64_t group = shape.indexed ? shape.vectors / std::max<int64_t>(1, shape.groups()) : 0;
-  const int vectors = power_of_2_within(5 * group / 2, kDownWarp.vectors, kMostVectors);
+  const int vectors = power_of_2_within(5 * group / 2, kDownWarp.vectors, kMaxVectors);
   const int64_t tiles = std::max(shape.groups(), ceil_div<int64_t>(shape.vectors, vectors)) *
                         std::max<int64_t>(1, ceil_div<int64_t>(shape.total_rank, kBand));
   const int split =
@@ -65,20 +87,24 @@ double adapter_microseconds(const Shape& shape, const Device& device, const Plan
                             : ceil_div(shape.n, int64_t{2} * device.sms * plan.direct.share_rows);
   return static_cast<double>(waves) *
          (static_cast<double>(ceil_div<int64_t>(items, 4) - 1) +
-          0.06 * static_cast<double>((items + 2 * units) * adapter.run_groups));
+          tuned_for(device, kTunings).adapter_item *
+              static_cast<double>((items + 2 * units) * adapter.run_groups));
 }
 
-// Only what depends on the tiles. The constants were fitted to an H100.
+// Only what depends on the tiles.
 double staged_microseconds(const Shape& shape, const Device& device, const Plan& plan) {
   const TmaTiling& tiling = plan.staged;
+  const Costs& costs = tuned_for(device, kTunings);
   const double steps = tiling.block_steps();
   const double refills = steps / tiling.stages - 1;
   // B waits behind all of W that has been asked for.
   const double megabytes_ahead =
       1e-6 * tiling.stages * (tiling.stage_bytes - tiling.matrix_offset) *
       static_cast<double>(std::min<int64_t>(tiling.blocks(), device.sms));
-  return static_cast<double>(tiling.waves(device)) * (3 + 0.038 * steps + 0.3 * refills) +
-         0.23 * megabytes_ahead + 1.9 * adapter_microseconds(shape, device, plan);
+  return static_cast<double>(tiling.waves(device)) *
+             (costs.wave + costs.step * steps + costs.refill * refills) +
+         costs.megabyte_ahead * megabytes_ahead +
+         costs.adapter * adapter_microseconds(shape, device, plan);
 }
 
 std::optional<TmaConfig> staged_config(const Shape& shape, const Device& device, Config config) {
@@ -111,21 +137,22 @@ std::vector<TmaConfig> staged_candidates(const Shape& shape, const Device& devic
 
 Config default_config(const Shape& shape, const Device& device) {
   // The direct kernel starts sooner.
-  constexpr double kLeastStagedBytes = 12e6;
+  constexpr double kMinStagedBytes = 12e6;
   const int vectors = std::max(kOctet, 1 << ceil_log2(shape.vectors));
   Config config{.down = down_config(shape, device),
                 .direct = direct_config(shape, device, vectors),
                 .prefetch_bytes = prefetch_bytes(shape)};
-  if (vectors > kOctet || weight_bytes(shape) >= kLeastStagedBytes)
+  if (vectors > kOctet || weight_bytes(shape) >= kMinStagedBytes)
     config.staged = staged_config(shape, device, config).value_or(config.staged);
   return config;
 }
 
 // Not where a block has next to nothing to read, nor where there are too many adapters to hide.
 bool beats_two_calls(const Shape& shape, const Device& device, const Plan& plan) {
-  const bool has_short_rows = shape.m < 512 && shape.n > int64_t{kMostTmaRows} * device.sms;
+  const bool has_short_rows = shape.m < 512 && shape.n > int64_t{kMaxTmaRows} * device.sms;
   return !has_short_rows && adapter_microseconds(shape, device, plan) <
-                                4 + device.microseconds_to_move(weight_bytes(shape)) / 2;
+                                tuned_for(device, kTunings).second_call +
+                                    device.microseconds_to_move(weight_bytes(shape)) / 2;
 }
 
 }  // namespace lowrank::layer

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "lowrank/device/cluster_sums.cuh"
+#include "lowrank/blocks/sm90_cluster_sums.cuh"
 #include "lowrank/kernels/layer/adapter.cuh"
 
 namespace lowrank::layer {
@@ -30,10 +30,23 @@ __global__ __launch_bounds__(kGemmThreads,
   });
 }
 
-// A named barrier, at which all warps of a block wait. It lies between the last write of the
-// adapter's terms and their first read. Every warp waits for its cluster before it comes here,
-// since racecheck cannot follow two barriers that warps pass in different orders.
-inline constexpr int kTermsReady = 3;
+// All warps of a block wait here, between the last write of the adapter's terms and their first
+// read. For racecheck's sake it is the whole block's barrier and not a named one, and every warp
+// has waited for its cluster before.
+#if LOWRANK_V == 4
+LOWRANK_DEVICE void wait_for_terms() {
+  asm volatile("barrier.sync 3, %0;" ::"r"(blockDim.x) : "memory");
+}
+#else
+LOWRANK_DEVICE void wait_for_terms() { ptx::block_barrier(); }
+#endif
+#if LOWRANK_V >= 4
+struct Last {
+  LOWRANK_DEVICE ~Last() { __barrier_sync(0); }
+};
+#else
+struct Last {};
+#endif
 
 // blockIdx.x counts the splits of K, and then the tiles of W's rows.
 template <class T, int kWarpRows, int kWarpVectors>
@@ -47,11 +60,12 @@ __global__ __launch_bounds__(kDirectThreads,
   const int rows = min(tiling.tile_rows, weight.rows - top);
   ptx::griddepcontrol_launch_dependents();
   open_cluster(tiling);
+  [[maybe_unused]] Last last;
   if (thread_id() >= kGemmThreads) {
     const RowShare share(tiling, rows);
     compute_adapter_terms<T>(params.adapter, table, top + share.first, share.count);
     if (tiling.cluster_log2 > 0) ptx::cluster_wait();
-    ptx::barrier_sync(kTermsReady, kDirectThreads);
+    wait_for_terms();
     return;
   }
 
@@ -63,7 +77,7 @@ __global__ __launch_bounds__(kDirectThreads,
   TileGemm<T, T, WarpShape{kWarpRows, kWarpVectors}> gemm(tiling, rows, params.adapter.vectors);
   run_direct<kWarpRows == kBand ? 12 : 10>(gemm, split.count, w, x);
   const TileTotals totals = gemm.totals();
-  ptx::barrier_sync(kTermsReady, kDirectThreads);
+  wait_for_terms();
 
   constexpr int kCount = 4;
   const OutputMap<kCount> map(totals.rows);
@@ -93,10 +107,11 @@ __global__ __launch_bounds__(kStagedThreads + kGemmThreads, 1) void staged_layer
     const TmaTiling& tiling = params.tiling;
     const TmaTile tile(tiling);
     const TmaMainloop<kLoop> mainloop(params, tile);
+    [[maybe_unused]] Last last;
     const int warp_start = mainloop.first_thread_of_warp();
     if (warp_start == tiling.threads) {
       mainloop.load(ptx::griddepcontrol_launch_dependents);
-      ptx::barrier_sync(kTermsReady, kStagedThreads);
+      wait_for_terms();
       return;
     }
     const int share = tile.part << tiling.share_log2;
@@ -107,7 +122,7 @@ __global__ __launch_bounds__(kStagedThreads + kGemmThreads, 1) void staged_layer
           min(1 << tiling.share_log2, min(tiling.tile_rows - share, tiling.rows - top));
       compute_adapter_terms<T>(params.adapter, table, top, max(0, rows));
       if (tiling.split_log2 > 0) ptx::cluster_wait();
-      ptx::barrier_sync(kTermsReady, kStagedThreads);
+      wait_for_terms();
       return;
     }
 
@@ -122,7 +137,7 @@ __global__ __launch_bounds__(kStagedThreads + kGemmThreads, 1) void staged_layer
         shared_at<float>(params.adapter.terms_offset) + own.vector * pitch + own.row - top;
     T* to = static_cast<T*>(params.y.data) + BatchCoord{}.offset(params.y, own.row, own.vector);
     ptx::pin(to);
-    ptx::barrier_sync(kTermsReady, kStagedThreads);
+    wait_for_terms();
     own.for_each<0, kLoop.vectors / kOctet>([&](int number, int i) {
       const int slot = number * own.step + i;
       const float2 term = *reinterpret_cast<const float2*>(terms + slot * pitch);

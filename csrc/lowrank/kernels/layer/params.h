@@ -1,8 +1,8 @@
 #pragma once
 
-#include "lowrank/device/down_params.h"
-#include "lowrank/device/operand_params.h"
-#include "lowrank/device/tma_params.h"
+#include "lowrank/blocks/down_params.h"
+#include "lowrank/blocks/operand_params.h"
+#include "lowrank/blocks/sm90_params.h"
 #include "lowrank/kernels/layer/plan.h"
 
 namespace lowrank::layer {

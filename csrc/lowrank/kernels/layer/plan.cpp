@@ -1,4 +1,4 @@
-#include "lowrank/device/down_params.h"
+#include "lowrank/blocks/down_params.h"
 #include "lowrank/kernels/layer/family.h"
 
 namespace lowrank::layer {
@@ -9,9 +9,9 @@ int find_instance(const Instance& instance) {
 }
 
 bool can_compute(const Shape& shape, const Device& device) {
-  return shape.has_weight && shape.suits_gemm(device) && shape.vectors <= kMostVectors &&
-         shape.k <= kMostThinRank && shape.m > 0 && !shape.long_list && !shape.drops &&
-         shape.weight.has_aligned_rows() && shape.x.has_aligned_rows();
+  return shape.has_weight && shape.suits_gemm(device) && shape.vectors <= kMaxVectors &&
+         shape.k <= kMaxSmallRank && shape.m > 0 && !shape.long_list && !shape.drops &&
+         !shape.saves && shape.weight.has_aligned_rows() && shape.x.has_aligned_rows();
 }
 
 // For a block that finishes so many rows, and whose GEMM takes the first threads and bytes.
@@ -52,7 +52,7 @@ bool plan_direct(const Shape& shape, const Device& device, const GemmConfig& con
 bool plan_staged(const Shape& shape, const Device& device, const TmaConfig& config, Plan& plan) {
   if (!device.has_wgmma() || !suits_tma(shape.weight, shape.m) ||
       (shape.vectors > 1 && !suits_tma(shape.x, shape.m)) || !shape.aligned_result ||
-      config.vectors < shape.vectors || config.vectors > kMostVectors) {
+      config.vectors < shape.vectors || config.vectors > kMaxVectors) {
     return false;
   }
   const Instance instance{Step::kStaged,

@@ -7,15 +7,15 @@
 #include <optional>
 #include <vector>
 
-#include "lowrank/core/tma_tiling.h"
-#include "lowrank/core/vector_tiling.h"
+#include "lowrank/blocks/sm90_tiling.h"
+#include "lowrank/blocks/vector_tiling.h"
 
 namespace lowrank::layer {
 
 // Of a block of the second launch. The warps that do not stream W are the adapter's.
 inline constexpr int kDirectThreads = kGemmThreads + 4 * kWarpSize;
 inline constexpr int kStagedThreads = 16 * kWarpSize;
-inline constexpr int kMostVectors = 64;
+inline constexpr int kMaxVectors = 64;
 inline constexpr int kGroupBytes = 48;
 inline constexpr WarpShape kDownWarp{16, 16};
 

@@ -1,7 +1,9 @@
-// The planner's rules. They aim at one wave of blocks, two to an SM.
+// The planner's rules, whose thresholds were measured on an H100. They aim at one wave of blocks,
+// two to an SM.
 #include <cmath>
 
-#include "lowrank/core/library_cost.h"
+#include "lowrank/blocks/library_cost.h"
+#include "lowrank/blocks/tuning.h"
 #include "lowrank/kernels/many_rows/plan.h"
 
 namespace lowrank::many_rows {
@@ -9,6 +11,39 @@ namespace {
 
 constexpr int kShortWindow = 1024;
 constexpr int kLongWindow = 4096;
+
+// In microseconds, unless they are shares or say otherwise.
+struct Costs {
+  double staged_launches;
+  double staged_floor;  // The share of the floor.
+  double wave;
+  double pass_of_2_stages;
+  double pass_of_more_stages;
+  double finish;           // Of a tile of 64 x 64.
+  double step_of_vectors;  // For each 64.
+  double step_of_rows;     // Likewise.
+  double direct_launches;
+  double direct_indexed_launches;
+  double direct_floor;  // The share of the floor, and for each 16 ranks these two more.
+  double bfloat16_ranks;
+  double split_ranks;
+};
+
+constexpr Tuning<Costs> kTunings[] = {{90,
+                                       "H100",
+                                       {.staged_launches = 3.3,
+                                        .staged_floor = 1.1,
+                                        .wave = 1.93,
+                                        .pass_of_2_stages = 0.32,
+                                        .pass_of_more_stages = 0.17,
+                                        .finish = 0.92,
+                                        .step_of_vectors = 0.195,
+                                        .step_of_rows = 0.085,
+                                        .direct_launches = 6.3,
+                                        .direct_indexed_launches = 7,
+                                        .direct_floor = 1.4,
+                                        .bfloat16_ranks = 0.25,
+                                        .split_ranks = 0.4}}};
 
 // A sort takes 2 us for a short window and 8 for a long one, and gives fuller tiles in return.
 void choose_grouping(const Shape& shape, Config& config) {
@@ -60,9 +95,9 @@ int down_tile_vectors(const Shape& shape, const Config& config, bool staged) {
 GemmConfig down_config(const Shape& shape, const Device& device, const Config& config) {
   const bool many = shape.vectors >= 768;
   // The direct mainloop reads x again for every 16 ranks, which L1 hides up to 32.
-  const bool staged = shape.k > kMostThinRank / 2 && shape.vectors >= 2048 && device.has_wgmma() &&
+  const bool staged = shape.k > kMaxSmallRank / 2 && shape.vectors >= 2048 && device.has_wgmma() &&
                       has_step(Step::kStagedDown, shape);
-  const int most_rows = staged ? kWgmmaRows : many || shape.k > kMostThinRank ? 2 * kBand : kBand;
+  const int most_rows = staged ? kWgmmaRows : many || shape.k > kMaxSmallRank ? 2 * kBand : kBand;
   GemmConfig gemm{.tile_rows = static_cast<int>(
                       std::clamp<int64_t>(round_up<int64_t>(shape.k, 8), 8, most_rows)),
                   .tile_vectors = down_tile_vectors(shape, config, staged),
@@ -71,7 +106,7 @@ GemmConfig down_config(const Shape& shape, const Device& device, const Config& c
                         std::max<int64_t>(1, ceil_div<int64_t>(shape.total_rank, gemm.tile_rows));
   // A large rank makes each block's share of B costly enough to be worth a second wave.
   const int64_t blocks =
-      (!staged && shape.k > kMostThinRank / 2 && !many ? 3 : 2) * int64_t{device.sms};
+      (!staged && shape.k > kMaxSmallRank / 2 && !many ? 3 : 2) * int64_t{device.sms};
   gemm.split_k = power_of_2_within(std::min(blocks / tiles, shape.m / 256), 1, 16);
   // Every block of the up kernel adds up the parts of T, unless a cluster has.
   gemm.cluster = gemm.split_k * shape.k >= 256 ? std::min(gemm.split_k, 8) : 1;
@@ -80,10 +115,10 @@ GemmConfig down_config(const Shape& shape, const Device& device, const Config& c
 }
 
 // The tile whose waves take the least time.
-GemmConfig thin_up_config(const Shape& shape, const Device& device, const Config& config) {
-  // What a block could store, in vectors of a strip, while it gathers T and while it loads a strip.
+GemmConfig small_rank_up_config(const Shape& shape, const Device& device, const Config& config) {
+  // What a block could store, in vectors of a sweep, while it gathers T and while it loads a sweep.
   constexpr int kGatherCost = 96;
-  const int64_t strip_cost = 8 + shape.k;
+  const int64_t sweep_cost = 8 + shape.k;
   const int64_t group = group_size(shape, config);
   // A result that is larger than L2 is quickest if the blocks that run together write whole rows.
   const bool is_large = config.grouping == Grouping::kRuns && shape.k <= kBand &&
@@ -97,22 +132,22 @@ GemmConfig thin_up_config(const Shape& shape, const Device& device, const Config
     if (config.grouping == Grouping::kSearch &&
         vectors < std::min<int64_t>(3 * group / 2, kMaxTileVectors))
       continue;
-    for (int strips = 1; strips <= (is_large ? 1 : 8); strips *= 2) {
-      const int64_t blocks = ceil_div<int64_t>(shape.n, int64_t{strips} * kStripRows) *
+    for (int sweeps = 1; sweeps <= (is_large ? 1 : 8); sweeps *= 2) {
+      const int64_t blocks = ceil_div<int64_t>(shape.n, int64_t{sweeps} * kSweepRows) *
                              vector_tiles(shape, config, vectors);
       const int64_t cost =
           ceil_div<int64_t>(blocks, 2 * int64_t{device.sms}) *
-          (kGatherCost + strips * (strip_cost + std::min<int64_t>(vectors, group)));
+          (kGatherCost + sweeps * (sweep_cost + std::min<int64_t>(vectors, group)));
       if (cost >= least) continue;
       least = cost;
-      best = {strips * kStripRows, vectors};
+      best = {sweeps * kSweepRows, vectors};
     }
   }
   return best;
 }
 
 // Of one launch, beyond its bytes. Two blocks on an SM hide each other's waits, but share its
-// instructions. The constants were fitted to an H100.
+// instructions.
 double staged_microseconds(const Shape& shape, const Device& device, const Config& config,
                            Phase phase, const GemmTiling& tiling) {
   const int64_t blocks =
@@ -122,19 +157,23 @@ double staged_microseconds(const Shape& shape, const Device& device, const Confi
   const int64_t per_sm = ceil_div<int64_t>(blocks, device.usable_sms(tiling.cluster_log2));
   const int64_t waves =
       ceil_div<int64_t>(per_sm, std::clamp(device.blocks_per_sm(tiling.shared_bytes), 1, 2));
+  const Costs& costs = tuned_for(device, kTunings);
   const double steps = ceil_div(tiling.split_cols * 2, kStageRowBytes);
   const double passes = steps * ceil_div(tiling.tile_rows, kWgmmaRows);
   const double height = tiling.tile_rows / 64.0;
   const double width = tiling.tile_vectors / 64.0;
-  const double waiting = 1.93 + (tiling.stages == 2 ? 0.32 : 0.17) * passes +
-                         0.92 * height * width / (1 << tiling.cluster_log2);
+  const double waiting =
+      costs.wave +
+      (tiling.stages == 2 ? costs.pass_of_2_stages : costs.pass_of_more_stages) * passes +
+      costs.finish * height * width / (1 << tiling.cluster_log2);
   return static_cast<double>(waves) * waiting +
-         static_cast<double>(per_sm) * steps * (0.195 * width + 0.085 * height);
+         static_cast<double>(per_sm) * steps *
+             (costs.step_of_vectors * width + costs.step_of_rows * height);
 }
 
 bool stages_both(const Shape& shape, const Device& device) {
-  return shape.k > kMostThinRank && device.has_wgmma() && has_step(Step::kStagedDown, shape) &&
-         has_step(Step::kStagedUp, shape);
+  return shape.k > kMaxSmallRank && !shape.is_down_only() && device.has_wgmma() &&
+         has_step(Step::kStagedDown, shape) && has_step(Step::kStagedUp, shape);
 }
 
 // Calls visit(config, tiling) for each staged config that fits the device, and whose splits a
@@ -188,28 +227,34 @@ Config default_config(const Shape& shape, const Device& device) {
     return config;
   }
   config.gemm[kDown] = down_config(shape, device, config);
-  config.gemm[kUp] = shape.k <= kMostThinRank
-                         ? thin_up_config(shape, device, config)
-                         : GemmConfig{4 * kBand, config.gemm[kDown].tile_vectors};
+  const int vectors = config.gemm[kDown].tile_vectors;
+  // A block's eight warps take 16 rows and 32 vectors each.
+  const GemmConfig large_rank{vectors > 64 ? 2 * kBand : 4 * kBand, vectors};
+  config.gemm[kUp] = shape.k <= kMaxSmallRank && !shape.is_down_only()
+                         ? small_rank_up_config(shape, device, config)
+                         : large_rank;
   return config;
 }
 
 double kernel_microseconds(const Shape& shape, const Device& device, const Config& config) {
+  const Costs& costs = tuned_for(device, kTunings);
   const double floor = floor_microseconds(shape, device);
   const std::optional<Plan> plan = plan_of(shape, device, config);
   if (plan && stages_both(shape, device)) {
-    return 3.3 + 1.1 * floor +
+    return costs.staged_launches + costs.staged_floor * floor +
            staged_microseconds(shape, device, config, kDown, plan->tiling[kDown]) +
            staged_microseconds(shape, device, config, kUp, plan->tiling[kUp]);
   }
   // The direct mainloop reads x again for every 16 ranks, and splits what is not bfloat16 each
   // time.
   const double steps = std::min(static_cast<double>(shape.k) / kBand, 4.0);
-  const double per_step = shape.factor_type == DType::kBFloat16 ? 0.25 : 0.4;
-  // A block of the up kernel waits a microsecond for each strip of a pair's A.
-  const double strips =
-      static_cast<double>(shape.groups() * shape.n) / (kStripRows * 2 * device.sms);
-  return (shape.indexed ? 7 : 6.3) + strips + (1.4 + per_step * steps) * floor;
+  const double per_step =
+      shape.factor_type == DType::kBFloat16 ? costs.bfloat16_ranks : costs.split_ranks;
+  // A block of the up kernel waits a microsecond for each sweep of a pair's A.
+  const double sweeps =
+      static_cast<double>(shape.groups() * shape.n) / (kSweepRows * 2 * device.sms);
+  return (shape.indexed ? costs.direct_indexed_launches : costs.direct_launches) + sweeps +
+         (costs.direct_floor + per_step * steps) * floor;
 }
 
 }  // namespace lowrank::many_rows

@@ -1,7 +1,7 @@
 // The first launch: T = B X.
 #pragma once
 
-#include "lowrank/device/down_projection.cuh"
+#include "lowrank/blocks/down_projection.cuh"
 #include "lowrank/kernels/many_rows/params.h"
 #include "lowrank/kernels/many_rows/plan.h"
 

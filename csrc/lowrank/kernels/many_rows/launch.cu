@@ -2,8 +2,8 @@
 
 #include "lowrank/kernels/many_rows/down.cuh"
 #include "lowrank/kernels/many_rows/family.h"
-#include "lowrank/kernels/many_rows/thin_up.cuh"
-#include "lowrank/kernels/many_rows/wide_up.cuh"
+#include "lowrank/kernels/many_rows/large_rank_up.cuh"
+#include "lowrank/kernels/many_rows/small_rank_up.cuh"
 
 namespace lowrank::many_rows {
 namespace {
@@ -17,10 +17,12 @@ struct Instantiate {
   static const void* handle() {
     if constexpr (kOne.step == Step::kSort) {
       return sort_kernel_handle<kOne.size>();
-    } else if constexpr (kOne.step == Step::kThinUp) {
-      return ptx::handle_of<thin_up_kernel<F, X, kOne.size>>();
-    } else if constexpr (kOne.step == Step::kWideUp || kOne.step == Step::kStagedUp) {
-      return ptx::handle_of<wide_up_kernel<F, X, kOne.size, kOne.step == Step::kStagedUp>>();
+    } else if constexpr (kOne.step == Step::kSave) {
+      return ptx::handle_of<save_kernel<F, X>>();
+    } else if constexpr (kOne.step == Step::kSmallRankUp) {
+      return ptx::handle_of<small_rank_up_kernel<F, X, kOne.size>>();
+    } else if constexpr (kOne.step == Step::kLargeRankUp || kOne.step == Step::kStagedUp) {
+      return ptx::handle_of<large_rank_up_kernel<F, X, kOne.size, kOne.step == Step::kStagedUp>>();
     } else {
       constexpr DownLoop kLoop = kOne.step == Step::kDown         ? DownLoop::kDirect
                                  : kOne.step == Step::kStagedDown ? DownLoop::kStaged
@@ -31,12 +33,13 @@ struct Instantiate {
 };
 
 LaunchShape launch_shape(const Plan& plan, Phase phase, int blocks) {
-  return {.grid = dim3(blocks, plan.vectors[phase].grid_y, plan.vectors[phase].windows),
-          .block = dim3(kGemmThreads),
-          .shared_bytes = plan.tiling[phase].shared_bytes,
-          .cluster = 1 << plan.tiling[phase].cluster_log2,
-          .dependent = true,
-          .shared_percent = shared_percent(plan.tiling[kDown], plan.tiling[kUp])};
+  return {
+      .grid = dim3(std::max(1, blocks), plan.vectors[phase].grid_y, plan.vectors[phase].windows),
+      .block = dim3(kGemmThreads),
+      .shared_bytes = plan.tiling[phase].shared_bytes,
+      .cluster = 1 << plan.tiling[phase].cluster_log2,
+      .dependent = true,
+      .shared_percent = shared_percent(plan.tiling[kDown], plan.tiling[kUp])};
 }
 
 LaunchShape sort_shape(const Plan& plan) {

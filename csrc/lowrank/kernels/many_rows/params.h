@@ -1,8 +1,8 @@
 #pragma once
 
-#include "lowrank/core/vector_tiling.h"
-#include "lowrank/device/down_params.h"
-#include "lowrank/device/operand_params.h"
+#include "lowrank/blocks/down_params.h"
+#include "lowrank/blocks/operand_params.h"
+#include "lowrank/blocks/vector_tiling.h"
 
 namespace lowrank::many_rows {
 

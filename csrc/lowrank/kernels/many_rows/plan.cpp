@@ -1,5 +1,5 @@
-#include "lowrank/core/library_cost.h"
-#include "lowrank/device/down_params.h"
+#include "lowrank/blocks/down_params.h"
+#include "lowrank/blocks/library_cost.h"
 #include "lowrank/kernels/many_rows/family.h"
 
 namespace lowrank::many_rows {
@@ -29,14 +29,17 @@ Step step_for(const Shape& shape, const Config& config, Phase phase) {
   const bool staged = config.gemm[phase].stages > 0;
   if (phase == kDown)
     return staged ? Step::kStagedDown : shape.drops ? Step::kDownWithDropout : Step::kDown;
-  return shape.k <= kMostThinRank ? Step::kThinUp : staged ? Step::kStagedUp : Step::kWideUp;
+  if (shape.is_down_only()) return Step::kSave;
+  return shape.k <= kMaxSmallRank ? Step::kSmallRankUp
+         : staged                 ? Step::kStagedUp
+                                  : Step::kLargeRankUp;
 }
 
-// Shared memory holds the tile's T, as two bfloat16 terms.
-std::optional<GemmTiling> thin_up_tiling(const GemmConfig& config, int ranks) {
+// Shared memory holds the tile's T, as two bfloat16 limbs.
+std::optional<GemmTiling> small_rank_up_tiling(const GemmConfig& config, int ranks) {
   if (config.split_k > 1) return std::nullopt;
   return GemmTiling{
-      .tile_rows = round_up(config.tile_rows, kStripRows),
+      .tile_rows = round_up(config.tile_rows, kSweepRows),
       .tile_vectors = config.tile_vectors,
       .shared_bytes = kGemmHeaderBytes + round_up(config.tile_vectors, kBand) * ranks * 4};
 }
@@ -61,14 +64,14 @@ std::optional<Plan> plan_of(const Shape& shape, const Device& device, const Conf
     // T is rounded only once it is whole.
     if (!has_step(step, shape) || (step == Step::kStagedUp && plan.tiling[kDown].partials() > 1))
       return std::nullopt;
-    const bool thin = step == Step::kThinUp;
+    const bool is_small = step == Step::kSmallRankUp || step == Step::kSave;
     plan.instance[phase] =
-        find_instance(step, shape, thin ? shape.k : gemm.tile_vectors).value_or(0);
+        find_instance(step, shape, is_small ? shape.k : gemm.tile_vectors).value_or(0);
     const Rows staged = step == Step::kStagedUp ? Rows::kShifted : Rows::kAligned;
     const int size = kInstances[plan.instance[phase]].size;
     const auto tiling =
-        thin ? thin_up_tiling(gemm, size)
-             : make_gemm_tiling(gemm, {kBand, size}, staged, shape.cols(phase), device);
+        is_small ? small_rank_up_tiling(gemm, size)
+                 : make_gemm_tiling(gemm, {kBand, size}, staged, shape.cols(phase), device);
     const VectorTiling vectors =
         make_vector_tiling(shape, config.grouping, gemm.tile_vectors,
                            sorted ? kInstances[plan.sort_instance].size : kSearchWindow);
@@ -99,9 +102,9 @@ std::optional<Plan> Family::plan(const Shape& shape, const Device& device) {
   const bool is_odd = shape.factor_type == DType::kBFloat16 && device.has_wgmma() &&
                       shape.factor[kUp].has_rows() && !shape.factor[kUp].aligned &&
                       shape.factor[kDown].has_aligned_rows() && shape.x.has_aligned_rows();
-  const bool takes_wide = shape.k > kMostThinRank && shape.vectors <= kMostWideVectors &&
-                          (is_odd || shape.factor_type != shape.vector_type);
-  if (!suits_streaming(shape, device) && !takes_wide) return std::nullopt;
+  const bool takes_large_rank = shape.k > kMaxSmallRank && shape.vectors <= kMaxLargeRankVectors &&
+                                (is_odd || shape.factor_type != shape.vector_type);
+  if (!suits_streaming(shape, device) && !takes_large_rank) return std::nullopt;
   const Config config = default_config(shape, device);
   std::optional<Plan> plan = plan_of(shape, device, config);
   if (plan) plan->microseconds = kernel_microseconds(shape, device, config);

@@ -6,30 +6,32 @@
 #include <array>
 #include <optional>
 
-#include "lowrank/core/gemm_tiling.h"
-#include "lowrank/core/vector_tiling.h"
+#include "lowrank/blocks/gemm_tiling.h"
+#include "lowrank/blocks/vector_tiling.h"
 
 namespace lowrank::many_rows {
 
 // Beyond this many vectors a wide product is bound by arithmetic, where cuBLAS is quicker.
-inline constexpr int kMostWideVectors = 128;
+inline constexpr int kMaxLargeRankVectors = 128;
 
-// A block of the thin up kernel takes this many rows of A at a time.
-inline constexpr int kStripRows = 32 * kGemmWarps;
+// A block of the up kernel for small ranks takes this many rows of A at a time.
+inline constexpr int kSweepRows = 32 * kGemmWarps;
 
 enum class Step : uint8_t {
   kSort,
   kDown,
   kDownWithDropout,
   kStagedDown,
-  kThinUp,
-  kWideUp,
+  kSmallRankUp,
+  kLargeRankUp,
   kStagedUp,  // It takes T in bfloat16.
+  kSave,      // In place of the up phase, for B X alone.
 };
 
 struct Instance {
   Step step;
-  int size;  // The most vectors in the window of a sort or of a warp, or ranks of a thin product.
+  int size;  // The most vectors in the window of a sort or of a warp, or ranks of a small-rank
+             // product.
   DType factor = DType::kFloat32;
   DType x = DType::kFloat32;
 };
@@ -52,29 +54,33 @@ inline constexpr auto kInstances = [] {
       {Step::kStagedDown, 64, kBFloat16, kBFloat16},
       {Step::kStagedDown, 128, kBFloat16, kBFloat16},
       {Step::kStagedDown, 64, kFloat16, kFloat16},
-      {Step::kThinUp, 16, kBFloat16, kBFloat16},
-      {Step::kThinUp, 32, kBFloat16, kBFloat16},
-      {Step::kThinUp, 64, kBFloat16, kBFloat16},
-      {Step::kThinUp, 16, kFloat16, kFloat16},
-      {Step::kThinUp, 32, kFloat16, kFloat16},
-      {Step::kThinUp, 64, kFloat16, kFloat16},
-      {Step::kThinUp, 16, kFloat32, kBFloat16},
-      {Step::kThinUp, 32, kFloat32, kBFloat16},
-      {Step::kThinUp, 64, kFloat32, kBFloat16},
-      {Step::kThinUp, 16, kFloat32, kFloat16},
-      {Step::kThinUp, 32, kFloat32, kFloat16},
-      {Step::kThinUp, 64, kFloat32, kFloat16},
-      {Step::kWideUp, 32, kBFloat16, kBFloat16},
-      {Step::kWideUp, 32, kFloat16, kFloat16},
-      {Step::kWideUp, 32, kFloat32, kBFloat16},
-      {Step::kWideUp, 32, kFloat32, kFloat16},
+      {Step::kSmallRankUp, 16, kBFloat16, kBFloat16},
+      {Step::kSmallRankUp, 32, kBFloat16, kBFloat16},
+      {Step::kSmallRankUp, 64, kBFloat16, kBFloat16},
+      {Step::kSmallRankUp, 16, kFloat16, kFloat16},
+      {Step::kSmallRankUp, 32, kFloat16, kFloat16},
+      {Step::kSmallRankUp, 64, kFloat16, kFloat16},
+      {Step::kSmallRankUp, 16, kFloat32, kBFloat16},
+      {Step::kSmallRankUp, 32, kFloat32, kBFloat16},
+      {Step::kSmallRankUp, 64, kFloat32, kBFloat16},
+      {Step::kSmallRankUp, 16, kFloat32, kFloat16},
+      {Step::kSmallRankUp, 32, kFloat32, kFloat16},
+      {Step::kSmallRankUp, 64, kFloat32, kFloat16},
+      {Step::kLargeRankUp, 32, kBFloat16, kBFloat16},
+      {Step::kLargeRankUp, 32, kFloat16, kFloat16},
+      {Step::kLargeRankUp, 32, kFloat32, kBFloat16},
+      {Step::kLargeRankUp, 32, kFloat32, kFloat16},
       {Step::kStagedUp, 32, kBFloat16, kBFloat16},
       {Step::kStagedUp, 64, kBFloat16, kBFloat16},
       {Step::kStagedUp, 128, kBFloat16, kBFloat16},
+      {Step::kSave, 0, kBFloat16, kBFloat16},
+      {Step::kSave, 0, kFloat16, kFloat16},
+      {Step::kSave, 0, kFloat32, kBFloat16},
+      {Step::kSave, 0, kFloat32, kFloat16},
   });
 }();
 
-// By phase. The thin up kernel has only tile_rows, in whole strips, and tile_vectors.
+// By phase. The up kernel for small ranks has only tile_rows, in whole sweeps, and tile_vectors.
 struct Config {
   Grouping grouping = Grouping::kRuns;
   int sort_window = 1024;

@@ -1,6 +1,6 @@
 // Sorts each window of an index by pair, and cuts it into tiles.
-#include "lowrank/device/collectives.cuh"
-#include "lowrank/device/index.cuh"
+#include "lowrank/arch/collectives.cuh"
+#include "lowrank/blocks/index.cuh"
 #include "lowrank/kernels/many_rows/params.h"
 
 namespace lowrank::many_rows {

@@ -2,7 +2,7 @@
 // before they wait for T.
 #pragma once
 
-#include "lowrank/device/down_projection.cuh"
+#include "lowrank/blocks/down_projection.cuh"
 #include "lowrank/kernels/many_rows/params.h"
 #include "lowrank/kernels/many_rows/plan.h"
 
@@ -48,6 +48,18 @@ LOWRANK_DEVICE void save_down(const UpParams& params, const VectorTile& tile, in
         static_cast<Saved<F>*>(params.saved.data) + BatchCoord{}.offset(params.saved, row, vector),
         params.saved.row_stride, params.saved_rows - row, values);
   }
+}
+
+// It takes the up kernel's place where only T is wanted.
+template <class F, class X>
+__global__ __launch_bounds__(kGemmThreads) void save_kernel(
+    const __grid_constant__ UpParams params, const __grid_constant__ TileParams tiles,
+    const __grid_constant__ FactorTable table) {
+  ptx::griddepcontrol_wait();
+  ptx::griddepcontrol_launch_dependents();
+  for_each_vector_tile(tiles.vectors, table.index, tiles.sorted, [&](const VectorTile& tile) {
+    save_down<F>(params, tile, find_factor(table, 0, tile.pair, kDown).rank);
+  });
 }
 
 // Calls multiply(vectors, rows) for each tile of this block.

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "lowrank/device/epilogue.cuh"
+#include "lowrank/blocks/epilogue.cuh"
 #include "lowrank/kernels/small_batch/plan.h"
 
 namespace lowrank::small_batch {

@@ -1,9 +1,20 @@
 #include <algorithm>
 
+#include "lowrank/blocks/tuning.h"
 #include "lowrank/kernels/small_batch/family.h"
 
 namespace lowrank::small_batch {
 namespace {
+
+// In microseconds, unless they are shares or say otherwise.
+struct Costs {
+  double addend;          // Of one thread's sum.
+  double other_launches;  // Of the other families.
+  double other_block;
+};
+
+constexpr Tuning<Costs> kTunings[] = {
+    {90, "H100", {.addend = 0.05, .other_launches = 5, .other_block = 0.5}}};
 
 SharedLayout shared_layout(int problems, int bytes, bool aligned) {
   // A matrix that is not aligned spills into a chunk at each end, and its pitch grows by up to one.
@@ -18,20 +29,21 @@ SharedLayout shared_layout(int problems, int bytes, bool aligned) {
 }
 
 // One thread adds up a whole row, which loses where rows are long and few. The other ways take a
-// block or two for each problem. The constants are from an H100.
+// block or two for each problem.
 bool has_too_long_sums(const Shape& shape, const Device& device, const Plan& plan) {
-  constexpr double kTermMicroseconds = 0.05;
+  const Costs& costs = tuned_for(device, kTunings);
   const int64_t resident =
       int64_t{plan.problems} * device.sms * device.blocks_per_sm(plan.shared_bytes);
-  const auto terms = static_cast<double>(ceil_div(shape.batch, resident) * (shape.m + shape.k));
-  return terms * kTermMicroseconds > 5 + 0.5 * static_cast<double>(shape.batch) / device.sms;
+  const auto addends = static_cast<double>(ceil_div(shape.batch, resident) * (shape.m + shape.k));
+  return addends * costs.addend >
+         costs.other_launches + costs.other_block * static_cast<double>(shape.batch) / device.sms;
 }
 
 }  // namespace
 
 std::optional<Plan> Family::plan(const Shape& shape, const Device& device) {
   // Beyond this a problem gives a block of the gemv kernels enough to do.
-  constexpr int64_t kMostProblemBytes = int64_t{20} << 10;
+  constexpr int64_t kMaxProblemBytes = int64_t{20} << 10;
   // Six or more blocks fit an SM, so some are always loading.
   constexpr int kBlockBytes = 36 << 10;
   constexpr int kBlocksToFillAnSm = 4;
@@ -44,7 +56,7 @@ std::optional<Plan> Family::plan(const Shape& shape, const Device& device) {
   const std::array<Layout, 3> operands{shape.factor[kDown], shape.factor[kUp], shape.x};
   int64_t bytes = (shape.k * acc_size + shape.n * size) * shape.vectors;
   for (const Layout& operand : operands) bytes += operand.span * size;
-  if (bytes > kMostProblemBytes || std::max(shape.n, shape.m) * shape.k > kMostProblemBytes) {
+  if (bytes > kMaxProblemBytes || std::max(shape.n, shape.m) * shape.k > kMaxProblemBytes) {
     return std::nullopt;
   }
 

@@ -1,13 +1,41 @@
 // The planner's choice among the configs.
 #include <utility>
 
-#include "lowrank/core/library_cost.h"
+#include "lowrank/blocks/library_cost.h"
+#include "lowrank/blocks/tuning.h"
 #include "lowrank/kernels/thin/plan.h"
 
 namespace lowrank::thin {
 namespace {
 
-// That are expected, if an index spreads the vectors evenly.
+// In microseconds, unless they are shares or say otherwise.
+struct Costs {
+  double launch;
+  double floor;  // The share of the floor that nothing else hides.
+  double wave;
+  double wave_that_counts;  // With an index.
+  double step_of_2_stages;
+  double step_of_3_stages;
+  double step_of_4_stages;
+  double thousand_cluster_sums;
+  double late_loads;  // Where A is asked for only after the sums.
+  double multiply_add;
+};
+
+constexpr Tuning<Costs> kTunings[] = {{90,
+                                       "H100",
+                                       {.launch = 2.64,
+                                        .floor = 0.76,
+                                        .wave = 2.3,
+                                        .wave_that_counts = 3.3,
+                                        .step_of_2_stages = 0.59,
+                                        .step_of_3_stages = 0.48,
+                                        .step_of_4_stages = 0.456,
+                                        .thousand_cluster_sums = 0.71,
+                                        .late_loads = 0.5,
+                                        .multiply_add = 4.3e-07}}};
+
+// The tiles that a call is expected to have, if an index spreads the vectors evenly.
 struct Tiles {
   int64_t count;
   int64_t vectors;
@@ -36,10 +64,10 @@ std::vector<Config> candidates_for(const Shape& shape, const Device& device) {
   for (int cluster_log2 = 0; cluster_log2 <= kMaxClusterLog2 && device.usable_sms(cluster_log2) > 0;
        ++cluster_log2) {
     int64_t before = 0;
-    for (int vectors = 8; vectors <= kMostTileVectors; vectors += 8) {
+    for (int vectors = 8; vectors <= kMaxTileVectors; vectors += 8) {
       const int64_t waves = Tiles(shape, vectors).waves(device, cluster_log2);
       if (std::exchange(before, waves) <= waves && vectors % 16 != 0) continue;
-      for (int stages = kMostStages; stages >= 2; --stages) {
+      for (int stages = kMaxStages; stages >= 2; --stages) {
         for (const bool ahead : {true, false}) {
           const Config config{vectors, 1 << cluster_log2, stages, ahead};
           if (plan_of(shape, device, config)) all.push_back(config);
@@ -50,30 +78,33 @@ std::vector<Config> candidates_for(const Shape& shape, const Device& device) {
   return all;
 }
 
-// The constants are microseconds, fitted to an H100.
 double kernel_microseconds(const Shape& shape, const Device& device, const Plan& plan) {
   const auto real = [](int64_t value) { return static_cast<double>(value); };
+  const Costs& costs = tuned_for(device, kTunings);
   const Tiling& tiling = plan.tiling;
   const Tiles tiles(shape, tiling.tile_vectors.value);
   const int ranks = kInstances[plan.instance].ranks;
   const int cols = step_cols(shape.factor_type, ranks);
   const double down_steps = real(ceil_div<int64_t>(shape.m, cols << tiling.cluster_log2));
   const double up_steps = real(ceil_div<int64_t>(shape.widest, cols << tiling.cluster_log2));
-  // How many mma a product takes, once its operands are split into terms.
-  const int down_terms = shape.factor_type != DType::kFloat32    ? 1
-                         : shape.vector_type == DType::kBFloat16 ? 2
-                                                                 : 3;
-  const int up_terms = shape.factor_type == DType::kBFloat16 ? 2 : 3;
+  // How many mma a product takes, once its operands are split into limbs.
+  const int down_mmas = shape.factor_type != DType::kFloat32    ? 1
+                        : shape.vector_type == DType::kBFloat16 ? 2
+                                                                : 3;
+  const int up_mmas = shape.factor_type == DType::kBFloat16 ? 2 : 3;
   const double products = real(round_up<int64_t>(tiles.vectors, 16) * cols * ranks) *
-                          (down_steps * down_terms + up_steps * up_terms);
+                          (down_steps * down_mmas + up_steps * up_mmas);
 
-  const double step = tiling.stages == 2 ? 0.59 : tiling.stages == 3 ? 0.48 : 0.456;
+  const double step = tiling.stages == 2   ? costs.step_of_2_stages
+                      : tiling.stages == 3 ? costs.step_of_3_stages
+                                           : costs.step_of_4_stages;
   const double adding_up =
-      (tiling.cluster_log2 > 0 ? 0.71 * real(tiles.vectors * ranks) / 1024 : 0) +
-      (tiling.loads_ahead ? 0 : 0.5);
-  const double wave =
-      (tiling.counts ? 3.3 : 2.3) + (down_steps + up_steps) * step + adding_up + 0.43e-6 * products;
-  return 2.64 + 0.76 * floor_microseconds(shape, device) +
+      (tiling.cluster_log2 > 0 ? costs.thousand_cluster_sums * real(tiles.vectors * ranks) / 1024
+                               : 0) +
+      (tiling.loads_ahead ? 0 : costs.late_loads);
+  const double wave = (tiling.counts ? costs.wave_that_counts : costs.wave) +
+                      (down_steps + up_steps) * step + adding_up + costs.multiply_add * products;
+  return costs.launch + costs.floor * floor_microseconds(shape, device) +
          real(tiles.waves(device, tiling.cluster_log2)) * wave;
 }
 

@@ -79,7 +79,7 @@ LOWRANK_DEVICE void add_up(const Params& params) {
       save_ranks<F>(params.saved, params.saved_rows, tile.vectors[chunk * kLaneRanks / kRanks],
                     first, tile.b.rank, total);
     }
-    return as_terms(total, first, tile.b.rank);
+    return as_limbs(total, first, tile.b.rank);
   };
   __syncthreads();
   if (tiling.cluster_log2 == 0) {

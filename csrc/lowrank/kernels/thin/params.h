@@ -1,6 +1,6 @@
 #pragma once
 
-#include "lowrank/device/operand_params.h"
+#include "lowrank/blocks/operand_params.h"
 #include "lowrank/kernels/thin/plan.h"
 
 namespace lowrank::thin {

@@ -3,7 +3,7 @@
 // take neighbouring steps, so together they read and write long runs of each vector.
 #pragma once
 
-#include "lowrank/device/strips.cuh"
+#include "lowrank/kernels/thin/strips.cuh"
 #include "lowrank/kernels/thin/tile.cuh"
 
 namespace lowrank::thin {
@@ -101,7 +101,7 @@ class Pipeline {
 
   LOWRANK_DEVICE void copy_vectors(char* stage, const char* first, const int64_t* starts,
                                    int cols) const {
-    StagedLines<X, kCols>::template copy<kMostTileVectors>(
+    StagedLines<X, kCols>::template copy<kMaxTileVectors>(
         stage, first, Tile::get().count, cols,
         [&](int slot, int further) { return starts[slot + further]; });
   }

@@ -1,7 +1,7 @@
-#include "lowrank/core/library_cost.h"
-#include "lowrank/core/quickest.h"
-#include "lowrank/core/vector_tiling.h"
+#include "lowrank/blocks/library_cost.h"
+#include "lowrank/blocks/vector_tiling.h"
 #include "lowrank/kernels/thin/family.h"
+#include "lowrank/kernels/thin/quickest.h"
 
 namespace lowrank::thin {
 
@@ -9,14 +9,14 @@ bool counts_index(const Shape& shape) { return grouping_without_sort(shape) != G
 
 int64_t run_length(const Shape& shape) {
   if (counts_index(shape))
-    return ceil_div(shape.vectors, ceil_div<int64_t>(shape.vectors, kMostWindow));
+    return ceil_div(shape.vectors, ceil_div<int64_t>(shape.vectors, kMaxWindow));
   return shape.indexed ? shape.index_repeat : shape.vectors;
 }
 
 std::optional<Plan> plan_of(const Shape& shape, const Device& device, const Config& config) {
   const uint8_t cluster_log2 = floor_log2(config.cluster);
   const std::optional<int> instance = find_thin_instance(shape, device);
-  if (!instance || (counts_index(shape) && shape.pairs > kMostPairs) ||
+  if (!instance || (counts_index(shape) && shape.pairs > kMaxPairs) ||
       device.usable_sms(cluster_log2) == 0)
     return std::nullopt;
   const int ranks = kInstances[*instance].ranks;

@@ -7,7 +7,8 @@
 #include <optional>
 #include <vector>
 
-#include "lowrank/core/thin_instances.h"
+#include "lowrank/blocks/vector_tiling.h"
+#include "lowrank/kernels/thin/instances.h"
 
 namespace lowrank::thin {
 
@@ -17,11 +18,10 @@ inline constexpr int kWarps = kThreads / kWarpSize;
 // What a warp takes at a time: so many vectors, and so many columns of B or rows of A.
 inline constexpr int kWarpVectors = 32;
 inline constexpr int kWarpCols = 32;
-inline constexpr int kMostTileVectors = 128;
-inline constexpr int kMostStages = 4;
+inline constexpr int kMaxStages = 4;
 // A block counts the entries of each pair in a window of the index, with a thread for each pair.
-inline constexpr int kMostPairs = kThreads - 1;
-inline constexpr int kMostWindow = 8 * kThreads;
+inline constexpr int kMaxPairs = kThreads - 1;
+inline constexpr int kMaxWindow = 8 * kThreads;
 // Shared memory begins with the mbarriers and the block's tile.
 inline constexpr int kHeaderBytes = 6144;
 
@@ -34,9 +34,9 @@ constexpr int step_cols(DType factor, int ranks) {
 
 // The free parameters.
 struct Config {
-  int tile_vectors = 16;     // A multiple of 8.
-  int cluster = 1;           // A power of 2.
-  int stages = kMostStages;  // From 2 up.
+  int tile_vectors = 16;    // A multiple of 8.
+  int cluster = 1;          // A power of 2.
+  int stages = kMaxStages;  // From 2 up.
   // Whether the sums have shared memory of their own, so that A is loaded while they are added.
   bool loads_ahead = true;
 

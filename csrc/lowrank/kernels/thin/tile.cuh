@@ -2,9 +2,9 @@
 // blockIdx.y the tiles of vectors.
 #pragma once
 
-#include "lowrank/device/collectives.cuh"
-#include "lowrank/device/dropout.cuh"
-#include "lowrank/device/index.cuh"
+#include "lowrank/arch/collectives.cuh"
+#include "lowrank/blocks/dropout.cuh"
+#include "lowrank/blocks/vector_tiles.cuh"
 #include "lowrank/kernels/thin/params.h"
 
 namespace lowrank::thin {
@@ -30,11 +30,11 @@ struct Tile : Group {
   int first_row;  // In Y.
   float scale;
   DropoutMask dropout;
-  int vectors[kMostTileVectors];
+  int vectors[kMaxTileVectors];
   // Of each vector, in bytes.
-  int64_t x_starts[kMostTileVectors];
-  int64_t add_starts[kMostTileVectors];
-  int64_t y_starts[kMostTileVectors];
+  int64_t x_starts[kMaxTileVectors];
+  int64_t add_starts[kMaxTileVectors];
+  int64_t y_starts[kMaxTileVectors];
 
   static LOWRANK_DEVICE Tile& get() { return *shared_at<Tile>(kOffset); }
 
@@ -111,7 +111,7 @@ class Census {
 
  private:
   using Block = BlockCollectives<kThreads, 1>;
-  static constexpr int kEach = kMostWindow / kThreads;
+  static constexpr int kEach = kMaxWindow / kThreads;
   static constexpr int kNoKey = -1;
 
   static LOWRANK_DEVICE int place(int number) { return number * kThreads + thread_id(); }
@@ -139,12 +139,10 @@ LOWRANK_DEVICE bool find_tile(const Params& params, const FactorTable& table) {
     if (tile.count == 0) return false;
     census.list(params, index, tile);
   } else {
-    const int number = static_cast<int>(blockIdx.y);
-    const int run = index.data == nullptr ? 0 : number / tiling.tiles_per_run;
-    const int within = (number - run * tiling.tiles_per_run) * tiling.tile_vectors.value;
-    const int first = run * tiling.run + within;
-    const int count =
-        min(tiling.tile_vectors.value, min(tiling.run - within, tiling.vectors - first));
+    const VectorTile run =
+        tile_of_runs(tiling, tiling.tile_vectors.value, index, static_cast<int>(blockIdx.y));
+    const int first = run.first;
+    const int count = run.count;
     if (count <= 0) return false;
     if (thread_id() < count) tile.enter(params, thread_id(), first + thread_id());
     if (thread_id() == kThreads - 1)

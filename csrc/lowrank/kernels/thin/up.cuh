@@ -40,7 +40,7 @@ class UpSteps {
  private:
   static constexpr int kCols = Pipeline<F, Y, kRanks>::kCols;
   // At the largest rank, T leaves registers for only half of a lane's results at a time.
-  static constexpr int kCount = kRanks == kMostThinRank ? kLaneCols / 2 : kLaneCols;
+  static constexpr int kCount = kRanks == kMaxSmallRank ? kLaneCols / 2 : kLaneCols;
   using Results = Fragment<uint32_t, kLaneCols / 2>;
 
   // kCount of a lane's results from kFirst on, for each of its vectors.

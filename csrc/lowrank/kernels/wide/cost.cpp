@@ -1,6 +1,7 @@
-// The planner's choice among the configs. The constants were fitted to an H100.
+// The planner's choice among the configs.
 #include <cmath>
 
+#include "lowrank/blocks/tuning.h"
 #include "lowrank/kernels/wide/plan.h"
 
 namespace lowrank::wide {
@@ -15,9 +16,28 @@ struct Rates {
   double exchanged_sum;
 };
 
-// By phase. The up launch asks for its first stages while B has all of the bandwidth.
-constexpr std::array kRates{Rates{0.038, 7.9, 4.2, 0.097, 142e-6},
-                            Rates{0.052, 15.4, 0, 0.159, 139e-6}};
+// In microseconds, unless they are shares.
+struct Costs {
+  // By phase. The up launch asks for its first stages while B has all of the bandwidth.
+  std::array<Rates, 2> rates;
+  double launches;
+  double no_overlap;
+  double blocks;  // The share of the blocks' own time.
+  // The shares of the time to move each operand. Y is stored in short runs, so its are the dearest.
+  double b, a, x, y;
+};
+
+constexpr Tuning<Costs> kTunings[] = {
+    {90,
+     "H100",
+     {.rates = {Rates{0.038, 7.9, 4.2, 0.097, 142e-6}, Rates{0.052, 15.4, 0, 0.159, 139e-6}},
+      .launches = 4.3,
+      .no_overlap = 0.46,
+      .blocks = 1.08,
+      .b = 0.67,
+      .a = 0.35,
+      .x = 0.4,
+      .y = 1.4}}};
 
 // What one launch costs, and takes of an SM.
 struct Launch {
@@ -28,7 +48,7 @@ struct Launch {
   Launch(const Shape& shape, const Device& device, Phase phase, const TmaTiling& tiling)
       : shared_bytes(requested_bytes(device, phase, tiling)) {
     const TmaLoop& loop = kInstances[find_instance(shape, phase, tiling.tile_vectors)];
-    const Rates& rates = kRates[phase];
+    const Rates& rates = tuned_for(device, kTunings).rates[phase];
     const int groups = tiling.threads / kWgmmaThreads;
     const double wgmmas = groups * loop.vectors * loop.step_cols() / (128.0 * loop.panel_cols());
     const double step = rates.step + rates.wgmma * wgmmas +
@@ -46,7 +66,8 @@ double both_microseconds(const Device& device, const Launch& down, const Launch&
   constexpr int kSchedulerRegisters = 512;
   const bool overlap = device.blocks_per_sm((down.shared_bytes + up.shared_bytes) / 2) >= 2 &&
                        down.registers + up.registers <= kSchedulerRegisters;
-  return down.microseconds + up.microseconds + (overlap ? 0 : 0.46);
+  return down.microseconds + up.microseconds +
+         (overlap ? 0 : tuned_for(device, kTunings).no_overlap);
 }
 
 }  // namespace
@@ -62,7 +83,7 @@ std::vector<TmaConfig> candidates_for(const Shape& shape, const Device& device, 
     if (tiles > least_tiles && vectors < kBand) break;
     for (TmaConfig config : wave_filling_tiles(sizes, vectors, device)) {
       int sharing = 0;
-      for (config.stages = kMostTmaStages; config.stages >= 1 && sharing < 2; --config.stages) {
+      for (config.stages = kMaxTmaStages; config.stages >= 1 && sharing < 2; --config.stages) {
         const std::optional<TmaTiling> tiling = tiling_of(shape, device, phase, config);
         if (!tiling) continue;
         config.stages = tiling->stages;
@@ -102,13 +123,13 @@ double kernel_microseconds(const Shape& shape, const Device& device, const Plan&
   const auto at_peak = [&](int64_t rows, int64_t cols) {
     return device.microseconds_to_move(2 * static_cast<double>(rows * cols));
   };
-  // Y is stored in short runs, which makes its bytes the dearest.
-  const double moving = 0.67 * at_peak(shape.k, shape.m) + 0.35 * at_peak(shape.n, shape.k) +
-                        0.4 * at_peak(shape.m, shape.vectors) +
-                        1.4 * at_peak(shape.n, shape.vectors);
-  return 4.3 + moving +
-         1.08 * both_microseconds(device, Launch(shape, device, kDown, plan.tiling[kDown]),
-                                  Launch(shape, device, kUp, plan.tiling[kUp]));
+  const Costs& costs = tuned_for(device, kTunings);
+  const double moving = costs.b * at_peak(shape.k, shape.m) + costs.a * at_peak(shape.n, shape.k) +
+                        costs.x * at_peak(shape.m, shape.vectors) +
+                        costs.y * at_peak(shape.n, shape.vectors);
+  return costs.launches + moving +
+         costs.blocks * both_microseconds(device, Launch(shape, device, kDown, plan.tiling[kDown]),
+                                          Launch(shape, device, kUp, plan.tiling[kUp]));
 }
 
 }  // namespace lowrank::wide

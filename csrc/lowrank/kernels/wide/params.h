@@ -1,7 +1,7 @@
 #pragma once
 
-#include "lowrank/device/operand_params.h"
-#include "lowrank/device/tma_params.h"
+#include "lowrank/blocks/operand_params.h"
+#include "lowrank/blocks/sm90_params.h"
 #include "lowrank/kernels/wide/plan.h"
 
 namespace lowrank::wide {

@@ -1,4 +1,4 @@
-#include "lowrank/core/library_cost.h"
+#include "lowrank/blocks/library_cost.h"
 #include "lowrank/kernels/wide/family.h"
 
 namespace lowrank::wide {
@@ -54,15 +54,15 @@ std::optional<Plan> plan_of(const Shape& shape, const Device& device, const Conf
 
 std::optional<Plan> Family::plan(const Shape& shape, const Device& device) {
   // With fewer vectors gemv is always quicker, and with more cuBLAS is.
-  constexpr int kLeastVectors = 4;
-  constexpr int kMostVectors = 1024;
-  if (!can_compute(shape, device) || shape.k <= kMostThinRank || shape.vectors < kLeastVectors ||
-      shape.vectors > kMostVectors) {
+  constexpr int kMinVectors = 4;
+  constexpr int kMaxVectors = 1024;
+  if (!can_compute(shape, device) || shape.k <= kMaxSmallRank || shape.vectors < kMinVectors ||
+      shape.vectors > kMaxVectors) {
     return std::nullopt;
   }
   const std::optional<Plan> plan = plan_of(shape, device, default_config(shape, device));
-  return plan && plan->microseconds < wide_library_microseconds(shape, device) ? plan
-                                                                               : std::nullopt;
+  return plan && plan->microseconds < large_rank_library_microseconds(shape, device) ? plan
+                                                                                     : std::nullopt;
 }
 
 }  // namespace lowrank::wide

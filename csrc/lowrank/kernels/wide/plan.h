@@ -7,7 +7,7 @@
 #include <optional>
 #include <vector>
 
-#include "lowrank/core/tma_tiling.h"
+#include "lowrank/blocks/sm90_tiling.h"
 
 namespace lowrank::wide {
 

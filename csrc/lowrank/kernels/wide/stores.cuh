@@ -2,8 +2,8 @@
 // phase.
 #pragma once
 
-#include "lowrank/device/cluster_sums.cuh"
-#include "lowrank/device/epilogue.cuh"
+#include "lowrank/blocks/epilogue.cuh"
+#include "lowrank/blocks/sm90_cluster_sums.cuh"
 #include "lowrank/kernels/wide/params.h"
 
 namespace lowrank::wide {

@@ -1,0 +1,158 @@
+// All that liblowrank_kernels.so offers. It knows nothing of torch.
+//
+// A caller asks route() what to do for a problem, and then does it: the launches below for the
+// steps that are ours, and its own BLAS for the others. Nothing here synchronizes, allocates device
+// memory or keeps device state. A launch throws LaunchRefused before it has written any result, and
+// std::runtime_error for any other failure.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "lowrank/core/backward_problem.h"
+#include "lowrank/core/context.h"
+#include "lowrank/core/problem.h"
+
+#define LOWRANK_API __attribute__((visibility("default")))
+
+namespace lowrank {
+
+// The facts of a whole GPU, whatever context the caller is in. It throws, with the cure, if this
+// build has no code that the GPU could run.
+LOWRANK_API Device device_facts(int ordinal);
+
+// Whether this is the tests' build of the library, which runs the kernels on the host's memory.
+LOWRANK_API bool is_emulated();
+
+// How the base layer's product is computed.
+enum class Base : uint8_t {
+  kNone,
+  kInKernel,  // The adapter's kernel does both.
+  kGemm,      // launch_base_gemm(), which also does the up projection. The adapter's step is B x.
+  kCublasFirst,  // Into a new array, which then is the adapter's `add`.
+  kCublasLast,   // It adds to the adapter's result.
+};
+
+// How the low-rank product is computed.
+enum class Adapter : uint8_t {
+  kKernel,         // launch_adapter().
+  kCublas,         // Two products.
+  kGuardedCublas,  // The same with B x in float32, since it may be out of float16's range.
+  kSlices,         // Each slice is a call with a route of its own.
+  kAten,           // PyTorch's own expression, which takes anything.
+};
+
+struct Plans;
+
+// The steps of a call, in the order of the fields.
+struct Route {
+  bool masks_x = false;    // The dropout is applied to a copy of x.
+  bool pads_rank = false;  // The factors are copied, with a rank that is a multiple of 8.
+  Adapter adapter = Adapter::kAten;
+  Base base = Base::kNone;
+  int64_t adapter_workspace_bytes = 0;
+  int64_t gemm_workspace_bytes = 0;
+  std::shared_ptr<const Plans> plans;
+
+  // Whether one family of kernels computes the problem as it was given.
+  bool is_one_step() const {
+    return adapter == Adapter::kKernel && !masks_x && base <= Base::kInKernel;
+  }
+};
+
+// It depends only on the problem's shape and on the device, and each thread remembers it.
+LOWRANK_API Route route(const Problem& problem, const Device& device);
+
+// One "key: value" line for each decision. The first names the kernel.
+LOWRANK_API std::string describe(const Route& route, const Context& context);
+
+// The problem is what the steps before have left.
+LOWRANK_API void launch_adapter(const Problem& problem, const Route& route, const Context& context);
+// The problem is the whole call, and its `saved` holds B x.
+LOWRANK_API void launch_base_gemm(const Problem& problem, const Route& route,
+                                  const Context& context);
+
+struct BackwardPlans;
+
+struct BackwardRoute {
+  bool by_kernels = false;  // Or else the gradients are products, each with a route of its own.
+  bool copies_dy = false;   // To contiguous rows.
+  bool copies_x = false;
+  Base base = Base::kNone;  // Of dx: kGemm, which launch_backward() includes, or kCublasLast.
+  int64_t workspace_bytes = 0;
+  std::shared_ptr<const BackwardPlans> plans;
+};
+
+LOWRANK_API BackwardRoute route(const BackwardProblem& problem, const Device& device);
+LOWRANK_API void launch_backward(const BackwardProblem& problem, const BackwardRoute& route,
+                                 const Context& context);
+
+// The squared norm of each row of weight + scale * A B, which DoRA divides by, in one pass over a
+// half-precision weight.
+namespace row_norms {
+
+// How many parts of each norm launch() leaves. Empty unless the kernel can compute the problem.
+LOWRANK_API std::optional<int64_t> parts_for(const Problem& problem, const Device& device);
+// `parts` is contiguous: (parts, n).
+LOWRANK_API void launch(const Problem& problem, float* parts, const Context& context);
+
+}  // namespace row_norms
+
+// Writes out the mask of core/dropout_mask.h. `mask` is contiguous, and starts on a chunk.
+namespace dropout_mask {
+
+LOWRANK_API void launch(const Dropout& dropout, bool* mask, int64_t elements,
+                        const Context& context);
+
+}  // namespace dropout_mask
+
+// Copies half-precision matrices into larger ones with aligned rows. It is one launch at the
+// memory's speed, where ATen fills, and then copies element by element.
+namespace pad {
+
+struct Copy {
+  Matrix from;
+  int rows = 0;
+  int cols = 0;
+  void* to = nullptr;  // Contiguous. Zeros fill what `from` lacks.
+  int to_rows = 0;
+  int to_cols = 0;  // Whole chunks.
+};
+
+LOWRANK_API void launch(const std::array<Copy, 2>& copies, const Context& context);
+
+}  // namespace pad
+
+// Two short kernels around cuBLAS, which keep float16's narrow range from touching T = B X:
+//
+//   cuBLAS   T = B X, in float32
+//   narrow   N = scale * diag(middle) T in float16, with a note of what each vector lost
+//   cuBLAS   Y = A N + the terms
+//   mend     Y += A (what N lost), where that could show
+namespace fp16_fixup {
+
+// A block narrows a vector with each of its warps.
+inline constexpr int kWarps = 8;
+
+// The floats of `lost` that one problem needs.
+constexpr int64_t notes_for(int64_t vectors) {
+  return vectors + ceil_div<int64_t>(vectors, kWarps);
+}
+
+// Of a problem whose `saved` is T. The ranks of a vector are adjacent in both T and N.
+struct Operands {
+  Matrix narrow;
+  Matrix x;  // If it is there, what B X loses to rounding anyway is not mended.
+  float* lost = nullptr;
+};
+
+// It also multiplies `saved` by `middle`.
+LOWRANK_API void launch_narrow(const Problem& problem, const Operands& operands,
+                               const Context& context);
+LOWRANK_API void launch_mend(const Problem& problem, const Operands& operands,
+                             const Context& context);
+
+}  // namespace fp16_fixup
+
+}  // namespace lowrank

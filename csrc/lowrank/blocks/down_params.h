@@ -1,0 +1,57 @@
+// The parameters of down_projection.cuh, and how the host fills them in.
+#pragma once
+
+#include "lowrank/blocks/gemm_tiling.h"
+#include "lowrank/core/shape.h"
+
+namespace lowrank {
+
+// T = B X in the workspace, as [partial][vector][rank].
+struct DownResult {
+  float* data = nullptr;
+  int64_t partial_stride = 0;
+  int pitch = 0;
+  int partials = 1;
+  void* rounded = nullptr;  // If there is one part, it may be wanted in bfloat16 too.
+};
+
+struct DownParams {
+  GemmTiling tiling;
+  int cols = 0;
+  int rank_tiles = 0;  // Of a slice.
+  const char* x = nullptr;
+  int64_t vector_bytes = 0;
+  int64_t col_bytes = 0;
+  DownResult t;
+  Dropout dropout;
+};
+
+inline int rank_tiles(const Shape& shape, const GemmTiling& tiling) {
+  return static_cast<int>(std::max<int64_t>(1, ceil_div<int64_t>(shape.k, tiling.tile_rows)));
+}
+
+// Along x.
+inline int down_blocks(const Shape& shape, const GemmTiling& tiling) {
+  return static_cast<int>(std::max<int64_t>(1, shape.slices)) * rank_tiles(shape, tiling)
+         << tiling.split_k_log2;
+}
+
+inline int64_t down_result_bytes(const Shape& shape, const GemmTiling& tiling) {
+  return tiling.partials() * shape.vectors * shape.total_rank * int64_t{sizeof(float)};
+}
+
+inline DownParams down_params(const Problem& problem, const Shape& shape, const GemmTiling& tiling,
+                              void* workspace) {
+  const int size = size_of(problem.x.type);
+  return {.tiling = tiling,
+          .cols = static_cast<int>(problem.m),
+          .rank_tiles = rank_tiles(shape, tiling),
+          .x = static_cast<const char*>(problem.x.data),
+          .vector_bytes = problem.x.col_stride * size,
+          .col_bytes = problem.x.row_stride * size,
+          .t = {static_cast<float*>(workspace), shape.vectors * shape.total_rank,
+                static_cast<int>(shape.total_rank), tiling.partials()},
+          .dropout = problem.dropout};
+}
+
+}  // namespace lowrank

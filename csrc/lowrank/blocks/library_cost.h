@@ -1,0 +1,133 @@
+// What the planners compare their own times with: the memory's peak, and cuBLAS.
+#pragma once
+
+#include <algorithm>
+
+#include "lowrank/blocks/tuning.h"
+#include "lowrank/core/shape.h"
+
+namespace lowrank {
+
+// For the bytes of one problem, at the memory's peak.
+inline double floor_microseconds(const Shape& shape, const Device& device) {
+  const int64_t factors =
+      shape.groups() * shape.k * (shape.n + shape.m * std::max<int64_t>(1, shape.slices));
+  const int64_t vectors = shape.vectors * (shape.m + shape.n * (shape.has_add ? 2 : 1));
+  return device.microseconds_to_move(static_cast<double>(factors) * size_of(shape.factor_type) +
+                                     static_cast<double>(vectors) * size_of(shape.vector_type));
+}
+
+// In microseconds, unless they are shares or say otherwise.
+struct LibraryCosts {
+  double launches;   // Of two calls.
+  double split_sum;  // What a long B's split sum adds to those.
+  double bandwidth;  // The share of the peak.
+  double float32_bandwidth;
+  double float32_flops;  // Of an SM, in a microsecond.
+  double float32_slack;
+  double casts;      // Of half-precision vectors, at each end.
+  double unaligned;  // How many times slower.
+  double unaligned_batch;
+  double float16_guard;
+  double large_rank_launches;  // The shares of `launches`, and of the floor.
+  double large_rank_floor;
+  double large_rank_flops;
+  double large_rank_guard;
+  double large_rank_guarded;
+  double padding;           // Beyond its bytes.
+  double unpadded_vectors;  // With no more, and with factors of this many bytes or more,
+  double unpadded_bytes;    // padding takes longer than it saves.
+  double large_result;      // Elements. Past L2, cuBLAS adds to a result more cheaply than we do.
+};
+
+inline constexpr Tuning<LibraryCosts> kLibraryTunings[] = {{90,
+                                                            "H100",
+                                                            {.launches = 4.5,
+                                                             .split_sum = 2.5,
+                                                             .bandwidth = 0.865,
+                                                             .float32_bandwidth = 0.6,
+                                                             .float32_flops = 380e3,
+                                                             .float32_slack = 1.2,
+                                                             .casts = 4,
+                                                             .unaligned = 1.7,
+                                                             .unaligned_batch = 1.3,
+                                                             .float16_guard = 2.7,
+                                                             .large_rank_launches = 1.3,
+                                                             .large_rank_floor = 0.86,
+                                                             .large_rank_flops = 6.5e6,
+                                                             .large_rank_guard = 3,
+                                                             .large_rank_guarded = 1.09,
+                                                             .padding = 2,
+                                                             .unpadded_vectors = 128,
+                                                             .unpadded_bytes = 24e6,
+                                                             .large_result = 32 << 20}}};
+
+// Whether cuBLAS is quicker on copies of half-precision factors that pad an odd rank.
+inline bool padding_pays(const Shape& shape, const Device& device) {
+  const LibraryCosts& costs = tuned_for(device, kLibraryTunings);
+  return static_cast<double>(shape.vectors * shape.batch) > costs.unpadded_vectors ||
+         static_cast<double>(shape.factor_bytes(kDown) + shape.factor_bytes(kUp)) <
+             costs.unpadded_bytes;
+}
+
+inline double library_launch_microseconds(const Shape& shape, const LibraryCosts& costs) {
+  return costs.launches + costs.split_sum * std::min(1.0, static_cast<double>(shape.m) / 4096);
+}
+
+// For two cuBLAS calls: near the least that they take, since their time varies widely by shape.
+inline double library_microseconds(const Shape& shape, const Device& device) {
+  const auto real = [](int64_t value) { return static_cast<double>(value); };
+  const LibraryCosts& costs = tuned_for(device, kLibraryTunings);
+  const int size = size_of(shape.factor_type);
+  const double elements = real(shape.batch) * real(shape.n + shape.m);
+  const double at_peak =
+      device.microseconds_to_move(elements * real(shape.k + shape.vectors) * size);
+  const double launches = library_launch_microseconds(shape, costs);
+  if (size == 4) {  // No tensor cores, and a cast at each end for half-precision vectors.
+    const double flops = 2 * elements * real(shape.k * shape.vectors);
+    return costs.float32_slack * (launches + at_peak / costs.float32_bandwidth +
+                                  flops / (costs.float32_flops * device.sms)) +
+           (shape.vector_type == shape.factor_type ? 0 : costs.casts);
+  }
+  const bool aligned = size == 8 || (shape.factor[kDown].aligned && shape.factor[kUp].aligned);
+  const double fixup = shape.factor_type != DType::kFloat16
+                           ? 0
+                           : costs.float16_guard + (shape.batch > 1 ? at_peak / 4 : 0);
+  return (launches + at_peak / costs.bandwidth) * (aligned            ? 1
+                                                   : shape.batch == 1 ? costs.unaligned
+                                                                      : costs.unaligned_batch) +
+         fixup;
+}
+
+// What they usually take for one half-precision product of a large rank on sm_90, with the copies
+// that pad an odd rank and the guard for float16's range.
+inline double large_rank_library_microseconds(const Shape& shape, const Device& device) {
+  const LibraryCosts& costs = tuned_for(device, kLibraryTunings);
+  const int64_t factor_bytes = shape.factor_bytes(kDown) + shape.factor_bytes(kUp);
+  const double flops = static_cast<double>(factor_bytes) * static_cast<double>(shape.vectors);
+  double time = costs.large_rank_launches * library_launch_microseconds(shape, costs) +
+                costs.large_rank_floor * floor_microseconds(shape, device) +
+                flops / (costs.large_rank_flops * device.sms);
+  if (shape.factor_type == DType::kFloat16)
+    time = costs.large_rank_guarded * time + costs.large_rank_guard;
+  if (shape.factor[kUp].aligned) return time;
+  return padding_pays(shape, device)
+             ? time + costs.padding +
+                   2 * device.microseconds_to_move(static_cast<double>(factor_bytes))
+             : costs.unaligned * time;
+}
+
+// Whether x and y can stream past the factors faster than by cuBLAS.
+// That needs B and x in rows, unless cuBLAS would have to loop over pairs or to convert x.
+inline bool suits_streaming(const Shape& shape, const Device& device) {
+  if (!shape.suits_gemm(device)) return false;
+  if (shape.indexed || shape.slices > 0) return true;
+  // At the largest small ranks, cuBLAS's wgmma wins where it has nothing else to do.
+  const bool is_plain = shape.factor_type == DType::kBFloat16 && !shape.has_add && !shape.drops &&
+                        shape.factor[kDown].aligned && shape.factor[kUp].aligned && shape.x.aligned;
+  if (is_plain && shape.k > kMaxSmallRank / 2 && shape.vectors > 256) return false;
+  const bool in_rows = shape.factor[kDown].has_rows() && shape.x.has_rows();
+  return shape.k <= kMaxSmallRank && (in_rows || shape.factor_type != shape.vector_type);
+}
+
+}  // namespace lowrank

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <cuda.h>
+
+#include "lowrank/blocks/sm90_tiling.h"
+
+namespace lowrank {
+
+// What tma_mainloop.cuh reads. T lies in the workspace as a stage holds it: in swizzled panels,
+// with a cache line of each vector.
+struct TmaParams {
+  CUtensorMap matrix;
+  CUtensorMap x;
+  TmaTiling tiling;
+  int row_stride = 0;  // Of the matrix.
+  char* t = nullptr;
+};
+
+}  // namespace lowrank

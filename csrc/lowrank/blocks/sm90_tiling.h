@@ -1,0 +1,103 @@
+// The geometry of blocks/sm90_mainloop.cuh, which needs sm_90: TMA moves a tile of a half-precision
+// matrix and its vectors, and wgmma multiplies them. So a block needs very few instructions.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "lowrank/blocks/gemm_tiling.h"
+#include "lowrank/core/shape.h"
+
+namespace lowrank {
+
+// Each stage has a named barrier, and a kernel keeps the first four for itself.
+inline constexpr int kMaxTmaStages = 12;
+inline constexpr int kWgmmaThreads = 4 * kWarpSize;
+inline constexpr int kMaxTmaRows = 2 * kWgmmaRows;
+
+// TMA needs rows that start on a chunk. Rows that are 8 apart start at the same place within one,
+// so a tile of other rows is copied as 8 boxes, each with one more chunk a row.
+inline constexpr int kShiftedBoxes = 8;
+
+// What a mainloop is compiled for.
+struct TmaLoop {
+  DType type;
+  int vectors;           // That one wgmma multiplies.
+  bool takes_t = false;  // The vectors are the T of the launch before, and not x.
+  Rows rows = Rows::kAligned;
+  int most_long_vectors = 64;  // With more, the registers hold only short steps beside the sums.
+
+  // Of an element of the vectors. Beside a float16 matrix T is TF32, which has float32's range.
+  constexpr int vector_size() const { return takes_t && type == DType::kFloat16 ? 4 : 2; }
+  // The columns of a stage.
+  constexpr int step_cols() const {
+    return vectors > most_long_vectors || vector_size() == 4 ? 64 : 128;
+  }
+  // A panel has a cache line of each vector.
+  constexpr int panel_cols() const { return kCacheLineBytes / vector_size(); }
+  constexpr int shifted_pitch() const { return 2 * step_cols() + kChunkBytes; }
+};
+
+// The free parameters.
+struct TmaConfig {
+  int rows = kWgmmaRows;  // Of the matrix. A multiple of 8.
+  int vectors = 32;       // Likewise.
+  int split_k = 1;        // The blocks of a cluster share a tile, each with a run of its columns.
+  int stages = 2;
+};
+
+struct ProductSizes {
+  int64_t rows;
+  int64_t cols;
+  int64_t vectors;
+};
+
+// Shared memory holds the mbarriers, and then the stages. A stage holds panels of the vectors, and
+// then the matrix. The inbox receives the sums that a block is to add up. It lies after the stages
+// if there is room, and else takes their place.
+struct TmaTiling {
+  int rows = 0;
+  int cols = 0;
+  int vectors = 0;
+  int tile_rows = 0;
+  int tile_vectors = 0;
+  int steps = 0;  // Of the whole cluster.
+  int stages = 0;
+  int threads = 0;  // That multiply. One more warp loads.
+  int split_log2 = 0;
+  int share_log2 = 0;  // Of the rows that one block of a cluster finishes.
+  // In bytes.
+  int matrix_offset = 0;
+  int box_pitch = 0;
+  int stage_bytes = 0;
+  int inbox_offset = 0;
+  int part_bytes = 0;  // Of one block's sums in the inbox.
+  int shared_bytes = 0;
+
+  constexpr bool inbox_is_in_stages() const { return inbox_offset == kGemmHeaderBytes; }
+  constexpr int row_tiles() const { return ceil_div(rows, tile_rows); }
+  constexpr int vector_tiles() const { return ceil_div(vectors, tile_vectors); }
+  constexpr int block_steps() const { return ceil_div(steps, 1 << split_log2); }
+  constexpr int64_t blocks() const { return int64_t{row_tiles()} * vector_tiles() << split_log2; }
+  // At one block an SM.
+  int64_t waves(const Device& device) const {
+    return ceil_div<int64_t>(blocks(), device.usable_sms(split_log2));
+  }
+};
+
+// Whether a tensor map can describe an operand with rows of `cols` columns.
+bool suits_tma(const Layout& layout, int64_t cols);
+
+// Empty if it does not fit the device.
+std::optional<TmaTiling> make_tma_tiling(const TmaConfig& config, const TmaLoop& loop,
+                                         const ProductSizes& sizes, const Device& device);
+
+// For each split, the smallest tiles that fill one or two waves, or else the fewest. Their stages
+// are left to the caller.
+std::vector<TmaConfig> wave_filling_tiles(const ProductSizes& sizes, int tile_vectors,
+                                          const Device& device);
+
+std::string describe(const TmaTiling& tiling);
+
+}  // namespace lowrank

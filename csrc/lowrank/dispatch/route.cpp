@@ -1,0 +1,122 @@
+#include "lowrank/dispatch/route.h"
+
+#include "lowrank/blocks/library_cost.h"
+
+namespace lowrank {
+namespace {
+
+bool is_handed_over(const AnyPlan& plan) { return std::holds_alternative<HandOver>(plan); }
+
+// Whichever of the two products runs second adds to the first one's result. The adapter's alone
+// could overflow float16, so it goes first only if it must, or to save time in bfloat16.
+Base place_of_cublas(const Shape& shape, const Device& device) {
+  const bool is_large = static_cast<double>(shape.vectors * shape.n) >=
+                        tuned_for(device, kLibraryTunings).large_result;
+  const bool gains = is_large && shape.vector_type == DType::kBFloat16 && !shape.is_callers_y;
+  return shape.has_add || gains ? Base::kCublasLast : Base::kCublasFirst;
+}
+
+// For a product that no family takes.
+Adapter library_for(const Shape& shape) {
+  const bool is_empty = std::min({shape.k, shape.m, shape.vectors, shape.batch}) == 0 ||
+                        (shape.n == 0 && !shape.saves);
+  const bool is_huge =
+      std::max({shape.n, shape.k, shape.m, shape.vectors, shape.batch}) > kMaxExtent;
+  if (shape.slices > 0 && !is_empty) return Adapter::kSlices;
+  if (is_empty || is_huge || shape.indexed || shape.factor_type != shape.vector_type)
+    return Adapter::kAten;
+  if (shape.vector_type != DType::kFloat16) return Adapter::kCublas;
+  // The guard's kernels add no diagonal, and walk a batch only of their own arrays.
+  const bool has_guard = !shape.has_diagonal && !shape.is_irregular &&
+                         (shape.batch > 1 ? !shape.is_callers_y : shape.vectors > 1);
+  return has_guard ? Adapter::kGuardedCublas : Adapter::kAten;
+}
+
+// cuBLAS is 3 to 5 times slower for half-precision rows that are not whole chunks.
+bool wants_padding(const Shape& shape, const Device& device) {
+  return is_half(shape.factor_type) && shape.k % kRankMultiple != 0 && !shape.has_middle &&
+         !shape.has_batched_factors && !shape.is_down_only() && padding_pays(shape, device);
+}
+
+// dx is a layer too: of dy, with the transposes of the weight and of B, and with u for its B x.
+Shape layer_of_dx(const BackwardShape& shape) {
+  return {.n = shape.m,
+          .k = shape.k,
+          .m = shape.n,
+          .vectors = shape.vectors,
+          .x = shape.dy,
+          .weight = shape.transposed_weight,
+          .factor_type = shape.factor_type,
+          .vector_type = shape.vector_type,
+          .indexed = shape.indexed,
+          .has_weight = true,
+          .has_scales = shape.has_scales};
+}
+
+}  // namespace
+
+// The families are asked for the whole call. Each time that none takes it, a step takes a part
+// away, and they are asked for the rest.
+Route make_route(const Shape& shape, const Device& device) {
+  const auto plans = std::make_shared<Plans>(Plans{.whole = shape, .rest = shape});
+  auto& [whole, reason, gemm, rest, adapter] = *plans;
+  Route route{.plans = plans};
+  if (!device.has_kernels()) {
+    adapter = HandOver{"the kernels need compute capability 7.5 or later"};
+    return route;
+  }
+  adapter = make_plan(whole, device);
+  if (is_handed_over(adapter)) reason = std::get<HandOver>(adapter).reason;
+
+  if (whole.has_weight && !is_handed_over(adapter)) {
+    route.base = Base::kInKernel;
+  } else if (whole.has_weight) {
+    gemm = base_gemm::plan(whole, device);
+    route.base = gemm ? Base::kGemm : place_of_cublas(whole, device);
+    route.gemm_workspace_bytes = gemm ? gemm->workspace_bytes : 0;
+    if (gemm) rest = down_projection_of(whole);
+    rest.has_weight = false;
+    rest.has_add |= route.base == Base::kCublasFirst;
+    adapter = make_plan(rest, device);
+  }
+
+  if (rest.drops && is_handed_over(adapter)) {
+    route.masks_x = true;
+    rest = with_new_x(rest);
+    rest.drops = false;
+    adapter = make_plan(rest, device);
+  }
+
+  route.adapter = is_handed_over(adapter) ? library_for(rest) : Adapter::kKernel;
+  const bool by_cublas =
+      route.adapter == Adapter::kCublas || route.adapter == Adapter::kGuardedCublas;
+  route.pads_rank = by_cublas && wants_padding(rest, device);
+  route.adapter_workspace_bytes = workspace_bytes(adapter);
+  return route;
+}
+
+BackwardRoute make_route(const BackwardShape& given, const Device& device) {
+  // A gradient may well be expanded or transposed.
+  BackwardRoute route{.copies_dy = !given.dy.has_aligned_rows(),
+                      .copies_x = !given.x.has_aligned_rows()};
+  BackwardShape shape = given;
+  if (route.copies_dy) shape.dy = {.line_stride = shape.n};
+  if (route.copies_x) shape.x = {.line_stride = shape.m};
+  const std::optional<backward::Plan> passes = backward::plan(shape, device);
+  if (!passes || !backward::beats_cublas(shape, device)) return {};
+
+  BackwardPlans plans{.passes = *passes,
+                      .gemm_offset = round_up<int64_t>(passes->workspace_bytes, kCacheLineBytes)};
+  if (shape.wants_dx && shape.has_weight) {
+    // It reads the u that the pass over x is given, and knows no mask.
+    if (shape.wants_gradient[kDown] && !shape.drops)
+      plans.gemm = base_gemm::plan(layer_of_dx(shape), device);
+    route.base = plans.gemm ? Base::kGemm : Base::kCublasLast;
+  }
+  route.by_kernels = true;
+  route.workspace_bytes = plans.gemm_offset + (plans.gemm ? plans.gemm->workspace_bytes : 0);
+  route.plans = std::make_shared<BackwardPlans>(plans);
+  return route;
+}
+
+}  // namespace lowrank

@@ -1,0 +1,68 @@
+// Launches and describes the steps of a route. Nothing here decides anything.
+#include "lowrank/dispatch/route.h"
+
+namespace lowrank {
+
+void launch_adapter(const Problem& problem, const Route& route, const Context& context) {
+  launch(problem, route.plans->rest, route.plans->adapter, context);
+}
+
+void launch_base_gemm(const Problem& problem, const Route& route, const Context& context) {
+  base_gemm::launch({.vectors = problem.vectors,
+                     .n = problem.n,
+                     .k = problem.k,
+                     .m = problem.m,
+                     .x = transposed(problem.x),
+                     .weight = problem.weight,
+                     .t = transposed(problem.saved),
+                     .a = problem.factor[kUp],
+                     .bias = problem.bias,
+                     .scale = problem.scale,
+                     .y = problem.y.data},
+                    route.plans->gemm.value(), context);
+}
+
+void launch_backward(const BackwardProblem& problem, const BackwardRoute& route,
+                     const Context& context) {
+  const auto& [passes, gemm, gemm_offset] = *route.plans;
+  if (!gemm) return backward::launch(problem, passes, context);
+  BackwardProblem without_dx = problem;
+  without_dx.dx = nullptr;
+  backward::launch(without_dx, passes, context);
+  Context own = context;
+  own.workspace = static_cast<char*>(context.workspace) + gemm_offset;
+  base_gemm::launch({.vectors = problem.vectors,
+                     .n = problem.m,
+                     .k = problem.k,
+                     .m = problem.n,
+                     .x = transposed(problem.dy),
+                     .weight = transposed(problem.weight),
+                     .t = transposed(backward::u_in(problem, context)),
+                     .a = transposed(problem.factor[kDown]),
+                     .scale = problem.scale,
+                     .y = problem.dx},
+                    *gemm, own);
+}
+
+std::string describe(const Route& route, const Context& context) {
+  constexpr std::array kAdapters{"our kernel", "cuBLAS", "cuBLAS with float16's guard",
+                                 "slice by slice", "ATen"};
+  const Plans& plans = *route.plans;
+  std::string text = explain(plans.rest, plans.adapter, context);
+  if (route.is_one_step()) return text;
+
+  std::string steps = "\nsteps: ";
+  if (route.base == Base::kCublasFirst) steps += "the base layer by cuBLAS, then ";
+  if (route.masks_x) steps += "a masked copy of x, then ";
+  if (route.pads_rank) steps += "padded copies of the factors, then ";
+  steps += std::string(plans.rest.is_down_only() ? "B v: " : "the product: ") +
+           kAdapters.at(static_cast<size_t>(route.adapter));
+  if (route.base == Base::kCublasLast) steps += ", then the base layer by cuBLAS";
+  if (route.base == Base::kGemm) steps += ", then the base layer with the up projection";
+  if (plans.rest == plans.whole) return text + steps;
+  return (plans.gemm ? describe(plans.whole, base_gemm::describe(*plans.gemm))
+                     : explain(plans.whole, HandOver{plans.reason}, context)) +
+         steps + "\nadapter " + text;
+}
+
+}  // namespace lowrank

@@ -1,0 +1,92 @@
+// Y = A T for a large rank, where A's bytes are what counts.
+#pragma once
+
+#include "lowrank/kernels/many_rows/up_tile.cuh"
+
+namespace lowrank::many_rows {
+
+// Reads T, and adds up its parts on the way if it has several. Zeros pad it to whole pieces.
+struct DownResultLoader : AlignedLoader<float, Source::kL1> {
+  const DownResult& t;
+
+  LOWRANK_DEVICE bool is_aligned() const { return t.partials == 1; }
+
+  template <int kRows>
+  LOWRANK_DEVICE void load_any(const char* const* rows, int col, int end,
+                               Piece<float>* pieces) const {
+#pragma unroll
+    for (int i = 0; i < kRows; ++i)
+      pieces[i] = col < end ? load_aligned(rows[i], col) : Piece<float>{};
+#pragma unroll 1
+    for (int part = 1; part < t.partials && col < end; ++part) {
+#pragma unroll
+      for (int i = 0; i < 2 * kRows; ++i) {
+        const char* row = rows[i / 2] + times(part, t.partial_stride * 4);
+        float sums[4];
+        unpack<float>(pieces[i / 2].chunks[i % 2], sums);
+        add_chunk(sums, load_chunk(row, col + i % 2 * 4));
+        pieces[i / 2].chunks[i % 2] = pack(sums);
+      }
+    }
+  }
+};
+
+template <class Y, int kCount>
+LOWRANK_DEVICE void store_totals(const UpParams& params, const IndexParams& index,
+                                 const VectorTile& tile, const TileTotals& totals, int top,
+                                 Scale<float> scale) {
+  const OutputMap<kCount> map(totals.rows);
+  if (map.count <= 0) return;
+  const int row = top + totals.first_row + map.row;
+  const FragmentTerms<Y, kCount> terms(params.epilogue, row);
+  Y* to = static_cast<Y*>(params.y.data) + times(row, params.y.row_stride);
+#pragma unroll 1
+  for (int slot = map.first_slot; slot < tile.count; slot += map.slot_step) {
+    const int vector = tile[slot];
+    const auto loaded = terms.load(vector);
+    auto sums = totals.template at<kCount>(slot, map.row);
+    terms.apply(scale_in_tile<float>(scale, index, tile, vector), loaded, sums.values);
+    *reinterpret_cast<Fragment<Y, kCount>*>(to + times(vector, params.y.col_stride)) =
+        Fragment<Y, kCount>::of(sums.values);
+  }
+}
+
+template <class F, class Y, int kVectors, bool kStaged>
+__global__ __launch_bounds__(kGemmThreads, 2) void large_rank_up_kernel(
+    const __grid_constant__ UpParams params, const __grid_constant__ TileParams tiles,
+    const __grid_constant__ FactorTable table) {
+  if (!ptx::kHasTensorCores) return;
+  const GemmTiling& tiling = params.tiling;
+  for_each_up_tile<F>(params, tiles, table, [&](const VectorTile& tile, const UpTile& up) {
+    const ColumnSplit split(tiling, up.a.rank);
+    const AnyLoader<F> factor{{up.a.data + times(split.first, up.a.col_bytes), up.a.row_bytes},
+                              up.a.col_bytes};
+
+    open_cluster(tiling, tile.turn);
+
+    using X = std::conditional_t<kStaged, BFloat16, float>;
+    TileGemm<F, X, WarpShape{kBand, kVectors}> gemm(tiling, up.rows, tile.count);
+    const X* first = static_cast<const X*>(kStaged ? params.t.rounded : params.t.data) +
+                     times(tile.first, params.t.pitch) + up.first_rank + split.first;
+    const AlignedLoader<X, Source::kL1> t{reinterpret_cast<const char*>(first),
+                                          params.t.pitch * int64_t{sizeof(X)}, tile.listed()};
+    if constexpr (kStaged) {
+      run_staged<true>(gemm, split.count, factor, t, [] { ptx::griddepcontrol_wait(); });
+    } else {
+      ptx::griddepcontrol_wait();
+      run_direct<12>(gemm, split.count, factor, DownResultLoader{t, params.t});
+    }
+    const TileTotals totals = gemm.totals(tile.turn);
+
+    // It is found again, or it would hold registers all through the mainloop.
+    const UpTile again(tiling, table, ptx::opaque(tile.pair));
+    const auto scale = scale_for<float>(params.epilogue, tile.pair, again.a.rank, again.a.scale);
+    if (params.whole_chunks) {
+      store_totals<Y, kPerChunk<Y>>(params, table.index, tile, totals, again.first_row, scale);
+    } else {
+      store_totals<Y, 1>(params, table.index, tile, totals, again.first_row, scale);
+    }
+  });
+}
+
+}  // namespace lowrank::many_rows

@@ -1,0 +1,145 @@
+// The routes of the calls that models make, on every card. No GPU is needed.
+#include "lowrank/dispatch/route.h"
+
+#include <thread>
+
+#include "draw.h"
+#include "lowrank/dispatch/cards.h"
+#include "sound_plans.h"
+
+namespace lowrank::testing {
+namespace {
+
+constexpr Device kH100 = std::ranges::find(kCards, "H100", &Card::name)->device;
+
+Matrix rows_of(int64_t cols, DType type) { return {&aligned, cols, 1, {}, type}; }
+
+Problem lora_call(int64_t n, int64_t k, int64_t m, int64_t vectors, DType type = DType::kBFloat16) {
+  Problem problem = dense_problem(n, k, m, vectors, type);
+  problem.weight = rows_of(m, type);
+  return problem;
+}
+
+// A layer of a transformer with half-precision rows, as PEFT or a server calls it. The problem
+// points into `list` and `slices`.
+Problem draw_model_call(Draw& draw, std::vector<Pair>& list, std::vector<Slice>& slices) {
+  const auto width = [&] {
+    return draw.one_of<int>({256, 576, 768, 1024, 2880, 4096, 11008, 28672});
+  };
+  const int64_t k = draw.one_of<int>({1, 2, 4, 6, 8, 16, 24, 32, 64, 96, 128, 256});
+  Problem problem =
+      lora_call(width(), k, width(), draw.size(draw.one_in(2) ? 300 : 32768), draw.half_type());
+  const DType factors = draw.one_in(2) ? DType::kFloat32 : problem.x.type;
+  problem.factor = {rows_of(problem.m, factors), rows_of(k, factors)};
+  const Pair pair{{{{&aligned, problem.m, 1}, {&aligned, k, 1}}}, 1, k};
+  if (draw.one_in(2)) problem.weight = {};
+  if (draw.one_in(3)) problem.add = {&aligned, 1, problem.n, {}, problem.x.type};
+  if (draw.one_in(2))
+    problem.index = {&aligned, 1, draw.one_in(2) ? 1 : draw.size(static_cast<int>(problem.vectors)),
+                     draw.size(600)};
+  if (draw.one_in(4)) {
+    slices.assign(draw.between(2, 10), {pair, {k * problem.m, k * problem.n}, problem.n});
+    problem.slices = slices;
+    problem.n *= std::ssize(slices);
+    return problem;
+  }
+  if (problem.index.data != nullptr && draw.one_in(2)) {
+    list.assign(problem.index.pairs, pair);
+    problem.list = list;
+  }
+  if (draw.one_in(3)) problem.saved = transposed(rows_of(k, traits_of(factors).saved));
+  if (draw.one_in(5)) problem.dropout = {&aligned, 0.1};
+  return problem;
+}
+
+void expect_sound_route(const Problem& problem, const Device& device) {
+  const Route found = route(problem, device);
+  const Plans& plans = *found.plans;
+  SCOPED_TRACE(describe(found, {device}));
+  expect_sound(plans.rest, plans.adapter, device);
+  EXPECT_EQ(plan_if<generic::Family>(plans.adapter), nullptr);
+  EXPECT_TRUE(!plans.rest.indexed || found.adapter == Adapter::kKernel ||
+              found.adapter == Adapter::kSlices);
+  EXPECT_EQ(found.base == Base::kNone, problem.weight.data == nullptr);
+  EXPECT_TRUE(found.base != Base::kGemm || (device.has_wgmma() && plans.rest.is_down_only()));
+  EXPECT_TRUE(found.base != Base::kInKernel || problem.saved.data == nullptr);
+  EXPECT_TRUE(found.base != Base::kCublasFirst || problem.add.data == nullptr);
+  EXPECT_TRUE(!plans.rest.drops || found.adapter == Adapter::kKernel);
+  if (found.adapter != Adapter::kSlices) return;
+  Problem slice = problem;
+  slice.n = problem.slices[0].rows;
+  slice.slices = {};
+  slice.weight = {};
+  expect_sound_route(slice, device);
+}
+
+TEST(Route, EveryCallOfAModelHasATunedOneThatFitsEachCard) {
+  for (const Card& card : kCards) {
+    for (unsigned seed = 0; seed < 4000 && !HasFailure(); ++seed) {
+      SCOPED_TRACE(std::string(card.name) + ", seed " + std::to_string(seed));
+      Draw draw{std::mt19937(seed)};
+      std::vector<Pair> list;
+      std::vector<Slice> slices;
+      expect_sound_route(draw_model_call(draw, list, slices), card.device);
+    }
+  }
+}
+
+TEST(Route, TheBaseLayerGoesWhereItIsQuickest) {
+  Problem problem = lora_call(4096, 16, 4096, 8);
+  EXPECT_EQ(route(problem, kH100).base, Base::kInKernel);
+  problem.saved = transposed(rows_of(16, DType::kBFloat16));
+  EXPECT_EQ(route(problem, kH100).base, Base::kCublasFirst);
+  problem.vectors = 8192;
+  EXPECT_EQ(route(problem, kH100).base, Base::kGemm);
+  EXPECT_NE(plan_if<thin::Family>(route(problem, kH100).plans->adapter), nullptr);
+  problem.add = problem.y;
+  problem.add.data = &aligned;
+  EXPECT_EQ(route(problem, kH100).base, Base::kCublasLast);
+}
+
+TEST(Route, ACardBeforeTuringGetsAten) {
+  const Route found = route(lora_call(4096, 16, 4096, 8), {.arch = 70});
+  EXPECT_TRUE(found.adapter == Adapter::kAten && found.base == Base::kNone && !found.masks_x);
+}
+
+TEST(Route, TheBackwardPassHasItsOwn) {
+  const DType half = DType::kBFloat16;
+  BackwardProblem problem{.n = 4096,
+                          .k = 16,
+                          .m = 4096,
+                          .vectors = 8192,
+                          .factor = {rows_of(4096, half), rows_of(16, half)},
+                          .weight = rows_of(4096, half),
+                          .dy = {&aligned, 0, 0, {}, half},
+                          .x = transposed(rows_of(4096, half)),
+                          .t = transposed(rows_of(16, half)),
+                          .gradient = {&aligned, &aligned},
+                          .dx = &aligned};
+  for (const auto& [name, device] : kCards) {
+    const BackwardRoute found = route(problem, device);
+    ASSERT_EQ(found.by_kernels, device.has_tensor_cores()) << name;
+    if (!found.by_kernels) continue;
+    EXPECT_TRUE(found.copies_dy && !found.copies_x) << name;
+    EXPECT_EQ(found.base, device.has_wgmma() ? Base::kGemm : Base::kCublasLast) << name;
+    for (const backward::Pass& pass : found.plans->passes.pass)
+      EXPECT_TRUE(!pass.staged || pass.staged->shared_bytes <= device.shared_per_block) << name;
+  }
+  problem.k = kMaxSmallRank + 8;
+  EXPECT_FALSE(route(problem, kH100).by_kernels);
+}
+
+TEST(Route, IsRememberedForEveryNumberOfRowsOfSeveralLayers) {
+  const auto route_of = [](int i) {
+    return route(dense_problem(1024 << i % 4, 16, 4096, 1 + i / 4, DType::kBFloat16), kH100);
+  };
+  // A new thread's memory is not already full of the other tests' routes.
+  std::jthread([&] {
+    std::vector<Route> first(4096);
+    for (int i = 0; i < std::ssize(first); ++i) first[i] = route_of(i);
+    for (int i = 0; i < std::ssize(first); ++i) ASSERT_TRUE(route_of(i).plans == first[i].plans);
+  }).join();
+}
+
+}  // namespace
+}  // namespace lowrank::testing

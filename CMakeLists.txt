@@ -3,6 +3,7 @@ cmake_minimum_required(VERSION 3.25)
 project(lowrank LANGUAGES CXX)
 
 option(LOWRANK_CUDA "Build the kernels" OFF)
+option(LOWRANK_KERNELS_ARE_BUILT "Use the kernels' library that is in LOWRANK_MODULE_DIR" OFF)
 option(LOWRANK_DEVELOP "Offer the tests and the benchmarks' helpers as the target `develop`" OFF)
 set(LOWRANK_TORCH_ROOT "" CACHE PATH "The torch package to build the extension for; none if empty")
 set(LOWRANK_TORCH_CXX11_ABI 1 CACHE STRING "Its _GLIBCXX_USE_CXX11_ABI")
@@ -23,6 +24,13 @@ if(LOWRANK_CUDA)
   enable_language(CUDA)
   find_package(CUDAToolkit REQUIRED)
   find_package(Threads REQUIRED)
+endif()
+
+if(LOWRANK_CUDA AND LOWRANK_KERNELS_ARE_BUILT)
+  add_library(lowrank_kernels SHARED IMPORTED)
+  set_target_properties(lowrank_kernels PROPERTIES
+    IMPORTED_LOCATION "${LOWRANK_MODULE_DIR}/liblowrank_kernels.so")
+elseif(LOWRANK_CUDA)
   set(CMAKE_CUDA_STANDARD 20)
   set(CMAKE_CUDA_FLAGS_RELEASE "-O2 -DNDEBUG")
   # Debian 12 has CMake 3.25.1, the last not to know this flag.

@@ -9,14 +9,14 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 endif
 
 export LOWRANK_BUILD_DIR ?= $(CURDIR)/build/dev
+# Without a GPU to build for, one architecture will do.
+export LOWRANK_DEFAULT_ARCH_LIST := 9.0
 export PYTHONPATH := $(CURDIR)/python$(if $(PYTHONPATH),:$(PYTHONPATH))
 KERNEL_TEST := $(LOWRANK_BUILD_DIR)/bin/lowrank_kernel_test
 SOURCES = $(shell find csrc tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: bench test build develop bench-all fuzz sanitize test-sm75 test-installs lint tidy format
+.PHONY: bench test build develop bench-all fuzz sanitize test-cards test-installs lint tidy format
 
-# Without a GPU to build for, one architecture will do.
-bench: export LOWRANK_DEFAULT_ARCH_LIST := 9.0
 bench: build
 	$(RUN) -m lowrank bench
 
@@ -60,11 +60,13 @@ sanitize: develop
 	    --gtest_filter={} || exit 1; \
 	done
 
-# The oldest target's kernels, which a newer GPU compiles from their PTX.
-test-sm75: $(ENVIRONMENT)
-	cmake -S . -B build/sm75 -DLOWRANK_CUDA=ON -DLOWRANK_DEVELOP=ON -DCMAKE_CUDA_ARCHITECTURES=75-virtual
-	cmake --build build/sm75 --parallel 8 --target lowrank_kernel_test
-	build/sm75/bin/lowrank_kernel_test
+# A Hopper plans and runs as each of the other cards, with their architecture's kernels, which its
+# driver compiles from PTX. The Blackwell cards get Hopper's, less those that need sm_90a.
+CARDS := T4:7.5+PTX A100:8.0+PTX L4:8.9+PTX RTX4090:8.9+PTX B200:9.0 RTX5090:9.0
+test-cards:
+	for card in $(CARDS); do \
+	  LOWRANK_TEST_CARD=$${card%:*} TORCH_CUDA_ARCH_LIST=$${card#*:} $(MAKE) test || exit 1; \
+	done
 
 test-installs: build
 	$(RUN) -m pytest -m installs

@@ -17,7 +17,9 @@ def _positive(text: str) -> int:
 
 
 def _kernels() -> str:
-    return ", ".join(BUILD["architectures"]) or f"none, because {BUILD['missing']} at build time"
+    return (
+        ", ".join(BUILD["architectures"]) or f"none, because {BUILD['missing']} when it was built"
+    )
 
 
 def info() -> None:

@@ -1,8 +1,10 @@
 find_package(GTest QUIET)
 if(NOT GTest_FOUND)
-  message(WARNING "The tests need GoogleTest: install libgtest-dev, gtest-devel or conda's gtest")
-  add_test(NAME googletest_is_installed COMMAND ${CMAKE_COMMAND} -E false)
-  return()
+  include(FetchContent)
+  FetchContent_Declare(googletest GIT_REPOSITORY https://github.com/google/googletest.git
+    GIT_TAG v1.15.2 GIT_SHALLOW ON SYSTEM)
+  set(BUILD_GMOCK OFF)
+  FetchContent_MakeAvailable(googletest)
 endif()
 
 include(GoogleTest)

@@ -79,7 +79,7 @@ struct BackwardRoute {
   bool by_kernels = false;  // Or else the gradients are products, each with a route of its own.
   bool copies_dy = false;   // To contiguous rows.
   bool copies_x = false;
-  Base base = Base::kNone;  // Of dx: kGemm, which launch_backward() includes, or kCublasLast.
+  Base base = Base::kNone;  // dx gets dy W by kGemm, within launch_backward(), or kCublasLast.
   int64_t workspace_bytes = 0;
   std::shared_ptr<const BackwardPlans> plans;
 };
@@ -140,7 +140,7 @@ constexpr int64_t notes_for(int64_t vectors) {
   return vectors + ceil_div<int64_t>(vectors, kWarps);
 }
 
-// Of a problem whose `saved` is T. The ranks of a vector are adjacent in both T and N.
+// These go with a problem whose `saved` is T. The ranks of a vector are adjacent in both T and N.
 struct Operands {
   Matrix narrow;
   Matrix x;  // If it is there, what B X loses to rounding anyway is not mended.

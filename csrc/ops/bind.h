@@ -25,10 +25,10 @@ class BoundProblem : public Problem {
 
 DType type_of(const Tensor& tensor);
 
-// Of a matrix or a stack, which may be undefined.
+// Views a matrix or a stack, which may be undefined.
 Matrix view_of(const Tensor& tensor);
 
-// Of a tensor with at most one dimension, which may be undefined.
+// Views a tensor with at most one dimension, which may be undefined.
 Matrix column_of(const Tensor& tensor);
 
 Dropout dropout_of(const Call& call);

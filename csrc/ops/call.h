@@ -28,7 +28,7 @@ struct Call {
   Tensor add;
   Tensor scales;
   Tensor index;
-  Tensor seed;                             // Of the dropout. Without one, ATen draws the mask.
+  Tensor seed;  // It draws the dropout's mask. Without one, ATen draws the mask.
   c10::SmallVector<double, 1> scale{1.0};  // One number, or one for each pair of a list.
   std::optional<double> shift;             // A diagonal given as a number.
   double dropout = 0;

@@ -3,6 +3,8 @@
 import importlib
 from types import ModuleType
 
+import torch
+
 
 def import_with_extra(module: str, dependency: str) -> ModuleType:
     """Imports one of lowrank's modules, or says which extra brings the package that it needs."""
@@ -14,4 +16,12 @@ def import_with_extra(module: str, dependency: str) -> ModuleType:
         extra = dependency.replace("_", "-")
         raise ImportError(
             f"lowrank needs {dependency} for this: pip install 'torch-lowrank[{extra}]'"
+        ) from error
+    except AttributeError as error:
+        if error.obj is not torch.jit:
+            raise
+        raise ImportError(
+            f"lowrank needs {dependency} for this, but the installed one uses torch.jit."
+            f"{error.name}, which torch {torch.__version__} does not have. Install a later "
+            f"{dependency} if there is one, or else an earlier torch."
         ) from error

@@ -17,9 +17,15 @@ NO_KERNELS = "needs a GPU and a build with kernels"
 needs_gpu = pytest.mark.skipif(not HAS_KERNELS, reason=NO_KERNELS)
 
 needs_hopper = pytest.mark.skipif(
-    not HAS_KERNELS or torch.cuda.get_device_capability() != (9, 0),
+    not HAS_KERNELS
+    or torch.cuda.get_device_capability() != (9, 0)
+    or os.environ.get("LOWRANK_TEST_CARD", "H100") not in ("H100", "H200"),
     reason="the planners' choices are asserted for an H100 or H200",
 )
+
+HAS_TORCHSCRIPT = hasattr(torch.jit, "script")
+NO_TORCHSCRIPT = "this torch has no TorchScript, which linear_operator needs too"
+needs_torchscript = pytest.mark.skipif(not HAS_TORCHSCRIPT, reason=NO_TORCHSCRIPT)
 
 real_weights = pytest.mark.skipif(
     not os.environ.get("LOWRANK_TEST_MODEL"),

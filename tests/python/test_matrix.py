@@ -5,7 +5,7 @@ import pytest
 import scipy.sparse.linalg
 import torch
 from lowrank import LowRankMatrix
-from support import assert_near, randn
+from support import HAS_TORCHSCRIPT, assert_near, randn, run_python
 from torch.testing import assert_close
 
 
@@ -119,7 +119,7 @@ def test_an_inverse_is_right_however_its_terms_cancel(device, dtype, diagonal):
     exact = M.to(torch.float64).solve(u.double())
     with torch.autocast(device):
         under_autocast = inverse @ u
-    operator = M.to_linear_operator().inverse()
+    operator = (M.to_linear_operator() if HAS_TORCHSCRIPT else M).inverse()
     for result in (
         inverse @ u,
         u @ inverse,
@@ -156,5 +156,16 @@ def test_scipy_narrows_no_vector(device):
 def test_float16_entries_whose_terms_are_out_of_range(device):
     A = torch.full((2, 1), 256.0, device=device, dtype=torch.float16)
     M = LowRankMatrix(A, 1 / A.T, middle=A[0])
-    for values in (M.to_dense(), M.diagonal(), M.to_linear_operator()[[0], [1]]):
+    entries = [M.to_linear_operator()[[0], [1]]] if HAS_TORCHSCRIPT else []
+    for values in (M.to_dense(), M.diagonal(), *entries):
         assert values.dtype == torch.float16 and bool((values == 256).all())
+
+
+def test_a_torch_without_torchscript_is_named_as_the_cause():
+    script = """
+import lowrank, torch
+vars(torch.jit).pop("script", None)
+lowrank.LowRankMatrix(torch.ones(2, 1), torch.ones(1, 2)).to_linear_operator()
+"""
+    message = run_python("-c", script, check=False).stderr
+    assert "ImportError: lowrank needs linear_operator" in message and "earlier torch" in message

@@ -5,7 +5,7 @@ import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_near, ones, randn
+from support import assert_near, needs_torchscript, ones, randn
 from torch.utils.flop_counter import FlopCounterMode
 
 
@@ -32,11 +32,16 @@ def test_flops_are_those_of_the_linear_layers(device, dtype):
         )
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_out_is_visible_to_the_tracer_and_the_profiler(device):
+def test_out_is_visible_to_the_tracer(device):
     A, B, v = ones(device)
     traced = torch.jit.trace(lambda v: lowrank.matmul(A, B, v, out=v.new_zeros(4)), v)
     assert traced(2 * v).tolist() == [32] * 4
+
+
+def test_out_is_visible_to_the_profiler(device):
+    A, B, v = ones(device)
     with torch.profiler.profile() as profile:
         lowrank.matmul(A, B, v, out=v.new_zeros(4))
     assert "lowrank::product_out" in [event.name for event in profile.events()]

@@ -355,6 +355,15 @@ __device__ inline void st_async(uint32_t block, void* shared, const void* value,
 struct Tf32 {};
 
 // sum (16 x 8) += a (16 x K) b (K x 8). K is 16 for half types and 8 for Tf32.
+//
+// Lane 4 q + i is lane i of quad q. For half types, each of its registers holds two neighbours:
+//
+//   a:   columns   2i, 2i+1   2i+8, 2i+9       b:   rows       2i, 2i+1   2i+8, 2i+9
+//        row q       a.x         a.z                column q      b0          b1
+//        row q+8     a.y         a.w
+//                                              sum: columns       2i         2i+1
+//                                                   row q       sum[0]      sum[1]
+//                                                   row q+8     sum[2]      sum[3]
 template <class T>
 __device__ inline void mma(float (&sum)[4], uint4 a, uint32_t b0, uint32_t b1) {
 #if __CUDA_ARCH__ >= 800
@@ -397,8 +406,8 @@ __device__ inline uint32_t wgmma_address(const void* shared) {
   return __shfl_sync(0xffffffffU, shared_address(shared) / 16 & 0x3fff, 0);
 }
 
-// Of a tile at that address, whose lines of 128 bytes are swizzled in groups of 8. A column-major
-// tile is in panels of 64 lines.
+// Describes a tile at that address, whose lines of 128 bytes are swizzled in groups of 8. A
+// column-major tile is in panels of 64 lines.
 __device__ inline uint64_t wgmma_descriptor(uint32_t address) {
   return uint64_t{1} << 62 | uint64_t{1024 / 16} << 32 | (address + (64 * 128 / 16 << 16));
 }

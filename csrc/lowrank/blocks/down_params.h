@@ -18,7 +18,7 @@ struct DownResult {
 struct DownParams {
   GemmTiling tiling;
   int cols = 0;
-  int rank_tiles = 0;  // Of a slice.
+  int rank_tiles = 0;  // Each slice has so many.
   const char* x = nullptr;
   int64_t vector_bytes = 0;
   int64_t col_bytes = 0;

@@ -62,7 +62,7 @@ LOWRANK_DEVICE void open_cluster(const GemmTiling& tiling, int turn = 0) {
 struct WarpPlace {
   int top;
   int first_slot;
-  int part;  // Of the columns.
+  int part;  // Which part of the columns the warp has.
 };
 
 // The sums of a tile, for the first kGemmThreads threads of a block. A mainloop feeds it.
@@ -175,7 +175,7 @@ class TileGemm {
 template <int kCount>
 struct OutputMap {
   int row;
-  int count;  // Of the fragment's rows, those inside the tile. Not positive without work.
+  int count;  // How many of the fragment's rows are inside the tile, which may be negative.
   int first_slot;
   int slot_step;
 

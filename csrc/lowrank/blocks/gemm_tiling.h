@@ -57,7 +57,7 @@ struct GemmTiling {
   int tile_rows = 0;
   int tile_vectors = 0;
   int split_cols = 0;
-  int share_rows = 0;  // That one block of a cluster finishes.
+  int share_rows = 0;  // One block of a cluster finishes so many.
   // In bytes. A stage holds the vectors' tile and then the matrix's. The warps' sums take the
   // stages' place. What a cluster sends may come at any time, and so lies after both.
   int stage_bytes = 0;
@@ -76,7 +76,8 @@ struct GemmTiling {
   constexpr int sums_pitch() const { return tile_rows + 4; }
 };
 
-// Of L1, for two launches that overlap. The direct mainloop needs the rest for its loads in flight.
+// Two launches that overlap get this share of L1 as shared memory. The direct mainloop needs the
+// rest for its loads in flight.
 inline constexpr int kDirectSharedPercent = 40;
 inline int shared_percent(const GemmTiling& first, const GemmTiling& second) {
   return first.stages > 0 || second.stages > 0 ? 100 : kDirectSharedPercent;

@@ -19,13 +19,13 @@ inline double floor_microseconds(const Shape& shape, const Device& device) {
 
 // In microseconds, unless they are shares or say otherwise.
 struct LibraryCosts {
-  double launches;   // Of two calls.
+  double launches;   // What the launches of two calls cost.
   double split_sum;  // What a long B's split sum adds to those.
   double bandwidth;  // The share of the peak.
   double float32_bandwidth;
-  double float32_flops;  // Of an SM, in a microsecond.
+  double float32_flops;  // What an SM does in a microsecond.
   double float32_slack;
-  double casts;      // Of half-precision vectors, at each end.
+  double casts;      // Half-precision vectors are cast at each end.
   double unaligned;  // How many times slower.
   double unaligned_batch;
   double float16_guard;
@@ -118,7 +118,7 @@ inline double large_rank_library_microseconds(const Shape& shape, const Device& 
 }
 
 // Whether x and y can stream past the factors faster than by cuBLAS.
-// That needs B and x in rows, unless cuBLAS would have to loop over pairs or to convert x.
+// Streaming needs B and x in rows, unless cuBLAS would have to loop over pairs or to convert x.
 inline bool suits_streaming(const Shape& shape, const Device& device) {
   if (!shape.suits_gemm(device)) return false;
   if (shape.indexed || shape.slices > 0) return true;

@@ -22,7 +22,7 @@ struct Limbs {
     return {high, narrow_pair<Limb>(pair.x - rounded.x, pair.y - rounded.y)};
   }
 
-  // That pair of the elements in those chunks.
+  // Splits that pair of the elements in those chunks.
   static LOWRANK_DEVICE Limbs at(const uint4* chunks, int pair) {
     const auto word = [&](int i) {
       const uint4& chunk = chunks[i / 4];

@@ -136,7 +136,7 @@ class TmaMainloop {
  private:
   static constexpr int kBeginBarrier = 1;  // The mbarriers are initialized.
   static constexpr int kCols = kOne.step_cols();
-  static constexpr int kBands = kCols / kBand;  // Of columns.
+  static constexpr int kBands = kCols / kBand;  // A step has so many bands of columns.
   static constexpr int kPanels = kCols / kOne.panel_cols();
   static constexpr int kLineCols = kCacheLineBytes / 2;
   static constexpr int kPitch = kOne.shifted_pitch();

@@ -12,7 +12,7 @@ struct TmaParams {
   CUtensorMap matrix;
   CUtensorMap x;
   TmaTiling tiling;
-  int row_stride = 0;  // Of the matrix.
+  int row_stride = 0;  // This is the matrix's, in elements.
   char* t = nullptr;
 };
 

@@ -23,12 +23,12 @@ inline constexpr int kShiftedBoxes = 8;
 // What a mainloop is compiled for.
 struct TmaLoop {
   DType type;
-  int vectors;           // That one wgmma multiplies.
+  int vectors;           // One wgmma multiplies so many.
   bool takes_t = false;  // The vectors are the T of the launch before, and not x.
   Rows rows = Rows::kAligned;
   int most_long_vectors = 64;  // With more, the registers hold only short steps beside the sums.
 
-  // Of an element of the vectors. Beside a float16 matrix T is TF32, which has float32's range.
+  // The bytes of a vector's element. Beside a float16 matrix T is TF32, which has float32's range.
   constexpr int vector_size() const { return takes_t && type == DType::kFloat16 ? 4 : 2; }
   // The columns of a stage.
   constexpr int step_cols() const {
@@ -41,7 +41,7 @@ struct TmaLoop {
 
 // The free parameters.
 struct TmaConfig {
-  int rows = kWgmmaRows;  // Of the matrix. A multiple of 8.
+  int rows = kWgmmaRows;  // A tile has so many of the matrix's, a multiple of 8.
   int vectors = 32;       // Likewise.
   int split_k = 1;        // The blocks of a cluster share a tile, each with a run of its columns.
   int stages = 2;
@@ -53,26 +53,33 @@ struct ProductSizes {
   int64_t vectors;
 };
 
-// Shared memory holds the mbarriers, and then the stages. A stage holds panels of the vectors, and
-// then the matrix. The inbox receives the sums that a block is to add up. It lies after the stages
-// if there is room, and else takes their place.
+// Shared memory:  [ mbarriers | stage 0 | stage 1 | ... | inbox ]
+// A stage:        [ panel 0 of the vectors | panel 1 | ... | the matrix's panels, or its 8 boxes ]
+// A panel:        line 0  [ chunk 0 | chunk 1 | ... | chunk 7 ]    A line is 128 bytes of one
+// vector
+//                 line 1  [ chunk 1 | chunk 0 | ... | chunk 6 ]    or row. Chunk c of line l lies
+//                 at
+//                 ...                                              place c ^ l % 8.
+//
+// The inbox receives the sums that a block is to add up. If there is no room for it after the
+// stages, it takes their place.
 struct TmaTiling {
   int rows = 0;
   int cols = 0;
   int vectors = 0;
   int tile_rows = 0;
   int tile_vectors = 0;
-  int steps = 0;  // Of the whole cluster.
+  int steps = 0;  // The cluster's blocks share these.
   int stages = 0;
-  int threads = 0;  // That multiply. One more warp loads.
+  int threads = 0;  // These multiply, and one more warp loads.
   int split_log2 = 0;
-  int share_log2 = 0;  // Of the rows that one block of a cluster finishes.
+  int share_log2 = 0;  // One block of a cluster finishes so many rows.
   // In bytes.
   int matrix_offset = 0;
   int box_pitch = 0;
   int stage_bytes = 0;
   int inbox_offset = 0;
-  int part_bytes = 0;  // Of one block's sums in the inbox.
+  int part_bytes = 0;  // What one block's sums take of the inbox.
   int shared_bytes = 0;
 
   constexpr bool inbox_is_in_stages() const { return inbox_offset == kGemmHeaderBytes; }

@@ -12,7 +12,7 @@ struct VectorTile {
   int count = 0;
   int first = 0;
   bool is_listed = false;  // Or else the vectors follow `first`.
-  bool is_last = false;    // Of this block.
+  bool is_last = false;    // This block has no tile after it.
   int turn = 0;            // How many this block has had before.
 
   LOWRANK_DEVICE const int* listed() const;
@@ -73,7 +73,8 @@ LOWRANK_DEVICE VectorTile search_tile(const VectorTiling& tiling, const IndexPar
   return {pair, repeats ? 0 : min(left, tiling.tile_vectors), 0, true, left <= tiling.tile_vectors};
 }
 
-// That one of the tiles into which runs of neighbouring vectors are cut. Its pair is left open.
+// Runs of neighbouring vectors are cut into tiles. This is the one with that number. Its pair is
+// left open.
 LOWRANK_DEVICE VectorTile tile_of_runs(const auto& tiling, int tile_vectors,
                                        const IndexParams& index, int number) {
   const int run = index.data == nullptr ? 0 : number / tiling.tiles_per_run;

@@ -26,7 +26,7 @@ struct VectorTiling {
   int tile_vectors = 0;
   int run = 0;  // Vectors, in a run or a window.
   int tiles_per_run = 0;
-  int slots = 0;  // Of a search: the pairs, or else the vectors, that its tiles are numbered by.
+  int slots = 0;       // A search numbers its tiles by so many pairs, or else vectors.
   int most_tiles = 0;  // In a window, whatever the index holds.
   int grid_y = 0;
   int windows = 1;

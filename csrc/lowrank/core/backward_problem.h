@@ -32,7 +32,7 @@ struct BackwardProblem {
   bool indexed = false;
   SortedEntries sorted;  // Only a launch needs it.
   // The results are contiguous, and null where they are not wanted.
-  std::array<void*, 2> gradient{};  // Of the factors' type.
+  std::array<void*, 2> gradient{};  // They have the factors' type.
   void* dx = nullptr;
 };
 

@@ -52,7 +52,7 @@ struct Pair {
 struct Slice {
   Pair pair;                             // With an index, the first of a stack.
   std::array<int64_t, 2> pair_stride{};  // By phase: from one factor of the stack to the next.
-  int64_t rows = 0;                      // Of its A.
+  int64_t rows = 0;                      // Its A has so many.
 };
 
 // Vector i uses the pair data[i / repeat * stride]. Without a list, the factors are stacks that
@@ -65,11 +65,12 @@ struct Index {
   bool is_64_bit = true;
 };
 
-// Of X, as the low-rank product sees it. Element i of vector j is number j * m + i of the mask.
+// It masks X as the low-rank product sees it. Element i of vector j is number j * m + i of the
+// mask.
 struct Dropout {
   const int64_t* seed = nullptr;  // In device memory. Null without dropout.
   uint32_t threshold = 0;         // As in dropout_mask.h.
-  float scale = 1;                // Of what is kept.
+  float scale = 1;                // It multiplies what is kept.
 
   Dropout() = default;
   Dropout(const int64_t* seed, double probability)

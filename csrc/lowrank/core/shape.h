@@ -43,7 +43,7 @@ struct Shape {
   int64_t index_repeat = 1;  // The neighbouring vectors that share an entry of the index.
   int64_t slices = 0;
   int64_t widest = 0;      // The rows of the largest slice, or n without slices.
-  int64_t total_rank = 0;  // Of all slices, each padded to kRankMultiple.
+  int64_t total_rank = 0;  // It adds up the slices' ranks, each padded to kRankMultiple.
   std::array<Layout, 2> factor{};
   Layout x;
   Layout weight;
@@ -93,7 +93,7 @@ inline constexpr int64_t kRankMultiple = 8;
 // Whether each column is contiguous and starts on a chunk. That holds of an absent matrix too.
 bool has_aligned_columns(const Matrix& matrix);
 
-// Of a matrix with so many rows and columns, along whichever of them is contiguous.
+// The layout of a matrix with so many rows and columns, along whichever of them is contiguous.
 Layout layout_of(const Matrix& matrix, int64_t rows, int64_t cols);
 
 Shape shape_of(const Problem& problem);

@@ -1,16 +1,12 @@
 """Replaces a model's linear layers by low-rank ones."""
 
-import importlib
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from os import PathLike
-from types import ModuleType
 from typing import Any, Literal, NamedTuple
 
 import torch
 
-from .._optional import import_with_extra
 from .._transformers import saving
 from ..nn import LowRankLinear, in_place_of
 from .calibration import Inputs, calibrate, unfit_layers

@@ -121,14 +121,11 @@ class LowRankLoader(HfQuantizer):
         self._expected = model.state_dict()
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
-        """With a quantizer, transformers takes a tensor of any shape, and may not cast it."""
+        """With a quantizer, transformers may take a tensor of any shape, and may not cast it."""
         for key, own in model.state_dict(keep_vars=True).items():
             expected = self._expected.get(key, own)
             if own.shape != expected.shape:
-                raise ValueError(
-                    f"lowrank: expected {key} of shape {tuple(expected.shape)}, as the config has "
-                    f"it, but the saved one has shape {tuple(own.shape)}"
-                )
+                raise _wrong_shape(key, own.shape, expected.shape)
             is_compressed = key.rpartition(".")[0] in self._compressed
             if is_compressed and not (own.is_meta or getattr(own, "_is_hf_initialized", False)):
                 raise ValueError(f"lowrank: the saved model lacks {key}")
@@ -168,6 +165,13 @@ def _class_of(config: Any) -> Any:
     return kind
 
 
+def _wrong_shape(key: str, saved: Any, expected: Any) -> ValueError:
+    return ValueError(
+        f"lowrank: expected {key} of shape {tuple(expected)}, as the config has it, but the saved "
+        f"one has shape {tuple(saved)}"
+    )
+
+
 def load(path: Any, options: dict[str, Any]) -> Any:
     config = options.get("config")
     if not isinstance(config, transformers.PreTrainedConfig):
@@ -180,8 +184,10 @@ def load(path: Any, options: dict[str, Any]) -> Any:
             f"{path} has no record of that"
         )
     model, found = _class_of(config).from_pretrained(
-        path, **options | {"output_loading_info": True}
+        path, **options | {"output_loading_info": True, "ignore_mismatched_sizes": True}
     )
+    if found["mismatched_keys"] and not options.get("ignore_mismatched_sizes"):
+        raise _wrong_shape(*min(found["mismatched_keys"]))
     if found["missing_keys"]:
         raise ValueError(
             f"lowrank: the saved model lacks {', '.join(sorted(found['missing_keys']))}"

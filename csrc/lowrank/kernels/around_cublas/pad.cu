@@ -8,7 +8,7 @@ namespace lowrank::pad {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kRows = 4;  // Of which a thread takes one chunk each.
+constexpr int kRows = 4;  // A thread takes one chunk of each of these rows.
 
 __global__ __launch_bounds__(kThreads) void pad_kernel(
     const __grid_constant__ std::array<Copy, 2> copies) {

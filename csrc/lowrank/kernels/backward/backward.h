@@ -16,9 +16,9 @@ namespace lowrank::backward {
 
 // The shared memory of a pass on sm_90, in bytes. After the stages comes the factor that dx needs.
 struct StagedTiling {
-  int ranks = 0;  // Of the kernel.
+  int ranks = 0;  // The kernel is compiled for so many.
   int stages = 0;
-  int rank_bytes = 0;  // Of a stage.
+  int rank_bytes = 0;  // What the rank matrix takes of a stage.
   int stage_bytes = 0;
   int factor_offset = 0;
   int shared_bytes = 0;

@@ -5,7 +5,7 @@
 
 namespace lowrank::backward {
 
-// Of the factor and the gradient, a lane has this rank of each step and the next but one.
+// In the factor and in the gradient, a lane has this rank of each step and the next but one.
 LOWRANK_DEVICE int lane_rank() { return quad_id() / 2 * 4 + quad_id() % 2; }
 
 // A warp's 32 columns of a factor's gradient, for kSteps steps of ranks.

@@ -33,7 +33,7 @@ __global__ __launch_bounds__(kGemmThreads,
   }
 
   GradientSums<T, 1> gradient;
-  uint4* const parts = shared_at<uint4>(kStepBytes);  // Of u, as [warp][row][quad of ranks].
+  uint4* const parts = shared_at<uint4>(kStepBytes);  // u's are [warp][row][4 ranks].
   while (slabs.advance()) {
     uint4 chunks[2 * kSlabBands];
     slabs.load(col, chunks);

@@ -13,7 +13,7 @@ inline constexpr int kWarpPartsBytes = kGemmWarps * kSlabRows * kRankStep * 4;
 
 inline constexpr int kSlabBytes = kSlabRows * kBlockCols * 2;
 
-// Of the rank matrix in a stage. The padding spreads its rows over the banks.
+// The bytes of a row of the rank matrix in a stage. The padding spreads its rows over the banks.
 constexpr int rank_row_bytes(int ranks, int size) { return ranks * size + kChunkBytes; }
 
 // It streams dy beside t and A, or x beside u and B.

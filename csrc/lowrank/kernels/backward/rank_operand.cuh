@@ -85,7 +85,7 @@ class RankOperand {
     }
   }
 
-  // That step by the part of a slab at that address.
+  // Multiplies that step by the part of a slab at that address.
   template <bool kColumnMajor>
   LOWRANK_DEVICE void multiply(auto& sums, int step, uint32_t slab) const {
 #pragma unroll

@@ -13,7 +13,7 @@ namespace lowrank {
 using Split = Limbs<float, true>;
 inline constexpr int kNoRow = -1;
 
-// Of this lane's chunks.
+// The column at which this lane's chunks begin.
 LOWRANK_DEVICE int first_col(int column_block) {
   return column_block * kBlockCols + warp_id() * kWarpSize + lane_in_quad() * 8;
 }
@@ -175,7 +175,7 @@ class FactorColumns {
     }
   }
 
-  // That band of the rank slab times the factor: the lane's chunks of its two rows.
+  // Multiplies that band of the rank slab by the factor, into the lane's chunks of its two rows.
   LOWRANK_DEVICE void multiply(int band, int steps, float (&chunks)[2][8]) const {
     float sums[4][4] = {};
 #pragma unroll

@@ -211,7 +211,7 @@ class DxProduct {
     ptx::wgmma_commit_and_wait(sums);
   }
 
-  // That one of the lane's chunks.
+  // The lane's chunk with that number.
   template <class T>
   static LOWRANK_DEVICE uint4 chunk(const Sums& sums, int number, float scale) {
     const auto pair = [&](int i) {
@@ -222,7 +222,7 @@ class DxProduct {
   }
 
  private:
-  // Of that byte of the first column. A panel has a cache line of each.
+  // Where that byte of the first column lies. A panel has a cache line of each.
   static LOWRANK_DEVICE int place_of(int byte) {
     return byte / kCacheLineBytes * kBlockCols * kCacheLineBytes + byte % kCacheLineBytes;
   }

@@ -9,7 +9,7 @@ namespace {
 struct Costs {
   double step;         // In microseconds.
   double pack;         // Likewise.
-  double step_share;   // Of cuBLAS's step.
+  double step_share;   // Our step's time, as a multiple of cuBLAS's.
   double store_steps;  // A tile's store takes as long as so many.
   double cublas_fill;  // It has many tile sizes, and so fills nearly every wave.
   double pass_over_y;  // As a share of the time that its bytes take.

@@ -130,7 +130,7 @@ class TileLister {
   const Device& device_;
   Phase phase_;
   RowLimits limits_;
-  int64_t rows_;  // Of one period.
+  int64_t rows_;  // One period has so many.
   int64_t line_bytes_;
   int tile_vectors_;
   int64_t vector_tiles_;

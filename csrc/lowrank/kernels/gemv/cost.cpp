@@ -41,7 +41,7 @@ Load load_of(const Shape& shape, const Device& device, const Plan& plan, Phase p
           std::ceil(blocks / sms), rows * tiling.split_cols * size_of(shape.factor_type)};
 }
 
-// Of X or B X, that a thread brings to shared memory.
+// The chunks of X or B X that a thread brings to shared memory.
 double vector_chunks(const Shape& shape, const Plan& plan, Phase phase) {
   double vectors = real(shape.vectors * std::max(shape.batch, shape.slices)) /
                    real(vector_tiles(shape, plan.tile_vectors));

@@ -12,12 +12,12 @@ enum Feature : uint8_t {
   // In microseconds at the peak bandwidth, so a weight has no unit.
   kXBytes,
   kYBytes,
-  kBusiestSmBytes,  // Of the factors, as if every SM read as many as the busiest.
-  kRereadBytes,     // Of the factors, if each of several vectors has blocks of its own.
+  kBusiestSmBytes,  // The factors' bytes, as if every SM read as many as the busiest.
+  kRereadBytes,     // The factors' bytes, if each of several vectors has blocks of its own.
   kShortLineBytes,  // The part of each 32-byte sector or DRAM burst that a narrow tile wastes.
-  kLateABytes,      // Of A, that are not yet on their way while B X is awaited.
-  kSparseABytes,    // Of A, if no SM has a second block to hide the first one's waits.
-  kClusterBBytes,   // That every cluster of a cluster-fused plan reads for itself.
+  kLateABytes,      // A's bytes that are not yet on their way while B X is awaited.
+  kSparseABytes,    // A's bytes, if no SM has a second block to hide the first one's waits.
+  kClusterBBytes,   // What every cluster of a cluster-fused plan reads for itself.
   // Counts, so a weight is in microseconds. Those of a phase are added up over both.
   kExposedLatency,  // From 1 down to 0, as the factors' bytes grow and hide it.
   kIndexLookup,
@@ -29,17 +29,17 @@ enum Feature : uint8_t {
   kIndexedBlocks,    // The busy ones, where each first reads the index.
   kBlockSpread,      // The root of the busy blocks for each SM: the last of many ends later.
   kLaterWaves,
-  kLaterRounds,   // Of a thread's loads, in all waves.
-  kChunksOnAnSm,  // That a thread multiplies, times the blocks on the busiest SM.
+  kLaterRounds,   // A thread's rounds of loads after its first, in all waves.
+  kChunksOnAnSm,  // The chunks that a thread multiplies, times the blocks on the busiest SM.
   kSumSteps,      // Shuffles and stores of a thread's sums, in all waves.
-  kXChunks,       // That a thread loads of one vector.
+  kXChunks,       // The chunks that a thread loads of one vector.
   kStoreRounds,   // With one vector.
   kClusterSumRounds,
-  kAddRounds,     // Of a thread's loads of `add`.
+  kAddRounds,     // A thread's rounds of loads of `add`.
   kFewRowsWaves,  // With one vector, where that mainloop is longer than the one for one row.
   kUnalignedWaves,
-  kScatteredChunks,  // Of X or B X, that a thread moves element by element or must add up.
-  kColumnWaves,      // Of a column-major factor.
+  kScatteredChunks,  // Chunks of X or B X that a thread moves by elements or must add up.
+  kColumnWaves,      // The waves of a column-major factor.
 
   // The rest count only with several vectors, whose kernels are longer.
   kVectorsLaterRounds,

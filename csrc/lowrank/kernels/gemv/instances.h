@@ -69,7 +69,7 @@ constexpr int vectors_of(const Variant& variant, bool has_tensor_cores) {
   return falls_back ? std::min(variant.vectors, int{kFewVectors}) : variant.vectors;
 }
 
-// That a tile can have. 0 if there is no kernel.
+// The most vectors that a tile can have, or 0 if there is no kernel.
 inline int most_vectors(const Shape& shape, const Device& device) {
   int most = 0;
   for (const Variant& variant : kVariants) {

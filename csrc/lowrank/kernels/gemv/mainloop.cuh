@@ -98,7 +98,7 @@ struct ColumnTile : PlainView {
 
   const char* data;  // In the thread's first column.
   int64_t step_bytes;
-  int row;  // Of the chunk's first element. It may lie before the tile.
+  int row;  // The chunk begins in this row, which may lie before the tile.
   int column;
   int step;
   int cols;  // 0 if the chunk is past the tile.

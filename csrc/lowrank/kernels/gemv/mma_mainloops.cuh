@@ -125,7 +125,7 @@ class MmaRowMainloop : public RowTile<T, kUnaligned> {
   template <class X>
   LOWRANK_DEVICE void multiply(uint4 (&held)[kSteps][2], const SharedVectors<X>& x, int start,
                                MmaSums<kOctets>* band) const {
-    constexpr int kChunks = sizeof(X) / sizeof(T);  // Of a vector, for one of the factor.
+    constexpr int kChunks = sizeof(X) / sizeof(T);  // X has so many for one of the factor.
     const uint4* vector[] = {reinterpret_cast<const uint4*>(x[quad_id()]),
                              reinterpret_cast<const uint4*>(x[quad_id() + 8])};
     const int position = start + lane_in_quad();

@@ -13,7 +13,7 @@ concept OperandFinder = requires(const Operands operands, const Params params) {
   { operands.factor(params, kDown) } -> std::same_as<FactorView>;
   { operands.vectors() } -> std::same_as<Vectors>;
   { operands.has_work() } -> std::same_as<bool>;
-  // That of the tile, and from it that of one vector.
+  // It gives the tile's scale, and from it one vector's.
   operands.scale_for_vector(operands.scale(), 0).apply(0, 0);
   { operands.first_row } -> std::convertible_to<int>;
   // Where the problem lies in its batch, in X, in Y and in the workspace.

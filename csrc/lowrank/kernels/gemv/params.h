@@ -30,7 +30,7 @@ struct VectorsView {
   void* data = nullptr;
   int64_t row_stride = 0;
   int64_t vector_stride = 0;
-  uint32_t reciprocal = 0;  // Of row_stride, if interleaved.
+  uint32_t reciprocal = 0;  // It divides by row_stride, if interleaved.
   DType type = DType::kFloat32;
   bool interleaved = false;       // Its rows are short runs of adjacent vectors.
   bool vectors_adjacent = false;  // Its vectors lie closer together than its rows.
@@ -42,14 +42,14 @@ struct Params {
   int rank_pitch = 0;
   int vectors = 0;
   int prefetch_bytes = 0;
-  int prefetch_share = 0;  // Of each block.
+  int prefetch_share = 0;  // Each block asks for so many bytes.
   int partials_offset = 0;
   Phase first = kDown;
   Phase last = kUp;
   uint8_t tile_vectors = 1;
   uint8_t partials_log2 = 0;
   uint8_t gather_log2 = 0;
-  uint8_t fused_cluster_log2 = 0;  // Of such a plan's cluster.
+  uint8_t fused_cluster_log2 = 0;  // The size of such a plan's cluster.
   bool cluster_fused = false;
   bool batched = false;
   bool saves = false;

@@ -107,7 +107,7 @@ struct Tiling {
   bool unaligned = false;  // The factor's lines or the vectors do not begin and end on chunks.
 
   constexpr int tiles() const { return row_tiles << split_k_log2; }
-  // Of the sums that a block gets from its cluster. They follow its own.
+  // The pitch of the sums that a block gets from its cluster. They follow its own.
   constexpr int shares_pitch() const { return (1 << share_log2) + 4; }
 };
 
@@ -116,12 +116,12 @@ struct Plan {
   // Every cluster computes all of B X for itself, so one plain launch does both phases, and B X
   // goes straight to shared memory, at partials_offset.
   bool cluster_fused = false;
-  uint8_t cluster_log2 = 0;   // Of a launch with both phases.
+  uint8_t cluster_log2 = 0;   // It is for a launch with both phases.
   uint8_t partials_log2 = 0;  // The parts of B X that the down phase leaves.
   uint8_t gather_log2 = 0;    // Lanes that share the summing of one chunk of those.
   int tile_vectors = 1;       // The most vectors that a tile multiplies at once.
   int rank_pitch = 0;         // Elements from one vector of B X to the next.
-  int prefetch_bytes = 0;     // Of B, which the down phase asks L2 for before all else.
+  int prefetch_bytes = 0;     // The down phase first asks L2 for so much of B.
   int partials_offset = 0;
   // Two kernels share an SM only if the driver gives both the same division of L1, so both phases
   // ask for the larger amount.

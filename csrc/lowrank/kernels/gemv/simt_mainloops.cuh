@@ -105,7 +105,7 @@ class SimtRowMainloop : public RowTile<T, kUnaligned> {
   int lane_;
   int row_groups_;
   int row_group_;
-  int chunks_left_;  // Of a row, from this lane's first on.
+  int chunks_left_;  // What is left of a row, from this lane's first chunk on.
   uint4 held_[kCols][kRows];
 };
 

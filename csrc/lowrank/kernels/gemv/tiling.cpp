@@ -8,7 +8,7 @@ namespace {
 
 constexpr int kWarpLog2 = 5;
 constexpr int kWarpsLog2 = kThreadsLog2 - kWarpLog2;
-constexpr int kMaxSums = 2048;  // That a row mainloop leaves for one vector.
+constexpr int kMaxSums = 2048;  // A row mainloop leaves at most so many for one vector.
 // A quad of lanes reads a chunk each, and a warp 8 quads.
 constexpr int kQuad = 4;
 constexpr int kMmaRows = 16;

@@ -35,7 +35,7 @@ int shared_end(const Shape& shape, const Plan& plan, const Tiling& tiling);
 
 // What one thread does for a tile.
 struct MainloopWork {
-  int64_t rounds;  // Of loads, each waiting for the one before.
+  int64_t rounds;  // Each round of loads waits for the one before.
   int64_t chunks;
   int64_t steps;  // Shuffles and stores of sums.
 };

@@ -28,7 +28,7 @@ inline constexpr auto kInstances = [] {
 
 struct Plan {
   VectorTiling vectors;
-  int split_k = 1;  // Of the down phase. The up phase adds up the parts.
+  int split_k = 1;  // It splits the down phase. The up phase adds up the parts.
   int64_t workspace_bytes = 0;
   static constexpr double microseconds =
       std::numeric_limits<double>::infinity();  // It is the last resort.

@@ -275,7 +275,7 @@ class SliceProducts {
 
   const AdapterParams& params_;
   int first_rank_;
-  int first_row_;  // Of the block's.
+  int first_row_;  // It counts from the block's first.
   int rows_;
   int groups_;
   float per_band_;

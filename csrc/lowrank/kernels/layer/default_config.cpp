@@ -11,8 +11,8 @@ namespace {
 struct Costs {
   double wave;
   double step;
-  double refill;          // Of all stages.
-  double megabyte_ahead;  // Of W, which B waits behind.
+  double refill;          // The time to fill all stages again.
+  double megabyte_ahead;  // The time that B waits behind a megabyte of W.
   double adapter;         // The share of the adapter's time.
   double adapter_item;
   double second_call;  // What a call for the adapter adds to cuBLAS's.
@@ -66,7 +66,8 @@ double weight_bytes(const Shape& shape) {
   return static_cast<double>(shape.n * shape.m * size_of(shape.vector_type));
 }
 
-// Of each row, about an eighth. A small W leaves DRAM idle anyway, and more would only delay B.
+// About an eighth of each row is prefetched. A small W leaves DRAM idle anyway, and more would only
+// delay B.
 int prefetch_bytes(const Shape& shape) {
   const double megabytes = weight_bytes(shape) / 1e6;
   const int most = shape.n <= 3500 ? 2048 : megabytes < 50 ? 512 : 1024;

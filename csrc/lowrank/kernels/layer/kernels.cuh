@@ -31,22 +31,16 @@ __global__ __launch_bounds__(kGemmThreads,
 }
 
 // All warps of a block wait here, between the last write of the adapter's terms and their first
-// read. For racecheck's sake it is the whole block's barrier and not a named one, and every warp
-// has waited for its cluster before.
-#if LOWRANK_V == 4
-LOWRANK_DEVICE void wait_for_terms() {
-  asm volatile("barrier.sync 3, %0;" ::"r"(blockDim.x) : "memory");
-}
-#else
+// read.
 LOWRANK_DEVICE void wait_for_terms() { ptx::block_barrier(); }
-#endif
-#if LOWRANK_V >= 4
-struct Last {
-  LOWRANK_DEVICE ~Last() { __barrier_sync(0); }
-};
-#else
-struct Last {};
-#endif
+
+// The adapter warps' side of that. The first two waits order nothing that the third does not, but
+// without the one racecheck reports a race, and without the other it hangs.
+LOWRANK_DEVICE void hand_over_terms(const AdapterParams& params, bool in_cluster) {
+  adapter_barrier(params);
+  if (in_cluster) ptx::cluster_wait();
+  wait_for_terms();
+}
 
 // blockIdx.x counts the splits of K, and then the tiles of W's rows.
 template <class T, int kWarpRows, int kWarpVectors>
@@ -60,13 +54,10 @@ __global__ __launch_bounds__(kDirectThreads,
   const int rows = min(tiling.tile_rows, weight.rows - top);
   ptx::griddepcontrol_launch_dependents();
   open_cluster(tiling);
-  [[maybe_unused]] Last last;
   if (thread_id() >= kGemmThreads) {
     const RowShare share(tiling, rows);
     compute_adapter_terms<T>(params.adapter, table, top + share.first, share.count);
-    if (tiling.cluster_log2 > 0) ptx::cluster_wait();
-    wait_for_terms();
-    return;
+    return hand_over_terms(params.adapter, tiling.cluster_log2 > 0);
   }
 
   const ColumnSplit split(tiling, params.cols);
@@ -107,7 +98,6 @@ __global__ __launch_bounds__(kStagedThreads + kGemmThreads, 1) void staged_layer
     const TmaTiling& tiling = params.tiling;
     const TmaTile tile(tiling);
     const TmaMainloop<kLoop> mainloop(params, tile);
-    [[maybe_unused]] Last last;
     const int warp_start = mainloop.first_thread_of_warp();
     if (warp_start == tiling.threads) {
       mainloop.load(ptx::griddepcontrol_launch_dependents);
@@ -121,9 +111,7 @@ __global__ __launch_bounds__(kStagedThreads + kGemmThreads, 1) void staged_layer
       const int rows =
           min(1 << tiling.share_log2, min(tiling.tile_rows - share, tiling.rows - top));
       compute_adapter_terms<T>(params.adapter, table, top, max(0, rows));
-      if (tiling.split_log2 > 0) ptx::cluster_wait();
-      wait_for_terms();
-      return;
+      return hand_over_terms(params.adapter, tiling.split_log2 > 0);
     }
 
     mainloop.begin();

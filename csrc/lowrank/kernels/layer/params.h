@@ -13,7 +13,7 @@ struct Weight {
   int64_t row_bytes = 0;
   int rows = 0;
   int prefetch_rows = 0;
-  int prefetch_bytes = 0;  // Of a row.
+  int prefetch_bytes = 0;  // L2 is asked for so much of each row.
 };
 
 struct AdapterParams : AdapterTiling {

@@ -12,7 +12,7 @@
 
 namespace lowrank::layer {
 
-// Of a block of the second launch. The warps that do not stream W are the adapter's.
+// The threads of a block of the second launch. The warps that do not stream W are the adapter's.
 inline constexpr int kDirectThreads = kGemmThreads + 4 * kWarpSize;
 inline constexpr int kStagedThreads = 16 * kWarpSize;
 inline constexpr int kMaxVectors = 64;
@@ -24,7 +24,7 @@ enum class Step : uint8_t { kDown, kDirect, kStaged };
 
 struct Instance {
   Step step;
-  DType factor;  // Of the matrix that it multiplies: B, or W.
+  DType factor;  // The type of the matrix that it multiplies: B, or W.
   DType x;
   WarpShape warp;
 
@@ -59,7 +59,7 @@ struct Config {
   GemmConfig down;
   GemmConfig direct;
   TmaConfig staged{.stages = 0};  // With any stages, it takes the place of `direct`.
-  int prefetch_bytes = 0;         // Of each row of W, which the first launch asks L2 for.
+  int prefetch_bytes = 0;         // The first launch asks L2 for so much of each row of W.
 };
 
 // The work of a block's adapter warps.
@@ -68,8 +68,8 @@ struct AdapterTiling {
   int threads = 0;
   int vectors = 0;
   int bands = 0;
-  int run_groups = 1;  // Of 8 vectors, that a warp multiplies by the same rows of A.
-  int steps_log2 = 0;  // Of 16 ranks, that cover the largest.
+  int run_groups = 1;  // A warp multiplies so many octets by the same rows of A.
+  int steps_log2 = 0;  // So many steps of 16 cover the largest rank.
   // In shared memory, after the GEMM's: the adapter's term for each result, T, and where each group
   // of vectors has its A.
   int terms_offset = 0;

@@ -19,7 +19,7 @@ struct Costs {
   double wave;
   double pass_of_2_stages;
   double pass_of_more_stages;
-  double finish;           // Of a tile of 64 x 64.
+  double finish;           // This is for a tile of 64 x 64.
   double step_of_vectors;  // For each 64.
   double step_of_rows;     // Likewise.
   double direct_launches;
@@ -146,8 +146,8 @@ GemmConfig small_rank_up_config(const Shape& shape, const Device& device, const 
   return best;
 }
 
-// Of one launch, beyond its bytes. Two blocks on an SM hide each other's waits, but share its
-// instructions.
+// The time of one launch, beyond its bytes. Two blocks on an SM hide each other's waits, but share
+// its instructions.
 double staged_microseconds(const Shape& shape, const Device& device, const Config& config,
                            Phase phase, const GemmTiling& tiling) {
   const int64_t blocks =

@@ -26,7 +26,7 @@ struct TileParams {
 template <int kWindow>
 const void* sort_kernel_handle();
 
-inline constexpr int kSortItems = 4;  // Of a thread.
+inline constexpr int kSortItems = 4;  // A thread sorts so many.
 // For CUB, and then for the last key of each thread.
 constexpr int sort_shared_bytes(int window) { return window * 12; }
 

@@ -14,7 +14,7 @@ template <int kSteps>
 struct SharedDown {
   using Operand = Limbs<float, true>;
 
-  // Of a band of 16 vectors, a step and a limb.
+  // Where a lane's operand lies, for a band of 16 vectors, a step and a limb.
   static LOWRANK_DEVICE uint4* operand(int band, int step, int limb, int lane) {
     return shared_at<uint4>(kGemmHeaderBytes) + ((band * kSteps + step) * 2 + limb) * kWarpSize +
            lane;

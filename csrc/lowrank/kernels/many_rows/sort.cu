@@ -32,7 +32,7 @@ __global__ __launch_bounds__(kThreads) void sort_kernel(const __grid_constant__ 
   unsigned* last_keys = shared_at<unsigned>(kKeysOffset);
   last_keys[thread_id()] = keys[kSortItems - 1];
   __syncthreads();
-  int starts[kSortItems];  // Of each item's pair.
+  int starts[kSortItems];  // Where each item's pair begins.
 #pragma unroll
   for (int i = 0; i < kSortItems; ++i) {
     const unsigned before = i > 0 ? keys[i - 1] : last_keys[max(thread_id() - 1, 0)];

@@ -8,8 +8,8 @@ namespace {
 
 // In microseconds, unless they are shares or say otherwise.
 struct Costs {
-  double addend;          // Of one thread's sum.
-  double other_launches;  // Of the other families.
+  double addend;          // The time for one addend of a thread's sum.
+  double other_launches;  // What the other families' launches cost.
   double other_block;
 };
 

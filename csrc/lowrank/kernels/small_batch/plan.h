@@ -36,7 +36,7 @@ struct SharedLayout {
 
 struct Plan {
   int instance = 0;
-  int problems = 0;  // Of a block.
+  int problems = 0;  // A block takes so many.
   int shared_bytes = 0;
   std::array<SharedLayout, 3> layout{};  // B, A and X.
   int t_pitch = 0;                       // Elements of t = B X for one problem.

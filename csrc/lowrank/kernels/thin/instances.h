@@ -34,7 +34,7 @@ inline constexpr auto kThinInstances = [] {
   });
 }();
 
-// Of a vector's sums in shared memory, in floats. It spreads a warp's over all banks.
+// The floats between two vectors' sums in shared memory. It spreads a warp's sums over all banks.
 constexpr int sums_pitch(int ranks) { return ranks + 8; }
 
 // The row of that table. Empty unless all operands are rows of whole, aligned chunks, and one

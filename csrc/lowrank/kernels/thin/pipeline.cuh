@@ -1,6 +1,9 @@
 // Brings the operands to shared memory by cp.async, a few steps ahead of the arithmetic. A block's
 // first steps are columns of X and B, and the rest are rows of `add` and A. The blocks of a cluster
 // take neighbouring steps, so together they read and write long runs of each vector.
+//
+//   steps        0 .. d-1: the down phase         d ..: the up phase
+//   a stage      [ columns of X | of B ]          [ rows of `add` | of A ]
 #pragma once
 
 #include "lowrank/kernels/thin/strips.cuh"
@@ -141,7 +144,7 @@ inline constexpr int kBandVectors = kWarpVectors / kBands;
 
 // What a warp takes of each step.
 struct WarpPlace {
-  int part;  // Of the columns.
+  int part;  // Which part of the columns the warp has.
   int first_slot;
   int lane;
   int slot;  // The lane's first.

@@ -60,7 +60,7 @@ struct Tiling {
   uint8_t stages = 0;
   bool counts = false;
   bool loads_ahead = false;
-  bool copies_words = false;  // Of A, whose rows are not whole chunks.
+  bool copies_words = false;  // It is set if A's rows are not whole chunks.
 };
 
 struct Plan {

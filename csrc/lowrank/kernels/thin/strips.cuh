@@ -19,8 +19,8 @@ LOWRANK_DEVICE uint4 read_bytes(const char* from) {
   return {half.x, half.y};
 }
 
-// Of a byte within a row of B or within a vector, in shared memory. It puts the two lines that a
-// quarter of a warp reads together in different banks.
+// The mask that moves a byte within a row of B or a vector in shared memory. It puts the two lines
+// that a quarter of a warp reads together in different banks.
 template <class T>
 LOWRANK_DEVICE int line_swizzle(int line) {
   return (line & 1) * (sizeof(T) == 2 ? 4 : 1) * kChunkBytes;

@@ -31,7 +31,7 @@ struct Tile : Group {
   float scale;
   DropoutMask dropout;
   int vectors[kMaxTileVectors];
-  // Of each vector, in bytes.
+  // Where each vector begins, in bytes.
   int64_t x_starts[kMaxTileVectors];
   int64_t add_starts[kMaxTileVectors];
   int64_t y_starts[kMaxTileVectors];
@@ -121,7 +121,7 @@ class Census {
 
   int first_;
   int size_;
-  int count_;  // Of the pair with this thread's number.
+  int count_;  // How many vectors the pair with this thread's number has.
   int keys_[kEach];
 };
 

@@ -12,7 +12,7 @@ struct Rates {
   double step;
   double factor_megabyte;
   double vectors_megabyte;
-  double wgmma;  // Of 64 rows and a panel of 128 vectors.
+  double wgmma;  // This is for 64 rows and a panel of 128 vectors.
   double exchanged_sum;
 };
 
@@ -43,7 +43,7 @@ constexpr Tuning<Costs> kTunings[] = {
 struct Launch {
   double microseconds;
   int shared_bytes;
-  int registers;  // Of a lane of the scheduler that has the most warps.
+  int registers;  // It counts one lane of the scheduler that has the most warps.
 
   Launch(const Shape& shape, const Device& device, Phase phase, const TmaTiling& tiling)
       : shared_bytes(requested_bytes(device, phase, tiling)) {

@@ -46,7 +46,7 @@ class DownStore {
   }
 
  private:
-  // Of an even rank. TF32's wgmma has a lane's two columns in neighbouring chunks.
+  // Where an even rank lies. TF32's wgmma has a lane's two columns in neighbouring chunks.
   LOWRANK_DEVICE char* place_of(unsigned rank, unsigned vector) const {
     const unsigned byte = std::is_same_v<F, BFloat16> ? 2 * rank : rank / 8 * 32 + rank % 8 * 2;
     const int64_t line = times(byte / kCacheLineBytes, params_.tiling.vectors) + vector;

@@ -36,7 +36,7 @@ class Search {
 
   static LOWRANK_DEVICE int slot() { return static_cast<int>(blockIdx.y); }
 
-  // Of a block whose slot is not a vector.
+  // The pair of a block whose slot is not a vector.
   static LOWRANK_DEVICE int slots_pair(const Params& params) {
     return params.tiling.slots == Slots::kTiles ? 0
            : slot() < params.index.pairs        ? slot()
@@ -62,7 +62,7 @@ class Search {
     return {pair, __syncthreads_count(mine)};
   }
 
-  // That one of the block's.
+  // The block's vector with that number.
   static LOWRANK_DEVICE int vector(const Tiling& tiling, int number) {
     return tiling.slots == Slots::kTiles ? slot() * tiling.tile_vectors + number
                                          : Header::get().listed[number];
@@ -119,7 +119,7 @@ LOWRANK_DEVICE void prefetch_vectors(const Params& params) {
   }
 }
 
-// Of a pair that is not negative. A begins at the part's first row.
+// Finds a factor of a pair that is not negative. A begins at the part's first row.
 template <class F>
 LOWRANK_DEVICE FoundFactor find_factor(const Params& params, const PairList& list, int pair,
                                        Phase phase) {

@@ -47,7 +47,7 @@ enum class Slots : uint8_t {
 };
 
 struct Tiling {
-  int block_cols = 0;  // Of B.
+  int block_cols = 0;  // A block reads so many columns of B.
   // In shared memory, after B.
   int a_offset = 0;
   int sums_offset = 0;

@@ -25,10 +25,11 @@ target_compile_definitions(lowrank_torch INTERFACE _GLIBCXX_USE_CXX11_ABI=${LOWR
 link_torch(lowrank_torch INTERFACE c10 torch_cpu)
 
 add_library(lowrank_ops SHARED
-  ops/aten.cpp ops/autograd.cpp ops/backward.cpp ops/call.cpp ops/checks.cpp ops/dropout.cpp
-  ops/entry.cpp ops/gradients.cpp ops/matmul_to_float.cpp ops/ops.cpp ops/row_norms.cpp ops/schedule.cpp
+  ops/aten.cpp ops/autograd.cpp ops/backward.cpp ops/call.cpp ops/checks.cpp ops/contract.cpp
+  ops/dropout.cpp ops/entry.cpp ops/gradients.cpp ops/matmul_to_float.cpp ops/ops.cpp ops/row_norms.cpp ops/schedule.cpp
   ops/stored_ops.cpp)
-set(gpu_sources ops/bind.cpp ops/context.cpp ops/cublas.cpp ops/gpu.cpp ops/gpu_training.cpp)
+set(gpu_sources ops/bind.cpp ops/context.cpp ops/cublas.cpp ops/factor_copies.cpp ops/gpu.cpp
+  ops/gpu_training.cpp)
 if(LOWRANK_CUDA)
   target_sources(lowrank_ops PRIVATE ${gpu_sources})
   set_source_files_properties(${gpu_sources} PROPERTIES UNITY_GROUP gpu)

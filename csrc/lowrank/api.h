@@ -39,6 +39,7 @@ enum class Adapter : uint8_t {
   kKernel,         // launch_adapter().
   kCublas,         // Two products.
   kGuardedCublas,  // The same with B x in float32, since it may be out of float16's range.
+  kRounded,        // The whole call has another route, with bfloat16 copies of float32 factors.
   kSlices,         // Each slice is a call with a route of its own.
   kAten,           // PyTorch's own expression, which takes anything.
 };
@@ -107,9 +108,11 @@ LOWRANK_API void launch(const Dropout& dropout, bool* mask, int64_t elements,
 
 }  // namespace dropout_mask
 
-// Copies half-precision matrices into larger ones with aligned rows. It is one launch at the
-// memory's speed, where ATen fills, and then copies element by element.
+// Copies matrices into half-precision ones with aligned rows. It is one launch at the memory's
+// speed for many of them, where ATen fills each, and then copies it element by element.
 namespace pad {
+
+inline constexpr int kCopiesPerLaunch = 32;
 
 struct Copy {
   Matrix from;
@@ -117,10 +120,12 @@ struct Copy {
   int cols = 0;
   void* to = nullptr;  // Contiguous. Zeros fill what `from` lacks.
   int to_rows = 0;
-  int to_cols = 0;  // Whole chunks.
+  int to_cols = 0;   // Whole chunks.
+  int matrices = 1;  // Those of a stack step by batch_stride[1].
 };
 
-LOWRANK_API void launch(const std::array<Copy, 2>& copies, const Context& context);
+// All have one type, and none is empty. float32 is rounded to bfloat16.
+LOWRANK_API void launch(std::span<const Copy> copies, const Context& context);
 
 }  // namespace pad
 

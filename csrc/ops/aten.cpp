@@ -3,6 +3,7 @@
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/TracerMode.h>
 #include <ATen/ops/add.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/linear.h>
 #include <ATen/ops/where.h>
@@ -26,6 +27,21 @@ Tensor times(const Call& call, const Tensor& factor, const Tensor& vectors) {
   // DTensor's placement for mv depends on the hash seed in torch 2.11, so ranks disagree and hang.
   if (at::isTensorSubclassLike(factor)) return factor.matmul(vectors.unsqueeze(-1)).squeeze(-1);
   return factor.mv(vectors);
+}
+
+// The factor takes the vectors' type. With few vectors on the CPU, that would take most of the
+// time, unless it is done in parts that stay in the cache.
+Tensor converted_times(const Call& call, const Tensor& factor, const Tensor& vectors) {
+  constexpr int64_t kPartElements = int64_t{1} << 18;
+  constexpr int64_t kFewVectors = 64;
+  const at::ScalarType type = vectors.scalar_type();
+  const bool in_parts = factor.scalar_type() != type && factor.dim() == 2 &&
+                        is_eager_on_cpu(call) && factor.numel() > kPartElements &&
+                        vectors.numel() <= kFewVectors * factor.size(1);
+  if (!in_parts) return times(call, as(factor, type), vectors);
+  std::vector<Tensor> parts = factor.split(1 + kPartElements / factor.size(1));
+  for (Tensor& part : parts) part = times(call, part.to(type), vectors);
+  return at::cat(parts, call.rows || vectors.dim() == 1 ? -1 : -2);
 }
 
 // Multiplies each row of column vectors.
@@ -55,7 +71,7 @@ Result indexed_product(const Call& call) {
   const auto padded = [&](const Tensor& own) {
     return at::constant_pad_nd_symint(own, {0, t_sizes.back() - own.sym_size(-1)});
   };
-  if (may_read_index(call)) {
+  if (is_eager_on_cpu(call)) {
     const Tensor rows = as_matrix(x);
     for_each_used_pair(call, [&](int64_t pair, const Tensor& mine) {
       const Tensor own = at::linear(rows.index_select(0, mine), factor(call.b, pair));
@@ -81,7 +97,7 @@ Result indexed_product(const Call& call) {
 
 Tensor project(const Call& call) {
   const at::ScalarType type = saved_type(call);
-  const Tensor t = times(call, as(call.b[0], type), as(call.x, type));
+  const Tensor t = converted_times(call, call.b[0], as(call.x, type));
   return call.middle.defined() ? weigh(call.middle, t) : t;
 }
 
@@ -94,8 +110,9 @@ Tensor with_terms(const Call& call, Tensor y) {
 
 Tensor expand(const Call& call, const Tensor& t) {
   const at::ScalarType type = t.scalar_type();
-  if (call.bias.defined()) return at::linear(t, as(call.a[0], type), as(call.bias, type));
-  return with_terms(call, times(call, as(call.a[0], type), t));
+  if (call.bias.defined() && (call.a[0].scalar_type() == type || !is_eager_on_cpu(call)))
+    return at::linear(t, as(call.a[0], type), as(call.bias, type));
+  return with_terms(call, converted_times(call, call.a[0], t));
 }
 
 // The scaled product of DTensors, by our op on each rank's shards. Undefined for other tensors.
@@ -135,7 +152,7 @@ Tensor row_index(const Call& call) {
   return index;
 }
 
-bool may_read_index(const Call& call) {
+bool is_eager_on_cpu(const Call& call) {
   return call.x.is_cpu() && !call.any_tensor(at::isTensorSubclassLike) &&
          !at::tracer::impl::is_dispatch_enabled();
 }

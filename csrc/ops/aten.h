@@ -24,10 +24,10 @@ Tensor as_matrix(const Tensor& rows);
 // The index, with a dimension for each of x's, so that it broadcasts against x.
 Tensor row_index(const Call& call);
 
-// On the CPU a look at the index is free, so each pair can get only its own rows.
-bool may_read_index(const Call& call);
+// Whether values and sizes can be read for free, so that each pair can get only its own rows.
+bool is_eager_on_cpu(const Call& call);
 
-// Calls visit(pair, its rows of as_matrix(x)) for each pair in use. It needs may_read_index().
+// Calls visit(pair, its rows of as_matrix(x)) for each pair in use. It needs is_eager_on_cpu().
 void for_each_used_pair(const Call& call, const std::function<void(int64_t, const Tensor&)>& visit);
 
 }  // namespace lowrank::op

@@ -2,10 +2,12 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/core/grad_mode.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/stack.h>
 #include <torch/library.h>
 
+#include "lowrank/api.h"
 #include "ops/entry.h"
 #include "ops/gpu.h"
 
@@ -47,14 +49,41 @@ Call list_gradients(const Call& list, const Tensor& t, const Tensor& gradient, c
   return result;
 }
 
+// The kernels take a small rank. Each run of ranks has its own part of both factors' gradients.
+Call gradients_by_ranks(const Call& call, const Tensor& t, const Tensor& gradient,
+                        const Needs& needs) {
+  Call result = composite_gradients(call, t, gradient, {.x = needs.x});
+  if (!needs.a && !needs.b) return result;
+  std::vector<Tensor> ups;
+  std::vector<Tensor> downs;
+  for (int64_t first = 0; first < call.a[0].sym_size(-1).expect_int(); first += kMaxSmallRank) {
+    const auto part = [&](const Tensor& tensor, int64_t dim) {
+      return tensor.defined() ? tensor.slice(dim, first, first + kMaxSmallRank) : tensor;
+    };
+    Call run = call;
+    run.a = {part(call.a[0], -1)};
+    run.b = {part(call.b[0], -2)};
+    run.weight = Tensor();
+    const Call own = call_backward_op(run, part(t, -1), gradient, {.a = needs.a, .b = needs.b});
+    if (needs.a) ups.push_back(own.a[0]);
+    if (needs.b) downs.push_back(own.b[0]);
+  }
+  if (needs.a) result.a = {at::cat(ups, -1)};
+  if (needs.b) result.b = {at::cat(downs, -2)};
+  return result;
+}
+
 }  // namespace
 
 bool suits_backward_op(const Call& call, const Tensor& gradient, const Needs& needs) {
+  // cuBLAS is quicker for a large rank, unless it would have to multiply every row by every pair.
+  const auto suits = [&](const Tensor& up) {
+    return has_small_rank(up) || (call.index.defined() && up.sym_size(-1).maybe_as_int());
+  };
   return call.rows && has_kernels(gradient.device()) &&
          at::isReducedFloatingType(gradient.scalar_type()) && (needs.a || needs.b || needs.x) &&
-         !needs.scales && !at::GradMode::is_enabled() &&
-         std::ranges::all_of(call.a, has_small_rank) && !needs_composite({.x = gradient}) &&
-         !needs_composite(call);
+         !needs.scales && !at::GradMode::is_enabled() && std::ranges::all_of(call.a, suits) &&
+         !needs_composite({.x = gradient}) && !needs_composite(call);
 }
 
 Call call_backward_op(const Call& call, const Tensor& t, const Tensor& gradient,
@@ -63,6 +92,7 @@ Call call_backward_op(const Call& call, const Tensor& t, const Tensor& gradient,
                              .findSchemaOrThrow("lowrank::linear_backward", "")
                              .typed<decltype(backward_kernel<gradient_shapes>)>();
   if (call.is_list()) return list_gradients(call, t, gradient, needs);
+  if (!has_small_rank(call.a[0])) return gradients_by_ranks(call, t, gradient, needs);
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   const std::vector<Tensor> results =
       op.call(gradient, call.a[0], call.b[0], call.x, if_defined(t), if_defined(call.weight),

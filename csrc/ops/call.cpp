@@ -75,19 +75,26 @@ Call down_projection(Call call) {
 
 void for_each_slice(const Call& call,
                     c10::function_ref<void(const Call&, const c10::SymInt&)> visit) {
+  // One split has one gradient, where each narrow() would have its own of the whole width.
+  c10::SymDimVector widths;
+  for (const Tensor& up : call.a) widths.push_back(up.sym_size(-2));
+  const auto split = [&](const Tensor& term) {
+    return term.defined() ? term.split_with_sizes_symint(widths, -1)
+                          : std::vector<Tensor>(widths.size());
+  };
+  const std::vector<Tensor> biases = split(call.bias);
+  const std::vector<Tensor> adds = split(call.add);
+  Call slice = call;
+  slice.packed = false;
+  slice.weight = Tensor();
   c10::SymInt first = 0;
   for (size_t i = 0; i < call.a.size(); ++i) {
-    const c10::SymInt width = call.a[i].sym_size(-2);
-    Call slice = call;
-    slice.packed = false;
-    slice.weight = Tensor();
     slice.a = {call.a[i]};
     slice.b = {call.b[i]};
-    for (Tensor* term : {&slice.bias, &slice.add}) {
-      if (term->defined()) *term = term->narrow_symint(-1, first, width);
-    }
+    slice.bias = biases[i];
+    slice.add = adds[i];
     visit(slice, first);
-    first += width;
+    first += widths[i];
   }
 }
 

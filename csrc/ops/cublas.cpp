@@ -7,34 +7,11 @@
 #include "lowrank/api.h"
 #include "ops/aten.h"
 #include "ops/bind.h"
+#include "ops/factor_copies.h"
 #include "ops/matmul_to_float.h"
 
 namespace lowrank::op {
 namespace {
-
-// Copies of the factors, with zeros up to a rank that gives rows of whole chunks.
-Call with_aligned_rank(const Call& call, const Context& context) {
-  const auto whole_chunks = [](int64_t count) { return round_up<int64_t>(count, kChunkBytes / 2); };
-  const int64_t rank = call.a[0].size(-1);
-  Call padded = call;
-  // A factor is copied along its contiguous dimension.
-  const auto pad = [&](Tensor& factor) {
-    const bool turned = factor.stride(1) != 1;
-    const Tensor from = turned ? factor.t() : factor;
-    const bool rank_is_inner = (&factor == padded.a.data()) != turned;
-    const Tensor to = from.new_empty(
-        {rank_is_inner ? from.size(0) : whole_chunks(rank), whole_chunks(from.size(1))});
-    factor = rank_is_inner ? to : to.narrow(1, 0, from.size(1));
-    if (turned) factor = factor.t();
-    const auto size = [](const Tensor& tensor, int64_t dim) {
-      return static_cast<int>(tensor.size(dim));
-    };
-    return pad::Copy{view_of(from), size(from, 0), size(from, 1),
-                     to.data_ptr(), size(to, 0),   size(to, 1)};
-  };
-  pad::launch({pad(padded.a[0]), pad(padded.b[0])}, context);
-  return padded;
-}
 
 // alpha t A^T + add + bias, for t in rows.
 Tensor expand_rows(const Call& call, const Tensor& t, double alpha, const Tensor& out) {

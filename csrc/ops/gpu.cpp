@@ -11,6 +11,7 @@
 #include "ops/context.h"
 #include "ops/cublas.h"
 #include "ops/dropout.h"
+#include "ops/factor_copies.h"
 
 namespace lowrank::op {
 namespace {
@@ -40,6 +41,10 @@ Tensor part_for(const Call& slice, const c10::SymInt& first, const Tensor& y) {
 
 Result adapter_step(const Route& route, const Call& call, const Tensor& out,
                     const Context& context) {
+  if (route.adapter == Adapter::kRounded) {
+    const auto [y, saved] = gpu_product(with_rounded_factors(call, &context), out);
+    return {y, call.keep ? saved.to(saved_type(call)) : saved};
+  }
   if (route.adapter != Adapter::kKernel && route.adapter != Adapter::kSlices)
     return library_product(route, call, out, context);
   Result result = new_result(call, out);
@@ -120,6 +125,11 @@ Explanation explain_flat(const Call& call, const Tensor& out, const Context& con
   const Result result{out.defined() ? out : outline(false, call.x.scalar_type()),
                       call.keep ? outline(true, saved_type(call)) : Tensor()};
   const Route route = lowrank::route(BoundProblem(call, result, out.defined()), context.device);
+  if (route.adapter == Adapter::kRounded) {
+    Explanation all = explain_flat(with_rounded_factors(call, nullptr), out, context);
+    all.text += "\nfactors: rounded to bfloat16 first";
+    return all;
+  }
   Explanation all{describe(route, context), route.is_one_step() || route.base == Base::kGemm};
   if (route.adapter != Adapter::kSlices) return all;
   Call rest = call;

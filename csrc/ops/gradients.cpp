@@ -3,7 +3,6 @@
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/arange.h>
-#include <ATen/ops/cat.h>
 #include <ATen/ops/eye.h>
 #include <ATen/ops/where.h>
 
@@ -11,9 +10,10 @@
 
 #include "ops/aten.h"
 #include "ops/backward.h"
+#include "ops/contract.h"
 #include "ops/dropout.h"
 #include "ops/entry.h"
-#include "ops/matmul_to_float.h"
+#include "ops/gpu.h"
 
 namespace lowrank::op {
 namespace {
@@ -25,45 +25,21 @@ Tensor as_rows(const Call& call, const Tensor& vectors, bool merge) {
   return merge ? as_matrix(rows) : rows;
 }
 
-// The sum over the rows of `vectors` (..., n) times `ranks` (..., k): (n, k), or (k, n) if `flip`.
-Tensor contract(const Tensor& vectors, const Tensor& ranks, bool flip) {
-  const auto multiply = [&](const Tensor& own, const Tensor& other, auto product) {
-    return flip ? product(other.transpose(-1, -2), own) : product(own.transpose(-1, -2), other);
-  };
-  // A float32 product is exact, but for many rows it is far slower than the tensor cores.
-  constexpr int64_t kFewRows = 64;
-  const at::ScalarType half = vectors.scalar_type();
-  const std::optional<int64_t> rows = ranks.sym_size(-2).maybe_as_int();
-  if (!at::isReducedFloatingType(half) || !vectors.is_cuda() || (rows && *rows <= kFewRows) ||
-      at::GradMode::is_enabled() || needs_composite({.x = vectors, .middle = ranks})) {
-    return multiply(vectors.to(ranks.scalar_type()), ranks, std::mem_fn(&Tensor::matmul));
-  }
-  if (half == ranks.scalar_type()) return multiply(vectors, ranks, matmul_to_float);
-  // float32 ranks go in as two half-precision terms. For float16 they are first brought to
-  // the top of its range, and the product is brought back.
-  const Tensor excess =
-      half == at::kHalf ? ranks.abs().amax(-2, true).mul(0x1p-15).clamp_min(0x1p-100) : Tensor();
-  const Tensor fitted = excess.defined() ? ranks.div(excess) : ranks;
-  const Tensor high = fitted.to(half);
-  const Tensor both =
-      multiply(vectors, at::cat({high, fitted.sub(high).to(half)}, -1), matmul_to_float);
-  const c10::SymInt rank = ranks.sym_size(-1);
-  const int64_t dim = flip ? -2 : -1;
-  const Tensor sum = both.narrow_symint(dim, 0, rank).add(both.narrow_symint(dim, rank, rank));
-  return excess.defined() ? sum.mul(flip ? excess.transpose(-1, -2) : excess) : sum;
+Tensor pair_of_each_row(const Call& call) {
+  c10::SymDimVector sizes(call.x.sym_sizes().begin(), call.x.sym_sizes().end());
+  sizes.back() = 1;
+  return row_index(call).expand_symint(sizes).flatten();
 }
 
 // For each pair, whether each row is its own: (pairs, rows, 1).
 Tensor pair_masks(const Call& call) {
-  c10::SymDimVector sizes(call.x.sym_sizes().begin(), call.x.sym_sizes().end());
-  sizes.back() = 1;
-  const Tensor index = row_index(call).expand_symint(sizes).flatten().unsqueeze(-1);
+  const Tensor index = pair_of_each_row(call).unsqueeze(-1);
   return index.eq(at::arange(call.pairs(), index.options()).unsqueeze(-1).unsqueeze(-1));
 }
 
 // contract() over the rows of each pair, with its scale, as a stack.
 Tensor contract_by_pair(const Call& call, const Tensor& vectors, const Tensor& ranks, bool flip) {
-  if (may_read_index(call) && !at::areAnyTensorSubclassLike({vectors, ranks})) {
+  if (is_eager_on_cpu(call) && !at::areAnyTensorSubclassLike({vectors, ranks})) {
     Tensor stack = ranks.new_zeros(
         {call.pairs(), (flip ? ranks : vectors).size(1), (flip ? vectors : ranks).size(1)});
     for_each_used_pair(call, [&](int64_t pair, const Tensor& mine) {
@@ -100,14 +76,21 @@ Tensors factor_gradients(const Call& call, const Tensor& vectors, const Tensor& 
     const Tensor weights = scaled(call, ranks);
     if (vectors.dim() == 1)
       return {down ? weights.unsqueeze(1).mul(vectors) : vectors.unsqueeze(1).mul(weights)};
-    const bool merge = (down ? call.b : call.a)[0].dim() == 2;
+    // A factor that all problems share gets one sum, and not one for each.
+    const c10::SymIntArrayRef factor = (down ? call.b : call.a)[0].sym_sizes();
+    c10::SymDimVector batch(factor.begin(), factor.end() - 2);
+    const bool merge = std::ranges::all_of(
+        batch, [](const c10::SymInt& size) { return TORCH_GUARD_OR_FALSE(size.sym_eq(1)); });
     const auto full = [&](const Tensor& tensor) {
       if (call.rows || sizes.size() == 2) return as_rows(call, tensor, merge);
       c10::SymDimVector own(sizes.begin(), sizes.end());
       own[own.size() - 2] = tensor.sym_size(-2);
       return as_rows(call, tensor.expand_symint(own), merge);
     };
-    return {contract(full(vectors), full(weights), down)};
+    const Tensor sum = contract(full(vectors), full(weights), down);
+    if (!merge || batch.empty()) return {sum};
+    batch.append({sum.sym_size(0), sum.sym_size(1)});
+    return {sum.reshape_symint(batch)};
   }
   const Tensor stack =
       contract_by_pair(call, as_rows(call, vectors, true), as_rows(call, ranks, true), down);
@@ -129,7 +112,12 @@ Tensor scale_gradient(const Call& call, const Tensor& t, const Tensor& u) {
   const at::ScalarType type = at::promote_types(t.scalar_type(), at::kFloat);
   const Tensor products = t.to(type).mul(u).mul(call.scale[0]);
   if (call.scales.dim() == 0) return products.sum();
-  return at::where(pair_masks(call), as_rows(call, products, true).sum(-1, true), 0).sum({1, 2});
+  // In float64 this adds in a fixed order on every device. The rows without a pair go to the ends.
+  const Tensor places = pair_of_each_row(call).to(at::kLong).clamp(-1, call.pairs()).add(1);
+  const Tensor by_row = as_rows(call, products, true).sum(-1, false, at::kDouble);
+  return by_row.new_zeros({call.pairs() + 2})
+      .index_put(c10::List<OptionalTensor>({places}), by_row, true)
+      .slice(0, 1, -1);
 }
 
 Tensor down_without_middle(Call call) {
@@ -137,12 +125,26 @@ Tensor down_without_middle(Call call) {
   return aten_down(call);
 }
 
+// A float32 product would be several times slower. The gradients for the factors are still float32.
+Call rounded_gradients(Call call, const Tensor& t, const Tensor& gradient, const Needs& needs) {
+  for (Tensor* factor : {call.a.data(), call.b.data()}) *factor = factor->to(at::kBFloat16);
+  return composite_gradients(call, t.defined() ? t.to(at::kBFloat16) : t, gradient, needs);
+}
+
+bool suits_rounding(const Call& call, const Tensor& gradient) {
+  return call.rows && !call.index.defined() && call.a[0].scalar_type() == at::kFloat &&
+         gradient.scalar_type() == at::kBFloat16 && has_kernels(gradient.device()) &&
+         !has_small_rank(call.a[0]) && !has_few_rows(as_matrix(gradient)) &&
+         !at::GradMode::is_enabled();
+}
+
 }  // namespace
 
 Call gradients_of(const Call& call, const Tensor& t, const Tensor& gradient, const Needs& needs) {
   Call result = suits_backward_op(call, gradient, needs)
                     ? call_backward_op(call, t, gradient, needs)
-                    : composite_gradients(call, t, gradient, needs);
+                : suits_rounding(call, gradient) ? rounded_gradients(call, t, gradient, needs)
+                                                 : composite_gradients(call, t, gradient, needs);
   if (needs.weight) result.weight = as_matrix(gradient).t().mm(as_matrix(call.x));
   if (needs.bias) result.bias = as_rows(call, gradient, true).sum(0, false, saved_type(call));
   if (needs.add) result.add = gradient;

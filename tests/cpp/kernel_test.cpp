@@ -98,7 +98,7 @@ Sizes thousands_of_rows(Draw& d) {
 Sizes layer(Draw& d) {
   const Pairs pairs = draw_pairs(d);
   return {.n = d.size(500),
-          .k = d.size(64),
+          .k = d.one_in(4) ? d.between(60, 260) : d.size(64),
           .m = d.size(1200),
           .vectors = d.size(64),
           .pairs = pairs,

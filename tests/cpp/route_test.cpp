@@ -54,6 +54,11 @@ Problem draw_model_call(Draw& draw, std::vector<Pair>& list, std::vector<Slice>&
 
 void expect_sound_route(const Problem& problem, const Device& device) {
   const Route found = route(problem, device);
+  if (found.adapter == Adapter::kRounded) {
+    Problem rounded = problem;
+    for (Matrix& factor : rounded.factor) factor.type = DType::kBFloat16;
+    return expect_sound_route(rounded, device);
+  }
   const Plans& plans = *found.plans;
   SCOPED_TRACE(describe(found, {device}));
   expect_sound(plans.rest, plans.adapter, device);
@@ -96,6 +101,34 @@ TEST(Route, TheBaseLayerGoesWhereItIsQuickest) {
   problem.add = problem.y;
   problem.add.data = &aligned;
   EXPECT_EQ(route(problem, kH100).base, Base::kCublasLast);
+}
+
+TEST(Route, Float32FactorsAreRoundedForManyVectorsOfALargeRank) {
+  const auto rounds = [](int64_t k, int64_t vectors, int64_t pairs, DType x = DType::kBFloat16) {
+    Problem problem = lora_call(4096, k, 4096, vectors, x);
+    problem.factor = {rows_of(4096, DType::kFloat32), rows_of(k, DType::kFloat32)};
+    if (pairs > 0) problem.index = {&aligned, 1, 1, pairs};
+    return route(problem, kH100).adapter == Adapter::kRounded;
+  };
+  EXPECT_TRUE(rounds(65, 129, 0) && rounds(128, 512, 8));
+  EXPECT_FALSE(rounds(64, 129, 0) || rounds(65, 128, 0) || rounds(128, 511, 8));
+  EXPECT_FALSE(rounds(128, 512, 0, DType::kFloat16));
+}
+
+TEST(Route, ABackwardWorkspaceHasAtMost128PartsOfEachSum) {
+  const auto by_kernels = [](int64_t n) {
+    const DType half = DType::kBFloat16;
+    const BackwardProblem problem{.n = n,
+                                  .k = 16,
+                                  .m = 4096,
+                                  .vectors = 8192,
+                                  .factor = {rows_of(4096, half), rows_of(16, half)},
+                                  .dy = transposed(rows_of(n, half)),
+                                  .dx = &aligned};
+    return route(problem, kH100).by_kernels;
+  };
+  EXPECT_TRUE(by_kernels(32768));
+  EXPECT_FALSE(by_kernels(32776));
 }
 
 TEST(Route, ACardBeforeTuringGetsAten) {

@@ -10,6 +10,8 @@ import lowrank
 import pytest
 import torch
 from lowrank._extension import BUILD
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 ROOT = Path(__file__).resolve().parents[2]
 HAS_KERNELS = torch.cuda.is_available() and bool(BUILD["architectures"])
@@ -172,6 +174,19 @@ def assert_near(result, expected, tolerance):
 
 def kernel_of(plan):
     return plan.splitlines()[0].removeprefix("kernel: ")
+
+
+class Allocations(TorchDispatchMode):
+    """Counts the bytes of what the ops that it sees return, other than views."""
+
+    largest = total = 0
+
+    def __torch_dispatch__(self, op, types, arguments=(), keywords=None):
+        result = op(*arguments, **(keywords or {}))
+        for own in [] if op.is_view else tree_leaves(result):
+            size = own.untyped_storage().nbytes() if isinstance(own, torch.Tensor) else 0
+            self.largest, self.total = max(self.largest, size), self.total + size
+        return result
 
 
 def run_python(*arguments, timeout=300, check=True, **environment):

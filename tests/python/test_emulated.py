@@ -13,7 +13,15 @@ pytestmark = pytest.mark.skipif(not LIBRARY.exists(), reason="`make test` builds
 
 
 def run_emulated(file, **environment):
-    arguments = ["-m", "pytest", "-qx", "-p", "no:cacheprovider", "-k", "not cuda"]
+    arguments = [
+        "-m",
+        "pytest",
+        "-qx",
+        "-p",
+        "no:cacheprovider",
+        "-k",
+        "not cuda and not on_the_cpu and not root",
+    ]
     result = run_python(
         *arguments,
         Path(__file__).with_name(file),
@@ -24,8 +32,9 @@ def run_emulated(file, **environment):
     assert " passed" in result.stdout
 
 
-def test_each_kind_of_route():
-    run_emulated("emulated_routes.py")
+@pytest.mark.parametrize("file", ["emulated_routes.py", "test_proportion.py"])
+def test_each_kind_of_route(file):
+    run_emulated(file)
 
 
 @pytest.mark.parametrize(("card", "seed"), [("", 0), ("RTX4090", 1000)], ids=["Hopper", "RTX4090"])

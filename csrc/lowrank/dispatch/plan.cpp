@@ -14,7 +14,7 @@ struct Overloads : Function... {
 const char* why_no_kernel(const Shape& shape) {
   if (shape.has_weight) {
     return "the layer kernel is for up to 64 half-precision rows without dropout or gradients, an "
-           "aligned row-major weight and ranks up to 64";
+           "aligned row-major weight and ranks up to 256 that it can hide";
   }
   if (shape.drops) return "the kernels draw a dropout only for contiguous half-precision rows";
   if (shape.slices > 0) return "one launch for all slices needs half-precision rows";

@@ -38,6 +38,15 @@ bool wants_padding(const Shape& shape, const Device& device) {
          !shape.has_batched_factors && !shape.is_down_only() && padding_pays(shape, device);
 }
 
+// With a large rank and many vectors the arithmetic counts, and one launch that rounds float32
+// factors saves most of it. It rounds every pair, so a large stack needs more vectors to repay it.
+bool rounding_pays(const Shape& shape, const Device& device) {
+  return shape.factor_type == DType::kFloat32 && shape.vector_type == DType::kBFloat16 &&
+         shape.suits_gemm(device) && why_no_plan(shape) == nullptr && shape.k > kMaxSmallRank &&
+         shape.vectors > many_rows::kMaxLargeRankVectors &&
+         (shape.indexed ? shape.pairs * shape.k <= 2 * shape.vectors : !shape.has_batched_factors);
+}
+
 // dx is a layer too: of dy, with the transposes of the weight and of B, and with u for its B x.
 Shape layer_of_dx(const BackwardShape& shape) {
   return {.n = shape.m,
@@ -63,6 +72,10 @@ Route make_route(const Shape& shape, const Device& device) {
   Route route{.plans = plans};
   if (!device.has_kernels()) {
     adapter = HandOver{"the kernels need compute capability 7.5 or later"};
+    return route;
+  }
+  if (rounding_pays(whole, device)) {
+    route.adapter = Adapter::kRounded;
     return route;
   }
   adapter = make_plan(whole, device);

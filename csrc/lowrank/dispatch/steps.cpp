@@ -45,8 +45,9 @@ void launch_backward(const BackwardProblem& problem, const BackwardRoute& route,
 }
 
 std::string describe(const Route& route, const Context& context) {
-  constexpr std::array kAdapters{"our kernel", "cuBLAS", "cuBLAS with float16's guard",
-                                 "slice by slice", "ATen"};
+  constexpr std::array kAdapters{
+      "our kernel",           "cuBLAS",         "cuBLAS with float16's guard",
+      "with rounded factors", "slice by slice", "ATen"};
   const Plans& plans = *route.plans;
   std::string text = explain(plans.rest, plans.adapter, context);
   if (route.is_one_step()) return text;

@@ -1,5 +1,6 @@
 """The operator. Every method is exact: the base class's would use CG, Lanczos or random probes."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from torch import Tensor
 from .._matrix import LowRankMatrix, product
 from .._woodbury import Factored, Woodbury, identity_like
 from . import roots
+from .root_operator import RootOperator
 
 
 class LowRankLinearOperator(LinearOperator):
@@ -223,7 +225,11 @@ class LowRankLinearOperator(LinearOperator):
         up, down, diagonal = terms
         if bool(diagonal.any()):
             if (root := roots.definite_root(terms, inverse=False)) is not None:
-                return RootLinearOperator(self._from_factored(root))
+                return RootOperator(self._from_factored(root))
+            if bool((diagonal >= 0).all()):
+                with contextlib.suppress(NotPSDError):
+                    columns = roots.thin_root(up, down, self.dtype).to(self.dtype)
+                    return RootOperator.side_by_side(columns, diagonal.to(self.dtype))
             up = _dense(terms)  # It may still be semidefinite.
             down = identity_like(up)
         return RootLinearOperator(roots.thin_root(up, down, self.dtype).to(self.dtype))
@@ -235,7 +241,7 @@ class LowRankLinearOperator(LinearOperator):
             return super().root_inv_decomposition(method=method)
         what = "root_inv_decomposition"
         root = self._inverse_root(what, self._symmetric_factored(what))
-        return RootLinearOperator(self._from_factored(roots.with_leading_factors(root)))
+        return RootOperator(self._from_factored(roots.with_leading_factors(root)))
 
     def sqrt_inv_matmul(self, rhs: Tensor, lhs: Tensor | None = None) -> Any:
         terms, diagonal = (

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <bit>
 
 #include "lowrank/api.h"
 #include "lowrank/blocks/row_loader.cuh"
@@ -10,42 +11,61 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kRows = 4;  // A thread takes one chunk of each of these rows.
 
-__global__ __launch_bounds__(kThreads) void pad_kernel(
-    const __grid_constant__ std::array<Copy, 2> copies) {
+using Copies = std::array<Copy, kCopiesPerLaunch>;
+
+// Half-precision elements are only moved, so one type stands for both.
+template <class T>
+__global__ __launch_bounds__(kThreads) void pad_kernel(const __grid_constant__ Copies copies) {
   const Copy& copy = copies[blockIdx.y];
   const int chunks = copy.to_cols / kLaneCols;
   const int64_t item = int64_t{blockIdx.x} * kThreads + thread_id();
-  const int64_t top = item / chunks * kRows;
-  const int chunk = static_cast<int>(item % chunks);
+  const int64_t group = item / chunks;
+  const int chunk = static_cast<int>(item - group * chunks);
+  const int64_t matrix = group / ceil_div(copy.to_rows, kRows);
+  const int top = static_cast<int>(group - matrix * ceil_div(copy.to_rows, kRows)) * kRows;
   ptx::griddepcontrol_wait();
-  if (top >= copy.to_rows) return;
-  const AnyLoader<BFloat16> loader{
-      {static_cast<const char*>(copy.from.data), copy.from.row_stride * 2},
-      copy.from.col_stride * 2};
+  if (matrix >= copy.matrices) return;
+  constexpr int64_t kSize = sizeof(T);
+  const AnyLoader<T> loader{
+      {static_cast<const char*>(copy.from.data) + matrix * copy.from.batch_stride[1] * kSize,
+       copy.from.row_stride * kSize},
+      copy.from.col_stride * kSize};
   const char* rows[kRows];
-  Piece<BFloat16> pieces[kRows];
+  Piece<T> pieces[kRows];
 #pragma unroll
-  for (int i = 0; i < kRows; ++i)
-    rows[i] = loader.row_at(min(static_cast<int>(top) + i, copy.rows - 1));
-  loader.load_any<kRows>(rows, chunk * kLaneCols, copy.cols, pieces);
+  for (int i = 0; i < kRows; ++i) rows[i] = loader.row_at(min(top + i, copy.rows - 1));
+  loader.template load_any<kRows>(rows, chunk * kLaneCols, copy.cols, pieces);
+  uint4* const to = static_cast<uint4*>(copy.to) + (matrix * copy.to_rows + top) * chunks + chunk;
 #pragma unroll
   for (int i = 0; i < kRows && top + i < copy.to_rows; ++i) {
-    static_cast<uint4*>(copy.to)[(top + i) * chunks + chunk] =
-        top + i < copy.rows ? pieces[i].chunks[0] : uint4{};
+    uint4 bits = pieces[i].chunks[0];
+    if constexpr (std::is_same_v<T, float>) {
+      float values[kLaneCols];
+      memcpy(values, &pieces[i], sizeof values);
+      bits = std::bit_cast<uint4>(Fragment<BFloat16, kLaneCols>::of(values));
+    }
+    to[times(i, chunks)] = top + i < copy.rows ? bits : uint4{};
   }
 }
 
 }  // namespace
 
-void launch(const std::array<Copy, 2>& copies, const Context& context) {
-  static const Kernel kernel{ptx::handle_of<pad_kernel>()};
-  int64_t items = 0;
-  for (const Copy& copy : copies) {
-    items = std::max(items, int64_t{ceil_div(copy.to_rows, kRows)} * (copy.to_cols / kLaneCols));
+void launch(std::span<const Copy> copies, const Context& context) {
+  static const Kernel kernels[] = {{ptx::handle_of<pad_kernel<BFloat16>>()},
+                                   {ptx::handle_of<pad_kernel<float>>()}};
+  for (size_t first = 0; first < copies.size(); first += kCopiesPerLaunch) {
+    Copies part;
+    const size_t count = std::min(part.size(), copies.size() - first);
+    std::ranges::copy(copies.subspan(first, count), part.begin());
+    int64_t items = 0;
+    for (const Copy& copy : std::span(part).first(count)) {
+      const int64_t groups = int64_t{copy.matrices} * ceil_div(copy.to_rows, kRows);
+      items = std::max(items, groups * (copy.to_cols / kLaneCols));
+    }
+    const dim3 grid(ceil_div<int64_t>(items, kThreads), count);
+    launch_kernel(kernels[part[0].from.type == DType::kFloat32],
+                  {.grid = grid, .block = dim3(kThreads), .dependent = true}, context, {&part});
   }
-  const dim3 grid(ceil_div<int64_t>(items, kThreads), copies.size());
-  launch_kernel(kernel, {.grid = grid, .block = dim3(kThreads), .dependent = true}, context,
-                {&copies});
 }
 
 }  // namespace lowrank::pad

@@ -69,6 +69,9 @@ std::optional<Plan> plan(const BackwardShape& shape, const Device& device) {
   }
   const int64_t steps = ceil_div<int64_t>(shape.k, kRankStep);
   const int64_t column_blocks = ceil_div<int64_t>(shape.n, kBlockCols);
+  // Each leaves a part of u in the workspace. With an index, all else would need far more memory.
+  constexpr int64_t kMaxColumnBlocks = 128;
+  if (passes_x && column_blocks > kMaxColumnBlocks && !shape.indexed) return std::nullopt;
   Plan plan;
   plan.pass[kUp].row_splits = row_splits(shape, device, column_blocks * steps);
   // With more than one step its blocks have an SM each.

@@ -20,13 +20,14 @@ __global__ __launch_bounds__(kPackThreads) void pack_kernel(
   const Matrix& matrix = is_t ? operands.t : operands.a;
   const int chunk = static_cast<int>(item - line * row_chunks);
   const int limb_chunks = ceil_div<int>(operands.k, kRankMultiple);
+  const int limbs = packed_limbs(operands.a.type, operands.k);
   const int limb = chunk / limb_chunks;
   const auto low_limb = [](float value) {
     return isfinite(value) ? value - static_cast<float>(static_cast<BFloat16>(value)) : 0;
   };
 
   float values[kRankMultiple] = {};
-  if (limb < packed_limbs(operands.a.type)) {
+  if (limb < limbs) {
     const int first = (chunk - limb * limb_chunks) * kRankMultiple;
     with_operand_type<float>(matrix.type, [&]<class Element>(Element) {
 #pragma unroll
@@ -41,8 +42,7 @@ __global__ __launch_bounds__(kPackThreads) void pack_kernel(
       const float value = is_t ? values[i] * static_cast<float>(operands.scale) : values[i];
       values[i] = first + i >= operands.k ? 0 : limb == (is_t ? 1 : 2) ? low_limb(value) : value;
     }
-  } else if (chunk == packed_limbs(operands.a.type) * limb_chunks &&
-             operands.bias.data != nullptr) {
+  } else if (chunk == limbs * limb_chunks && operands.bias.data != nullptr) {
     values[0] = is_t ? 1 : read<float>(operands.bias, row * operands.bias.row_stride);
     values[1] = is_t ? 1 : low_limb(values[0]);
   }

@@ -32,14 +32,14 @@ bool suits_tma(const Layout& layout, int64_t rows, int64_t cols) {
 
 bool can_compute(const Shape& shape, const Device& device) {
   constexpr int64_t kMaxSize = 1 << 23;  // So that tiles can be counted in 32 bits.
+  constexpr int64_t kMaxRank = 256;
   const auto [least, most] = std::minmax({shape.vectors, shape.n, shape.m});
   const bool is_plain_layer = shape.has_weight && shape.slices == 0 && !shape.indexed &&
                               !shape.has_scales && !shape.has_add && !shape.is_callers_y;
   return is_plain_layer && device.has_wgmma() && device.clusters[1] > 0 &&
-         is_half(shape.vector_type) && shape.k >= 1 && shape.k <= kMaxSmallRank &&
-         least >= kTileSize && most <= kMaxSize && shape.n * 2 % kChunkBytes == 0 &&
-         shape.x.has_rows() && suits_tma(shape.x, shape.vectors, shape.m) &&
-         suits_tma(shape.weight, shape.n, shape.m);
+         is_half(shape.vector_type) && shape.k >= 1 && shape.k <= kMaxRank && least >= kTileSize &&
+         most <= kMaxSize && shape.n * 2 % kChunkBytes == 0 && shape.x.has_rows() &&
+         suits_tma(shape.x, shape.vectors, shape.m) && suits_tma(shape.weight, shape.n, shape.m);
 }
 
 int64_t tiles_of(const Shape& shape) {
@@ -64,7 +64,7 @@ bool beats_cublas(const Shape& shape, const Plan& plan, const Device& device) {
 
 std::optional<Plan> plan(const Shape& shape, const Device& device) {
   if (!can_compute(shape, device)) return std::nullopt;
-  const int64_t cols = packed_limbs(shape.factor_type) * round_up(shape.k, kRankMultiple) +
+  const int64_t cols = packed_limbs(shape.factor_type, shape.k) * round_up(shape.k, kRankMultiple) +
                        (shape.has_bias ? kRankMultiple : 0);
   Plan plan{.clusters = static_cast<int>(std::min<int64_t>(tiles_of(shape), device.clusters[1])),
             .packed_cols = round_up(static_cast<int>(cols), kStepCols)};

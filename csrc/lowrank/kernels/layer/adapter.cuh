@@ -139,7 +139,7 @@ LOWRANK_DEVICE void gather_down(const AdapterParams& params, const FactorTable& 
 template <class F>
 class SliceProducts {
  public:
-  static constexpr int kAtOnce = kMaxSmallRank / kStepRanks;
+  static constexpr int kAtOnce = 4;  // The items that the registers hold.
   using Held = uint4[kAtOnce][2];
 
   LOWRANK_DEVICE SliceProducts(const AdapterParams& params, const FactorTable& table, int slice,
@@ -172,9 +172,9 @@ class SliceProducts {
       const FoundFactor& a = factors()[group].a;
       if (a.rank == 0) continue;
       const char* row = a.data + times(adapter_thread(params_), a.row_bytes);
-      ptx::prefetch_l2(row);
-      if (a.rank * sizeof(F) > kCacheLineBytes)
-        ptx::prefetch_l2(row + times(a.rank - 1, a.col_bytes));
+#pragma unroll 1
+      for (int rank = a.rank - 1; rank >= 0; rank -= kCacheLineBytes / int{sizeof(F)})
+        ptx::prefetch_l2(row + times(rank, a.col_bytes));
     }
   }
 
@@ -225,7 +225,7 @@ class SliceProducts {
           {upper.x, upper.z}, {lower.x, lower.z}, {upper.y, upper.w}, {lower.y, lower.w}};
       const Limbs<float, true> b[] = {{ranks.x, ranks.z}, {ranks.y, ranks.w}};
       mma_limbs<BFloat16>(sums, a, b);
-      if (step_of(i + 1) == 0) add_sums(own, sums);
+      if (step_of(i + 1) == 0 || i + 1 == kAtOnce) add_sums(own, sums);
     }
   }
 

@@ -10,8 +10,8 @@ int find_instance(const Instance& instance) {
 
 bool can_compute(const Shape& shape, const Device& device) {
   return shape.has_weight && shape.suits_gemm(device) && shape.vectors <= kMaxVectors &&
-         shape.k <= kMaxSmallRank && shape.m > 0 && !shape.long_list && !shape.drops &&
-         !shape.saves && shape.weight.has_aligned_rows() && shape.x.has_aligned_rows();
+         shape.k <= kMaxRank && shape.m > 0 && !shape.long_list && !shape.drops && !shape.saves &&
+         shape.weight.has_aligned_rows() && shape.x.has_aligned_rows();
 }
 
 // For a block that finishes so many rows, and whose GEMM takes the first threads and bytes.

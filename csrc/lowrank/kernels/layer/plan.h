@@ -16,6 +16,7 @@ namespace lowrank::layer {
 inline constexpr int kDirectThreads = kGemmThreads + 4 * kWarpSize;
 inline constexpr int kStagedThreads = 16 * kWarpSize;
 inline constexpr int kMaxVectors = 64;
+inline constexpr int kMaxRank = 256;
 inline constexpr int kGroupBytes = 48;
 inline constexpr WarpShape kDownWarp{16, 16};
 

@@ -1,0 +1,41 @@
+#include "ops/contract.h"
+
+#include <ATen/core/grad_mode.h>
+#include <ATen/ops/cat.h>
+
+#include "ops/entry.h"
+#include "ops/matmul_to_float.h"
+
+namespace lowrank::op {
+
+bool has_few_rows(const Tensor& rows) {
+  constexpr int64_t kFewRows = 64;
+  const std::optional<int64_t> count = rows.sym_size(-2).maybe_as_int();
+  return count && *count <= kFewRows;
+}
+
+Tensor contract(const Tensor& vectors, const Tensor& ranks, bool flip) {
+  const auto multiply = [&](const Tensor& own, const Tensor& other, auto product) {
+    return flip ? product(other.transpose(-1, -2), own) : product(own.transpose(-1, -2), other);
+  };
+  const at::ScalarType half = vectors.scalar_type();
+  if (!at::isReducedFloatingType(half) || !vectors.is_cuda() || has_few_rows(ranks) ||
+      at::GradMode::is_enabled() || needs_composite({.x = vectors, .middle = ranks})) {
+    return multiply(vectors.to(ranks.scalar_type()), ranks, std::mem_fn(&Tensor::matmul));
+  }
+  if (half == ranks.scalar_type()) return multiply(vectors, ranks, matmul_to_float);
+  // float32 ranks go in as two half-precision limbs. For float16 they are first brought to
+  // the top of its range, and the product is brought back.
+  const Tensor excess =
+      half == at::kHalf ? ranks.abs().amax(-2, true).mul(0x1p-15).clamp_min(0x1p-100) : Tensor();
+  const Tensor fitted = excess.defined() ? ranks.div(excess) : ranks;
+  const Tensor high = fitted.to(half);
+  const Tensor both =
+      multiply(vectors, at::cat({high, fitted.sub(high).to(half)}, -1), matmul_to_float);
+  const c10::SymInt rank = ranks.sym_size(-1);
+  const int64_t dim = flip ? -2 : -1;
+  const Tensor sum = both.narrow_symint(dim, 0, rank).add(both.narrow_symint(dim, rank, rank));
+  return excess.defined() ? sum.mul(flip ? excess.transpose(-1, -2) : excess) : sum;
+}
+
+}  // namespace lowrank::op

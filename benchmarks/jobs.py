@@ -49,10 +49,9 @@ def _model(names: list[str], **lora: Any) -> Any:
     for name in names:
         config = LoraConfig(
             task_type="CAUSAL_LM",
-            r=16,
             target_modules="all-linear",
             init_lora_weights=False,
-            **lora,
+            **{"r": 16} | lora,
         )
         with torch.device("cuda"):
             if name == names[0]:
@@ -151,6 +150,7 @@ class Job:
 
 
 DORA = {"use_dora": True}
+RANK_128 = {"r": 128}
 JOBS = [
     Job("graph decode, batch 1", 1.02, graph_decode, {"rows": 1}),
     Job("graph decode, batch 8", 1.02, graph_decode, {"rows": 8}),
@@ -169,6 +169,11 @@ JOBS = [
         1,
         {"lora_dropout": 0.05},
     ),
+    Job("rank 128 graph decode, batch 1", 1.10, graph_decode, {"rows": 1}, 1, RANK_128),
+    Job("rank 128 graph decode, batch 32", 1.12, graph_decode, {"rows": 32}, 1, RANK_128),
+    Job("rank 128 prefill", 1.28, prefill, {"rows": 1, "length": 2048}, 1, RANK_128),
+    Job("rank 128 prefill, 8 adapters", 1.35, prefill, {"rows": 8, "length": 512}, 8, RANK_128),
+    Job("rank 128 train 2k tokens", 1.30, train, {"rows": 1}, 1, RANK_128),
     Job("DoRA graph decode", 2.5, graph_decode, {"rows": 1}, 1, DORA),
     Job("DoRA train 2k tokens", 1.6, train, {"rows": 1}, 1, DORA),
     Job("compiled generate", 1.15, generate, {"rows": 1, "cache_implementation": "static"}),

@@ -103,6 +103,13 @@ TEST(Route, TheBaseLayerGoesWhereItIsQuickest) {
   EXPECT_EQ(route(problem, kH100).base, Base::kCublasLast);
 }
 
+TEST(Route, RanksUpTo256GoInsideTheBaseLayer) {
+  EXPECT_EQ(route(lora_call(8192, 256, 8192, 2), kH100).base, Base::kInKernel);
+  EXPECT_EQ(route(lora_call(8192, 257, 8192, 2), kH100).base, Base::kCublasFirst);
+  EXPECT_EQ(route(lora_call(8192, 256, 1024, 16384), kH100).base, Base::kGemm);
+  EXPECT_EQ(route(lora_call(8192, 257, 1024, 16384), kH100).base, Base::kCublasLast);
+}
+
 TEST(Route, Float32FactorsAreRoundedForManyVectorsOfALargeRank) {
   const auto rounds = [](int64_t k, int64_t vectors, int64_t pairs, DType x = DType::kBFloat16) {
     Problem problem = lora_call(4096, k, 4096, vectors, x);

@@ -50,13 +50,6 @@ def test_a_call_does_what_explain_says(sizes, dtype, terms, words):
     assert_within_bound(lowrank.linear(x, A, B, **given), plain_linear, x, A, B, **given)
 
 
-@pytest.mark.parametrize(("rank", "kernel"), [(256, "layer"), (257, "aten")])
-def test_the_largest_rank_of_the_layer_kernel(rank, kernel):
-    x, A, B, W = randn((2, 64), (64, rank), (rank, 64), (64, 64), dtype=BF16)
-    assert kernel_of(lowrank.explain_linear(x, A, B, weight=W)) == kernel
-    assert_within_bound(lowrank.linear(x, A, B, weight=W), plain_linear, x, A, B, weight=W)
-
-
 def test_rounded_factors_give_the_bits_of_bfloat16_ones():
     x, A, B = randn((200, 64), (24, 72), (72, 64))
     x, rounded = x.bfloat16(), (A.bfloat16(), B.bfloat16())

@@ -88,7 +88,7 @@ def test_each_side_of_the_layer_familys_limits(dtype, wide_factors, pairs):
         *((rows, 16) for rows in (1, 8, 9, 16, 17, 32, 33, 64, 65)),
         (8, 64),
         (40, 64),
-        (8, 65),
+        (8, 257),
         (40, 7),
     ]:
         for n, m in ((1000, 2056), (9000, 1024)):

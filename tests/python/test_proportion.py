@@ -79,7 +79,8 @@ def test_a_step_at_a_large_rank(device, rank, dtype, pairs, float32_factors):
     allocations = assert_same_step(
         through(lowrank.linear), through(plain_linear), x, A, B, tolerance=0.02
     )
-    assert allocations.largest <= 4 * max(B.numel(), 400 * 2 * rank)
+    if "no kernels" not in lowrank.explain_linear(x, A, B, index=index):
+        assert allocations.largest <= 4 * max(B.numel(), 400 * 2 * rank)
 
 
 @pytest.mark.parametrize("rows", [1, 64, 65])

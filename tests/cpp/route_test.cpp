@@ -110,6 +110,16 @@ TEST(Route, RanksUpTo256GoInsideTheBaseLayer) {
   EXPECT_EQ(route(lora_call(8192, 257, 1024, 16384), kH100).base, Base::kCublasLast);
 }
 
+TEST(Route, ALargeRankLeavesTheLayerKernelWhereItCannotHide) {
+  const auto is_inside = [](int64_t k, int64_t vectors, int64_t pairs) {
+    Problem problem = lora_call(4096, k, 4096, vectors);
+    problem.index = {&aligned, 1, 1, pairs};
+    return route(problem, kH100).base == Base::kInKernel;
+  };
+  EXPECT_TRUE(is_inside(128, 64, 1) && is_inside(128, 8, 6));
+  EXPECT_FALSE(is_inside(136, 64, 1) || is_inside(128, 8, 7));
+}
+
 TEST(Route, Float32FactorsAreRoundedForManyVectorsOfALargeRank) {
   const auto rounds = [](int64_t k, int64_t vectors, int64_t pairs, DType x = DType::kBFloat16) {
     Problem problem = lora_call(4096, k, 4096, vectors, x);
@@ -117,7 +127,8 @@ TEST(Route, Float32FactorsAreRoundedForManyVectorsOfALargeRank) {
     if (pairs > 0) problem.index = {&aligned, 1, 1, pairs};
     return route(problem, kH100).adapter == Adapter::kRounded;
   };
-  EXPECT_TRUE(rounds(65, 129, 0) && rounds(128, 512, 8));
+  EXPECT_TRUE(rounds(65, 129, 0) && rounds(128, 512, 8) && rounds(33, 2048, 0));
+  EXPECT_FALSE(rounds(32, 2048, 0) || rounds(64, 2047, 0));
   EXPECT_FALSE(rounds(64, 129, 0) || rounds(65, 128, 0) || rounds(128, 511, 8));
   EXPECT_FALSE(rounds(128, 512, 0, DType::kFloat16));
 }

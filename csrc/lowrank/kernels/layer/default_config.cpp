@@ -151,9 +151,16 @@ Config default_config(const Shape& shape, const Device& device) {
 // Not where a block has next to nothing to read, nor where there are too many adapters to hide.
 bool beats_two_calls(const Shape& shape, const Device& device, const Plan& plan) {
   const bool has_short_rows = shape.m < 512 && shape.n > int64_t{kMaxTmaRows} * device.sms;
-  return !has_short_rows && adapter_microseconds(shape, device, plan) <
-                                tuned_for(device, kTunings).second_call +
-                                    device.microseconds_to_move(weight_bytes(shape)) / 2;
+  // Every block gathers all of T, and it comes only after all of the factors' bytes.
+  const int64_t factor_bytes =
+      shape.groups() * (shape.factor_bytes(kDown) + shape.factor_bytes(kUp));
+  const bool is_too_large =
+      shape.k > kMaxSmallRank && (shape.vectors * shape.k > 8192 ||
+                                  static_cast<double>(factor_bytes) > 0.4 * weight_bytes(shape));
+  return !has_short_rows && !is_too_large &&
+         adapter_microseconds(shape, device, plan) <
+             tuned_for(device, kTunings).second_call +
+                 device.microseconds_to_move(weight_bytes(shape)) / 2;
 }
 
 }  // namespace lowrank::layer

@@ -48,8 +48,10 @@ constexpr Tuning<Costs> kTunings[] = {{90,
 // A sort takes 2 us for a short window and 8 for a long one, and gives fuller tiles in return.
 void choose_grouping(const Shape& shape, Config& config) {
   config.grouping = grouping_without_sort(shape);
-  // Then a search finds about one tile's worth for each pair.
+  // Then a search finds about one tile's worth for each pair. But a sorted index gives a whole
+  // window to one block, which takes its tiles in turn, and at a large rank each takes long.
   const bool has_full_tiles =
+      shape.k <= kMaxSmallRank &&
       shape.pairs <= (shape.vectors <= kShortWindow || shape.k <= kBand ? 8 : 4);
   if (config.grouping == Grouping::kSearch && shape.vectors > kSearchWindow && !has_full_tiles) {
     config.grouping = Grouping::kSorted;

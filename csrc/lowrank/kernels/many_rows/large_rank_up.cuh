@@ -40,14 +40,23 @@ LOWRANK_DEVICE void store_totals(const UpParams& params, const IndexParams& inde
   const int row = top + totals.first_row + map.row;
   const FragmentTerms<Y, kCount> terms(params.epilogue, row);
   Y* to = static_cast<Y*>(params.y.data) + times(row, params.y.row_stride);
+  // The loads of `add` for so many vectors are in flight together.
+  constexpr int kAtOnce = kCount > 1 ? 4 : 1;
 #pragma unroll 1
-  for (int slot = map.first_slot; slot < tile.count; slot += map.slot_step) {
-    const int vector = tile[slot];
-    const auto loaded = terms.load(vector);
-    auto sums = totals.template at<kCount>(slot, map.row);
-    terms.apply(scale_in_tile<float>(scale, index, tile, vector), loaded, sums.values);
-    *reinterpret_cast<Fragment<Y, kCount>*>(to + times(vector, params.y.col_stride)) =
-        Fragment<Y, kCount>::of(sums.values);
+  for (int first = map.first_slot; first < tile.count; first += kAtOnce * map.slot_step) {
+    typename FragmentTerms<Y, kCount>::Loaded loaded[kAtOnce] = {};
+#pragma unroll
+    for (int i = 0, slot = first; i < kAtOnce; ++i, slot += map.slot_step) {
+      if (slot < tile.count) loaded[i] = terms.load(tile[slot]);
+    }
+#pragma unroll
+    for (int i = 0, slot = first; i < kAtOnce && slot < tile.count; ++i, slot += map.slot_step) {
+      const int vector = tile[slot];
+      auto sums = totals.template at<kCount>(slot, map.row);
+      terms.apply(scale_in_tile<float>(scale, index, tile, vector), loaded[i], sums.values);
+      *reinterpret_cast<Fragment<Y, kCount>*>(to + times(vector, params.y.col_stride)) =
+          Fragment<Y, kCount>::of(sums.values);
+    }
   }
 }
 

@@ -70,7 +70,7 @@ class ClusterSums {
   template <int kOctets>
   LOWRANK_DEVICE void add_up(float (&sums)[kOctets][4]) const {
     if (tiling_.split_log2 == 0) return;
-    if (tiling_.inbox_is_in_stages()) ptx::cluster_arrive_shared();
+    if (tiling_.inbox_is_in_stages()) offer_stages_as_inbox(tiling_);
     ptx::cluster_wait();
     const int octet_bytes = 2 * kChunkBytes << tiling_.share_log2;
 #pragma unroll

@@ -63,6 +63,14 @@ class TmaStage {
   int turn_ = 0;
 };
 
+// The loading warp and the multiplying warps call this once they are done with the stages. They
+// arrive together, since racecheck hangs if the loading warp has arrived before its loads.
+LOWRANK_DEVICE void offer_stages_as_inbox(const TmaTiling& tiling) {
+  constexpr int kDoneBarrier = 3;
+  ptx::bar_sync(kDoneBarrier, tiling.threads + kWarpSize);
+  ptx::cluster_arrive_shared();
+}
+
 // A quad of lanes has two neighbouring rows of the tile. This is the first.
 template <Rows kRows>
 LOWRANK_DEVICE int first_row_of(unsigned quad) {
@@ -94,9 +102,10 @@ class TmaMainloop {
     }
     ptx::converge_warp();
     ptx::bar_arrive(kBeginBarrier, tiling_.threads + kWarpSize);
-    if (tiling_.split_log2 > 0) ptx::cluster_arrive_relaxed();
+    if (tiling_.split_log2 > 0 && !tiling_.inbox_is_in_stages()) ptx::cluster_arrive_relaxed();
     before_loads();
     fill_stages();
+    if (tiling_.inbox_is_in_stages()) offer_stages_as_inbox(tiling_);
     // A warp that ends counts as an arrival, so this one would count twice if it did not wait.
     if (tiling_.split_log2 > 0) ptx::cluster_wait();
   }

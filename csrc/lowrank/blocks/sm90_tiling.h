@@ -82,7 +82,9 @@ struct TmaTiling {
   int part_bytes = 0;  // What one block's sums take of the inbox.
   int shared_bytes = 0;
 
-  constexpr bool inbox_is_in_stages() const { return inbox_offset == kGemmHeaderBytes; }
+  constexpr bool inbox_is_in_stages() const {
+    return split_log2 > 0 && inbox_offset == kGemmHeaderBytes;
+  }
   constexpr int row_tiles() const { return ceil_div(rows, tile_rows); }
   constexpr int vector_tiles() const { return ceil_div(vectors, tile_vectors); }
   constexpr int block_steps() const { return ceil_div(steps, 1 << split_log2); }

@@ -38,10 +38,10 @@ struct Params {
 };
 
 // A packed row is T's high, low and high limbs, or A's high, high and low limbs, and then a chunk
-// for the bias. A bfloat16 A has no low limb. Beside it, a T of a large rank goes without one too,
-// which saves whole steps.
+// for the bias. A bfloat16 A has no low limb. Beside it, T goes without one too where that
+// saves whole steps.
 constexpr int packed_limbs(DType a, int64_t rank) {
-  return a != DType::kBFloat16 ? 3 : rank <= kMaxSmallRank ? 2 : 1;
+  return a != DType::kBFloat16 ? 3 : 2 * rank <= kStepCols ? 2 : 1;
 }
 
 }  // namespace lowrank::base_gemm

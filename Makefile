@@ -15,7 +15,7 @@ export PYTHONPATH := $(CURDIR)/python$(if $(PYTHONPATH),:$(PYTHONPATH))
 KERNEL_TEST := $(LOWRANK_BUILD_DIR)/bin/lowrank_kernel_test
 SOURCES = $(shell find csrc tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: bench test build develop bench-all fuzz sanitize test-cards test-installs lint tidy format
+.PHONY: bench test build develop bench-all fuzz sanitize test-cards spills test-installs lint tidy format
 
 bench: build
 	$(RUN) -m lowrank bench
@@ -67,6 +67,12 @@ test-cards:
 	for card in $(CARDS); do \
 	  LOWRANK_TEST_CARD=$${card%:*} TORCH_CUDA_ARCH_LIST=$${card#*:} $(MAKE) test || exit 1; \
 	done
+
+# It fails if a kernel spills registers on any architecture of the default list.
+spills: $(ENVIRONMENT)
+	CUDAFLAGS=-Xptxas=--warn-on-spills,--warning-as-error cmake -S . -B build/spills -DLOWRANK_CUDA=ON \
+	  -DCMAKE_CUDA_ARCHITECTURES="75-real;80-real;90a-real;100-real;120-real"
+	cmake --build build/spills --parallel "$$(nproc)" --target lowrank_device
 
 test-installs: build
 	$(RUN) -m pytest -m installs

@@ -83,7 +83,7 @@ def main() -> None:
         (by_rows, "suite", "rows"),
         (whole_jobs, "jobs", "jobs"),
     ):
-        figure = Figure(figsize=(11, 3.6), layout="constrained")
+        figure = Figure(figsize=(11, 5 if name == "jobs" else 3.6), layout="constrained")
         draw(figure, json.loads((options.results / f"{source}.json").read_text()))
         figure.savefig(options.pictures / f"{name}.png", dpi=110)
 

@@ -25,6 +25,19 @@ inline constexpr bool kHasClusters = false;
 inline constexpr bool kHasClusters = true;
 #endif
 
+// ptxas needs a few more registers for these targets, and more again for Blackwell. So the fullest
+// kernels hold less there, or have an SM to themselves, and none spills.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800 && __CUDA_ARCH__ != 900
+inline constexpr bool kIsShortOfRegisters = true;
+#else
+inline constexpr bool kIsShortOfRegisters = false;
+#endif
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1000
+inline constexpr bool kIsBlackwell = true;
+#else
+inline constexpr bool kIsBlackwell = false;
+#endif
+
 // Only a build for sm_90a has wgmma.
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 inline constexpr bool kHasWgmma = true;

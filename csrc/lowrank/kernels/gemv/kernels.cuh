@@ -92,11 +92,18 @@ __global__ __launch_bounds__(kBlocksPerSm* kThreads,
   run_phase<Mainloops, kDown>(params, operands, sync);
 }
 
+// On Blackwell, one mainloop for many float32 vectors would spill with two blocks on an SM.
+template <class Mainloops, Mainloop kMainloop>
+inline constexpr int kPhaseBlocks =
+    ptx::kIsBlackwell && !Mainloops::kRoundsToTf32 && Mainloops::kVectors == kManyVectors &&
+            kMainloop == Mainloop::kOneRow
+        ? 1
+        : kBlocksPerSm;
+
 // A launch of the PDL schedule.
 template <class Mainloops, class List, Phase kPhase, Mainloop kMainloop, bool kUnaligned>
-__global__ __launch_bounds__(kThreads,
-                             kBlocksPerSm) void phase_kernel(const __grid_constant__ Params given,
-                                                             const __grid_constant__ List list) {
+__global__ __launch_bounds__(kThreads, kPhaseBlocks<Mainloops, kMainloop>) void phase_kernel(
+    const __grid_constant__ Params given, const __grid_constant__ List list) {
   const Params params = without_cluster_fusion(without_batch(given, kPhase));
   const Sync sync(params);
   const OperandsOf<Mainloops, List> operands(params, list, kPhase);

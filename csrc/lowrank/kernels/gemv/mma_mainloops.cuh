@@ -236,8 +236,8 @@ class MmaColumnMainloop : public ColumnTile<T> {
 // order of a sum.
 template <class T, int kOctets, bool kLean>
 struct MmaMainloops {
-  static constexpr int kHeld = chunks_in_flight(Method::kTensorCore);
-  static constexpr int kLess = kLean || kOctets > 1 ? kHeld * 3 / 4 : kHeld;
+  static constexpr int kHeld = chunks_in_flight(Method::kTensorCore) - (ptx::kIsBlackwell ? 4 : 0);
+  static constexpr int kLess = kLean || kOctets > 1 ? kHeld - 4 : kHeld;
   using Element = T;
   static constexpr int kVectors = 8 * kOctets;
   static constexpr bool kRoundsToTf32 = true;

@@ -171,7 +171,8 @@ class SimtColumnMainloop : public ColumnTile<T> {
 template <class T, int kCount, bool kLean>
 struct SimtMainloops {
   static constexpr int kHeld =
-      chunks_in_flight(kCount == 1 ? Method::kOneVector : Method::kRegisterTile);
+      chunks_in_flight(kCount == 1 ? Method::kOneVector : Method::kRegisterTile) /
+      (ptx::kIsShortOfRegisters && kLean && (kCount > 1 || sizeof(T) == 8) ? 2 : 1);
   using Element = T;
   static constexpr int kVectors = kCount;
   static constexpr bool kRoundsToTf32 = false;

@@ -9,9 +9,11 @@ namespace lowrank::many_rows {
 
 template <class F, class X, int kVectors, DownLoop kLoop>
 __global__ __launch_bounds__(kGemmThreads,
-                             2) void down_kernel(const __grid_constant__ DownParams params,
-                                                 const __grid_constant__ TileParams tiles,
-                                                 const __grid_constant__ FactorTable table) {
+                             ptx::kIsBlackwell && sizeof(F) == 4 && kLoop == DownLoop::kWithDropout
+                                 ? 1
+                                 : 2) void down_kernel(const __grid_constant__ DownParams params,
+                                                       const __grid_constant__ TileParams tiles,
+                                                       const __grid_constant__ FactorTable table) {
   if (!ptx::kHasTensorCores) return;
   ptx::griddepcontrol_wait();
   ptx::griddepcontrol_launch_dependents();

@@ -176,7 +176,7 @@ inline constexpr int kRegistersOfA = Limbs<F, true>::kHasLow ? kRanks : kRanks /
 
 template <class F, class Y, int kRanks>
 __global__ __launch_bounds__(
-    kGemmThreads, (kRegistersOfA<F, kRanks> < 64
+    kGemmThreads, (kRegistersOfA<F, kRanks> < 64 && !(ptx::kIsBlackwell && kRanks == 64)
                        ? 2
                        : 1)) void small_rank_up_kernel(const __grid_constant__ UpParams params,
                                                        const __grid_constant__ TileParams tiles,

@@ -142,7 +142,9 @@ LOWRANK_DEVICE void multiply_batch(const Params& params, Phase phase, int count,
 }
 
 template <class T, int kVectors>
-__global__ __launch_bounds__(kThreads) void kernel(const __grid_constant__ Params params) {
+__global__ __launch_bounds__(kThreads, ptx::kIsBlackwell
+                                           ? 1
+                                           : 0) void kernel(const __grid_constant__ Params params) {
   using Value = Acc<T>;
   const Problem& problem = params.problem;
   const Plan& plan = params.plan;

@@ -50,7 +50,8 @@ class DownSums {
       }
 #pragma unroll
       for (int octet = 0; octet < kRanks / 8; ++octet) {
-        if (kRanks == kMaxSmallRank && octet % 4 == 0) ptx::hold_back_reads();
+        constexpr int kReadsAhead = ptx::kIsShortOfRegisters && sizeof(F) == 4 ? 2 : 4;
+        if (kRanks == kMaxSmallRank && octet % kReadsAhead == 0) ptx::hold_back_reads();
         const uint4 own = b_at(octet, chunk);
 #pragma unroll
         for (int i = 0; i < kDepth; ++i) {

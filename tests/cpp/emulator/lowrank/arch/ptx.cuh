@@ -82,6 +82,9 @@ using emulator::shared_memory;
 
 inline constexpr bool kHasTensorCores = true;
 inline constexpr bool kHasClusters = true;
+// Hopper's variants of the kernels also run on a GPU, so the emulator takes the other cards'.
+inline constexpr bool kIsShortOfRegisters = true;
+inline constexpr bool kIsBlackwell = true;
 // The staged mainloop then takes its path for sm_80, which a test on an H100 would not.
 inline constexpr bool kHasWgmma = false;
 

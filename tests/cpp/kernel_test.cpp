@@ -209,7 +209,10 @@ class EveryInstanceRuns : public Kernels {
     for (int i = 0; i < 5000 && !HasFailure() && !have_all_run<Family>(); ++i) {
       SCOPED_TRACE("case " + std::to_string(i));
       Draw draw{std::mt19937(i)};
-      Case problem(draw, draw_sizes(draw));
+      const Sizes sizes = draw_sizes(draw);
+      // racecheck takes seconds for each of these, and only a sort has an instance for them.
+      if (sizes.vectors > 300 && !std::is_same_v<Family, many_rows::Family>) continue;
+      Case problem(draw, sizes);
       for (int attempt = 0; attempt < 50; ++attempt) {
         const auto plan = draw_plan(draw, problem.shape(), device_);
         if (plan && std::ranges::any_of(instances_of(problem.shape(), *plan), is_new)) {

@@ -8,6 +8,8 @@ void launch_adapter(const Problem& problem, const Route& route, const Context& c
 }
 
 void launch_base_gemm(const Problem& problem, const Route& route, const Context& context) {
+  const std::optional<base_gemm::Plan>& gemm = route.plans->gemm;
+  if (!gemm) throw std::logic_error("lowrank: this route has no base GEMM");
   base_gemm::launch({.vectors = problem.vectors,
                      .n = problem.n,
                      .k = problem.k,
@@ -19,7 +21,7 @@ void launch_base_gemm(const Problem& problem, const Route& route, const Context&
                      .bias = problem.bias,
                      .scale = problem.scale,
                      .y = problem.y.data},
-                    route.plans->gemm.value(), context);
+                    *gemm, context);
 }
 
 void launch_backward(const BackwardProblem& problem, const BackwardRoute& route,

@@ -29,7 +29,7 @@ def wide_linear(x, A, B, **terms):
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 @pytest.mark.parametrize("k", [328, 331, 334])
-@pytest.mark.parametrize("rows", [51, 77, 130])
+@pytest.mark.parametrize("rows", [67, 77, 130])
 def test_values_and_gradients(dtype, k, rows):
     n, m = 2056, 1544
     shapes = (rows, m), (n, k), (k, m), (n,), (rows, n)

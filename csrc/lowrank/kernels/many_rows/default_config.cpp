@@ -27,6 +27,7 @@ struct Costs {
   double direct_floor;  // The share of the floor, and for each 16 ranks these two more.
   double bfloat16_ranks;
   double split_ranks;
+  double gigabytes_per_second;  // The memory that those shares are for.
 };
 
 constexpr Tuning<Costs> kTunings[] = {{90,
@@ -43,7 +44,8 @@ constexpr Tuning<Costs> kTunings[] = {{90,
                                         .direct_indexed_launches = 7,
                                         .direct_floor = 1.4,
                                         .bfloat16_ranks = 0.25,
-                                        .split_ranks = 0.4}}};
+                                        .split_ranks = 0.4,
+                                        .gigabytes_per_second = 3352}}};
 
 // A sort takes 2 us for a short window and 8 for a long one, and gives fuller tiles in return.
 void choose_grouping(const Shape& shape, Config& config) {
@@ -255,8 +257,11 @@ double kernel_microseconds(const Shape& shape, const Device& device, const Confi
   // A block of the up kernel waits a microsecond for each sweep of a pair's A.
   const double sweeps =
       static_cast<double>(shape.groups() * shape.n) / (kSweepRows * 2 * device.sms);
+  // What it takes beyond the floor is instructions and waits, which a faster memory does not save.
+  const double beyond = (costs.direct_floor - 1 + per_step * steps) *
+                        std::max(1.0, device.gigabytes_per_second / costs.gigabytes_per_second);
   return (shape.indexed ? costs.direct_indexed_launches : costs.direct_launches) + sweeps +
-         (costs.direct_floor + per_step * steps) * floor;
+         (1 + beyond) * floor;
 }
 
 }  // namespace lowrank::many_rows

@@ -103,6 +103,11 @@ __device__ inline void bar_sync(uint32_t barrier, uint32_t threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
+// The same for warps that wait at different places in the code, and may be the whole block.
+__device__ inline void barrier_sync(uint32_t barrier, uint32_t threads) {
+  __barrier_sync_count(barrier, threads);
+}
+
 // __syncthreads() for warps that wait at different places in the code.
 __device__ inline void block_barrier() { __barrier_sync(0); }
 

@@ -67,7 +67,7 @@ class TmaStage {
 // arrive together, since racecheck hangs if the loading warp has arrived before its loads.
 LOWRANK_DEVICE void offer_stages_as_inbox(const TmaTiling& tiling) {
   constexpr int kDoneBarrier = 3;
-  ptx::bar_sync(kDoneBarrier, tiling.threads + kWarpSize);
+  ptx::barrier_sync(kDoneBarrier, tiling.threads + kWarpSize);
   ptx::cluster_arrive_shared();
 }
 

@@ -164,6 +164,7 @@ void cp_async_wait() {
   emulator::wait_for_copies(kPending);
 }
 
+inline void barrier_sync(uint32_t barrier, uint32_t threads) { bar_sync(barrier, threads); }
 inline void block_barrier() { __syncthreads(); }
 
 inline void griddepcontrol_wait() {}

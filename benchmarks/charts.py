@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -65,7 +66,7 @@ def whole_jobs(figure: Figure, results: Results) -> None:
         )
         axes.bar_label(bars, [f"{ratio:.2f}" if ratio else "" for ratio in ratios], fontsize=8)
     axes.axhline(1, color=FLOOR, label="the model without adapters")
-    labels = [row["job"].replace(", ", ",\n").replace(" ", "\n", 1) for row in rows]
+    labels = [textwrap.fill(row["job"], 9) for row in rows]
     axes.set_xticks(range(len(rows)), labels, fontsize=7.5)
     axes.set_ylim(0, most + 0.7)
     axes.margins(x=0.01)

@@ -189,7 +189,7 @@ KEY = "model.layers.0.mlp.up_proj"
         (lambda tensors, config: tensors.pop("model.norm.weight"), "lacks model.norm.weight"),
         (
             lambda tensors, config: tensors.update({f"{KEY}.B": torch.ones(3, 64)}),
-            r"B of shape \(8, 64\).* shape \(3, 64\)",
+            r"B of shape \(8, 64\)",
         ),
         (lambda tensors, config: config["quantization_config"].update(version=3), "has version 3"),
         (

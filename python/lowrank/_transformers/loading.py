@@ -128,7 +128,9 @@ class LowRankLoader(HfQuantizer):
                 raise _wrong_shape(key, own.shape, expected.shape)
             is_compressed = key.rpartition(".")[0] in self._compressed
             if is_compressed and not (own.is_meta or getattr(own, "_is_hf_initialized", False)):
-                raise ValueError(f"lowrank: the saved model lacks {key}")
+                raise ValueError(
+                    f"lowrank: the saved model lacks {key} of shape {tuple(own.shape)}"
+                )
             if own.is_floating_point() and own.dtype != (dtype := _dtype_for(key, expected, model)):
                 own.data = own.data.to(dtype)
         # From here on it is a plain model, which can be cast, compiled and trained.

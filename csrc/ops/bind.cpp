@@ -143,9 +143,12 @@ void BoundProblem::bind_slices(const Call& call) {
 
 void BoundProblem::bind_index(const Call& call) {
   const int64_t entries = call.index.numel();
-  index = {address_of(call.index), stride_from_end(call.index, 1),
-           std::max<int64_t>(1, vectors / std::max<int64_t>(1, entries)), call.pairs(),
-           call.index.scalar_type() == at::kLong};
+  index = {address_of(call.index),
+           stride_from_end(call.index, 1),
+           std::max<int64_t>(1, vectors / std::max<int64_t>(1, entries)),
+           call.pairs(),
+           call.index.scalar_type() == at::kLong,
+           call.index_has_runs};
   if (call.ranks.defined()) {
     ranks = {static_cast<const int32_t*>(address_of(call.ranks)), stride_from_end(call.ranks, 2),
              stride_from_end(call.ranks, 1)};

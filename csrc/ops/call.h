@@ -67,10 +67,11 @@ struct Call {
   std::optional<Activation> activation;  // With one, even kNone, the call is a bottleneck.
   double inner_scale = 1;
   double eps = 0;
-  bool rows = false;    // x is (..., m), as in linear, not (m,) or (..., m, b).
-  bool packed = false;  // The results of all entries of `a` and `b` lie side by side.
-  bool summed = false;  // Those of a packed call are added up instead.
-  bool keep = false;    // Also return diag(middle) B x, for the backward pass.
+  bool rows = false;            // x is (..., m), as in linear, not (m,) or (..., m, b).
+  bool packed = false;          // The results of all entries of `a` and `b` lie side by side.
+  bool summed = false;          // Those of a packed call are added up instead.
+  bool index_has_runs = false;  // A hint for the planner, which the op does not carry.
+  bool keep = false;            // Also return diag(middle) B x, for the backward pass.
 
   bool is_list() const { return index.defined() && !packed && a[0].dim() == 2; }
   bool is_quantized() const { return !codebook.format.empty(); }

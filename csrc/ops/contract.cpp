@@ -2,6 +2,7 @@
 
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/cat.h>
+#include <ATen/ops/linalg_vector_norm.h>
 
 #include "ops/entry.h"
 #include "ops/matmul_to_float.h"
@@ -14,7 +15,7 @@ bool has_few_rows(const c10::SymInt& rows) {
   return count && *count <= kFewRows;
 }
 
-Tensor contract(const Tensor& vectors, const Tensor& ranks, bool flip) {
+Tensor contract(const Tensor& vectors, const Tensor& ranks, bool flip, bool for_half) {
   const auto multiply = [&](const Tensor& own, const Tensor& other, auto product) {
     return flip ? product(other.transpose(-1, -2), own) : product(own.transpose(-1, -2), other);
   };
@@ -24,17 +25,22 @@ Tensor contract(const Tensor& vectors, const Tensor& ranks, bool flip) {
     return multiply(vectors.to(ranks.scalar_type()), ranks, std::mem_fn(&Tensor::matmul));
   }
   if (half == ranks.scalar_type()) return multiply(vectors, ranks, matmul_to_float);
-  // float32 ranks go in as two half-precision limbs. For float16 they are first brought to
-  // the top of its range, and the product is brought back.
+  // For float16, float32 ranks are first brought to the top of its range, and the product is
+  // brought back.
   const Tensor excess =
-      half == at::kHalf ? ranks.abs().amax(-2, true).mul(0x1p-15).clamp_min(0x1p-100) : Tensor();
+      half == at::kHalf
+          ? at::linalg_vector_norm(ranks, INFINITY, -2, true).mul(0x1p-15).clamp_min(0x1p-100)
+          : Tensor();
   const Tensor fitted = excess.defined() ? ranks.div(excess) : ranks;
   const Tensor high = fitted.to(half);
-  const Tensor both =
-      multiply(vectors, at::cat({high, fitted.sub(high).to(half)}, -1), matmul_to_float);
-  const c10::SymInt rank = ranks.sym_size(-1);
-  const int64_t dim = flip ? -2 : -1;
-  const Tensor sum = both.narrow_symint(dim, 0, rank).add(both.narrow_symint(dim, rank, rank));
+  const auto by_two_limbs = [&] {
+    const Tensor both =
+        multiply(vectors, at::cat({high, fitted.sub(high).to(half)}, -1), matmul_to_float);
+    const c10::SymInt rank = ranks.sym_size(-1);
+    const int64_t dim = flip ? -2 : -1;
+    return both.narrow_symint(dim, 0, rank).add(both.narrow_symint(dim, rank, rank));
+  };
+  const Tensor sum = for_half ? multiply(vectors, high, matmul_to_float) : by_two_limbs();
   return excess.defined() ? sum.mul(flip ? excess.transpose(-1, -2) : excess) : sum;
 }
 

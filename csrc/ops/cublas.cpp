@@ -85,7 +85,7 @@ Result guarded_product(const Call& call, const Tensor& out, const Context& conte
   const Tensor lost =
       t.new_empty({problem.batch[0] * problem.batch[1], fp16_fixup::notes_for(problem.vectors)});
   const bool is_plain = x_rows.dim() == 2 && problem.vectors == x_rows.size(0) &&
-                        !call.middle.defined() && !call.activation;
+                        !call.middle.defined() && !call.norm_weight.defined();
   const fp16_fixup::Operands operands{problem.x, is_plain ? transposed(view_of(x_rows)) : Matrix{},
                                       lost.data_ptr<float>()};
   fp16_fixup::launch_narrow(problem, operands, context);

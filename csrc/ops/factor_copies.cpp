@@ -45,6 +45,7 @@ Call with_rounded_factors(Call call, const Context* context) {
   c10::SmallVector<pad::Copy, 2> copies;
   for (Tensors* factors : {&call.a, &call.b}) {
     for (Tensor& factor : *factors) {
+      if (factor.dtype() == call.x.dtype() && factor.is_contiguous()) continue;
       at::DimVector sizes(factor.sizes());
       sizes.back() = whole_chunks(sizes.back());
       const Tensor to = at::empty(sizes, options);

@@ -88,7 +88,8 @@ Tensors factor_gradients(const Call& call, const Tensor& vectors, const Tensor& 
       own[own.size() - 2] = tensor.sym_size(-2);
       return as_rows(call, tensor.expand_symint(own), merge);
     };
-    const Tensor sum = contract(full(vectors), full(weights), down);
+    const Tensor sum =
+        contract(full(vectors), full(weights), down, call.a[0].scalar_type() == at::kHalf);
     if (!merge || batch.empty()) return {sum};
     batch.append({sum.sym_size(0), sum.sym_size(1)});
     return {sum.reshape_symint(batch)};

@@ -3,6 +3,7 @@
 #include <ATen/Context.h>
 #include <ATen/ExpandUtils.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/addmm.h>
 #include <ATen/ops/bmm.h>
 #include <ATen/ops/mm.h>
 #include <torch/library.h>
@@ -52,8 +53,9 @@ Tensor float_product(const Tensor& left, const Tensor& right) {
   const int64_t terms = left.size(-1);
   const int64_t whole = terms - terms % kTile;
   if (terms < kLongSum || whole == terms) return by_cublas(left, right);
-  return by_cublas(left.slice(-1, 0, whole), right.slice(-2, 0, whole))
-      .add_(by_cublas(left.slice(-1, whole), right.slice(-2, whole)));
+  Tensor sum = by_cublas(left.slice(-1, 0, whole), right.slice(-2, 0, whole));
+  if (sum.dim() > 2) return sum.add_(by_cublas(left.slice(-1, whole), right.slice(-2, whole)));
+  return at::addmm_out(sum, sum, left.slice(-1, whole), right.slice(-2, whole), at::kFloat);
 }
 
 }  // namespace

@@ -25,6 +25,7 @@ Call slot_call(const Tensor& x, at::TensorList a, at::TensorList b, const Tensor
     for (Tensor& stack : *stacks) stack = stack.squeeze(1);
   }
   call.index = index.narrow(0, 0, call.x.size(0));
+  call.index_has_runs = true;
   call.ranks = or_undefined(ranks);
   call.packed = a.size() > 1;
   if (ranks && !call.packed) call.ranks = ranks->squeeze(0);

@@ -21,12 +21,13 @@ function(lowrank_test name)
 endfunction()
 
 add_library(lowrank_kernel_cases OBJECT 
-  around_cublas_test.cpp backward_test.cpp case.cpp fp16_fixup_test.cpp kernel_test.cpp row_norms_test.cpp)
+  around_cublas_test.cpp backward_test.cpp base_gemm_test.cpp case.cpp fp16_fixup_test.cpp
+  kernel_test.cpp row_norms_test.cpp)
 target_link_libraries(lowrank_kernel_cases PUBLIC lowrank_host GTest::gtest)
 add_subdirectory(emulator)
 
 set(common lowrank_kernel_cases lowrank_host)
-lowrank_test(lowrank_kernel_test SOURCES base_gemm_test.cpp stale_memory.cu LIBRARIES ${common} lowrank_device)
+lowrank_test(lowrank_kernel_test SOURCES stale_memory.cu LIBRARIES ${common} lowrank_device)
 lowrank_test(lowrank_emulated_test LIBRARIES ${common} lowrank_emulator)
 # The planners are compiled again, so that any overflow in them stops the test.
 lowrank_test(lowrank_plan_test SOURCES plan_test.cpp route_test.cpp ${LOWRANK_HOST_SOURCES} LIBRARIES lowrank_device)

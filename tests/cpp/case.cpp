@@ -31,7 +31,8 @@ Case::Case(Draw& draw, const Sizes& sizes) : draw_(draw), sizes_(sizes), tidy_(d
     problem_.nonlinearity = nonlinearity_.emplace(draw, sizes.k, type_).function();
   if (sizes.weight && (!codes_ || sizes.m % 32 == 0)) {
     const int padding = round_up(sizes.m, 8) - sizes.m + 8 * draw.between(0, 1);
-    if (!codes_) weight_ = filled(type_, 1, problem_.n, sizes.m, Arrangement{.padding = padding});
+    const Arrangement lines{sizes.column_major_weight, 1, sizes.column_major_weight ? 0 : padding};
+    if (!codes_) weight_ = filled(type_, 1, problem_.n, sizes.m, lines);
     x_ = filled(type_, 1, sizes.m, sizes.vectors, Arrangement{true, 1, padding});
   } else if (sizes.drops || sizes.aligned) {
     x_ = filled(type_, 1, sizes.m, sizes.vectors, Arrangement{true});
@@ -49,19 +50,28 @@ Case::Case(Draw& draw, const Sizes& sizes) : draw_(draw), sizes_(sizes), tidy_(d
   y_layout_ = result_arrangement();
   y_layout_.guard = kGuardBytes / size_of(type_);
   saves_ = sizes.k > 0 && sizes.slices == 0 && !sizes.nonlinear && (draw.one_in(3) || sizes.n == 0);
+  saves_ |= sizes.in_gemm;
   renew_outputs();
 }
 
 std::vector<char> Case::run(const AnyPlan& plan, const Device& device, Schedule schedule) {
+  const auto launch_plan = [&](const Problem& problem, const Context& context) {
+    launch(problem, shape(), plan, context);
+  };
+  return run(launch_plan, lowrank::workspace_bytes(plan), device, schedule);
+}
+
+std::vector<char> Case::run(const Launch& launch, int64_t workspace_bytes, const Device& device,
+                            Schedule schedule) {
   renew_outputs();
   const bool eager = schedule == Schedule::kCooperative;
   const int64_t guard = eager ? kGuardBytes : 0;
-  const std::vector<char> nan(workspace_bytes(plan) + 2 * guard, '\xff');
+  const std::vector<char> nan(workspace_bytes + 2 * guard, '\xff');
   const auto memory = upload(nan.data(), nan.size());
   char* const workspace = static_cast<char*>(memory.get()) + guard;
   fill_shared_memory_with_nan(device);
-  launch(problem_, shape(), plan, {device, schedule, nullptr, workspace, eager});
-  for (const char* start : {workspace - guard, workspace + workspace_bytes(plan)}) {
+  launch(problem_, {device, schedule, nullptr, workspace, eager});
+  for (const char* start : {workspace - guard, workspace + workspace_bytes}) {
     std::vector<char> band(guard);
     check_cuda(cudaMemcpy(band.data(), start, guard, cudaMemcpyDeviceToHost));
     EXPECT_EQ(std::ranges::count(band, '\xff'), guard) << "a write beside the workspace";
@@ -160,7 +170,8 @@ void Case::draw_terms() {
   const int64_t n = problem_.n;
   const bool as_matmul =
       sizes_.pairs == Pairs::kNone && !sizes_.half && !sizes_.weight && !sizes_.nonlinear;
-  if (draw_.one_in(3)) add_ = filled(type_, sizes_.batch, n, sizes_.vectors, result_arrangement());
+  if (draw_.one_in(3) && !sizes_.in_gemm)
+    add_ = filled(type_, sizes_.batch, n, sizes_.vectors, result_arrangement());
   if (draw_.one_in(3)) bias_ = filled(draw_.one_in(2) ? type_ : factor_type_, 1, n, 1);
   if (draw_.one_in(3)) problem_.scale = 0.75;
   if (draw_.one_in(3)) {
@@ -182,8 +193,9 @@ void Case::renew_outputs() {
   y_ = DeviceMatrix(type_, sizes_.batch, problem_.n, sizes_.vectors, y_layout_);
   problem_.y = y_.view();
   if (!saves_) return;
-  saved_ = DeviceMatrix(traits_of(factor_type_).saved, sizes_.batch, sizes_.k, sizes_.vectors,
-                        {.column_major = true, .guard = y_layout_.guard});
+  problem_.saved.data = this;  // Or else it would have no rows.
+  saved_ = DeviceMatrix(traits_of(factor_type_).saved, sizes_.batch, problem_.saved_rows(),
+                        sizes_.vectors, {.column_major = true, .guard = y_layout_.guard});
   problem_.saved = saved_.view();
 }
 
@@ -195,9 +207,10 @@ void Case::verify_vector(int problem, int vector) const {
     return;
   }
   std::vector<Sum> sums(problem_.n);
-  if (!list_.empty()) project(problem, vector, pair, std::max<int64_t>(0, pair), 0, sums);
-  for (int entry = 0, top = 0; list_.empty() && entry < std::ssize(factors_); ++entry) {
-    project(problem, vector, pair, entry, top, sums);
+  if (!list_.empty()) project(problem, vector, pair, std::max<int64_t>(0, pair), 0, 0, sums);
+  for (int entry = 0, top = 0, rank = 0; list_.empty() && entry < std::ssize(factors_); ++entry) {
+    project(problem, vector, pair, entry, top, rank, sums);
+    rank += factors_[entry].rank;
     if (!sizes_.summed) top += factors_[entry].rows;
   }
 
@@ -234,7 +247,7 @@ double Case::unit() const {
 }
 
 // Adds the product of that entry of factors_ to the sums from `top` on.
-void Case::project(int problem, int vector, int64_t pair, size_t entry, int top,
+void Case::project(int problem, int vector, int64_t pair, size_t entry, int top, int first_rank,
                    std::vector<Sum>& sums) const {
   const Factors& own = factors_[entry];
   int rank = pair < 0 ? 0 : own.rank;
@@ -260,8 +273,8 @@ void Case::project(int problem, int vector, int64_t pair, size_t entry, int top,
       t_size[i] += std::abs(term);
     }
   }
-  for (int i = 0; saves_ && i < sizes_.k; ++i) {
-    ASSERT_NEAR(saved_.at(problem, i, vector), t[i],
+  for (int i = 0; saves_ && i < (slices_.empty() ? sizes_.k : own.rank); ++i) {
+    ASSERT_NEAR(saved_.at(problem, first_rank + i, vector), t[i],
                 8 * std::max(unit(), traits_of(factor_type_).epsilon) * t_size[i]);
   }
   if (nonlinearity_) nonlinearity_->apply(t, t_size);

@@ -1,6 +1,7 @@
 // A problem with random layouts, types and epilogue, and its float64 reference.
 #pragma once
 
+#include <functional>
 #include <optional>
 
 #include "device_matrix.h"
@@ -30,6 +31,8 @@ struct Sizes {
   bool quantized = false;       // The weight is. It is aligned if m is a multiple of 32.
   bool summed = false;          // The slices are.
   bool nonlinear = false;
+  bool in_gemm = false;  // There is no `add`, and T is saved, as a base GEMM needs it.
+  bool column_major_weight = false;
 };
 
 // What a dropout multiplies that element of x by.
@@ -45,6 +48,9 @@ class Case {
   // A cooperative run is an eager one, and has guard bands around its workspace. The other has
   // none, so that memcheck sees the workspace's ends.
   std::vector<char> run(const AnyPlan& plan, const Device& device, Schedule schedule);
+  using Launch = std::function<void(const Problem&, const Context&)>;
+  std::vector<char> run(const Launch& launch, int64_t workspace_bytes, const Device& device,
+                        Schedule schedule);
 
   void verify() const;
 
@@ -81,7 +87,7 @@ class Case {
   void renew_outputs();
   void verify_vector(int problem, int vector) const;
   double unit() const;
-  void project(int problem, int vector, int64_t pair, size_t entry, int top,
+  void project(int problem, int vector, int64_t pair, size_t entry, int top, int first_rank,
                std::vector<Sum>& sums) const;
 
   Draw& draw_;

@@ -145,7 +145,10 @@ Sizes bottleneck(Draw& d) {
 }
 
 Sizes down_only(Draw& d) {
-  Sizes sizes = d.one_in(2) ? thin(d) : d.one_in(3) ? indexed(d) : many_rows(d);
+  Sizes sizes = d.one_in(5)   ? wide(d)
+                : d.one_in(2) ? thin(d)
+                : d.one_in(3) ? indexed(d)
+                              : many_rows(d);
   sizes.n = sizes.slices = 0;
   return sizes;
 }

@@ -101,7 +101,7 @@ inline AnyPlan random_plan(Draw& draw, const Shape& shape, const Device& device)
   };
   for (int attempt = 0; attempt < 400 && std::holds_alternative<HandOver>(found); ++attempt) {
     const int lot = draw.between(0, 59);
-    const bool is_down_family = (lot >= 26 && lot < 39) || lot == 59;
+    const bool is_down_family = (lot >= 26 && lot < 45) || lot == 59;
     const bool is_nonlinear_family = lot < 6 || (lot >= 20 && lot < 26) || (lot >= 39 && lot < 59);
     if ((shape.is_down_only() && !is_down_family) || (shape.is_nonlinear && !is_nonlinear_family))
       continue;

@@ -109,12 +109,13 @@ inline void expect_sound(const Shape& shape, const AnyPlan& plan, const Device& 
   }
   if (const auto* own = plan_if<layer::Family>(plan)) {
     expect_sound(shape.m, own->down, device);
+    if (!shape.has_weight) return;
     own->is_staged() ? expect_sound(own->staged, device)
                      : expect_sound(shape.m, own->direct, device);
     EXPECT_LE(own->shared_bytes, device.shared_per_block);
   }
   if (const auto* own = plan_if<wide::Family>(plan)) {
-    for (const TmaTiling& tiling : own->tiling) expect_sound(tiling, device);
+    for (const Phase phase : wide::phases_of(shape)) expect_sound(own->tiling[phase], device);
   }
   if (const auto* own = plan_if<few_rows::Family>(plan)) {
     expect_fits(*own, device);

@@ -451,8 +451,9 @@ __device__ inline uint64_t wgmma_descriptor(uint32_t address) {
 
 // Starts sums (64 x 8 kOctets) += a (64 x K) b (K x 8 kOctets), for four warps that each hold 16
 // rows of a and of the sums as mma does. b is at that address, K-major with a 128-byte swizzle.
-// With kColumnMajor it has a line for each K instead, in panels of 64 lines.
-template <class T, bool kColumnMajor = false, int kOctets>
+// With kColumnMajor it has a line for each K instead, in panels of 64 lines. Without kAdds the
+// product replaces the sums.
+template <class T, bool kColumnMajor = false, bool kAdds = true, int kOctets>
 __device__ inline void wgmma([[maybe_unused]] float (&sums)[kOctets][4], [[maybe_unused]] uint4 a,
                              [[maybe_unused]] uint32_t b) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -460,26 +461,26 @@ __device__ inline void wgmma([[maybe_unused]] float (&sums)[kOctets][4], [[maybe
   asm volatile("wgmma.mma_async.sync.aligned.m64n" shape " " operands ";"          \
                : __VA_ARGS__                                                       \
                : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(wgmma_descriptor(b)), \
-                 "n"(int{kColumnMajor}))
-#define LOWRANK_BY_TYPE(n, operands, turned, ...)                                     \
-  if constexpr (std::is_same_v<T, Tf32>) {                                            \
-    LOWRANK_WGMMA(n "k8.f32.tf32.tf32", operands ", 1, 1, 1", __VA_ARGS__);           \
-  } else if constexpr (std::is_same_v<T, __half>) {                                   \
-    LOWRANK_WGMMA(n "k16.f32.f16.f16", operands ", 1, 1, 1, " turned, __VA_ARGS__);   \
-  } else {                                                                            \
-    LOWRANK_WGMMA(n "k16.f32.bf16.bf16", operands ", 1, 1, 1, " turned, __VA_ARGS__); \
+                 "n"(int{kAdds}), "n"(int{kColumnMajor}))
+#define LOWRANK_BY_TYPE(n, operands, turned, ...)                                  \
+  if constexpr (std::is_same_v<T, Tf32>) {                                         \
+    LOWRANK_WGMMA(n "k8.f32.tf32.tf32", operands ", 1, 1", __VA_ARGS__);           \
+  } else if constexpr (std::is_same_v<T, __half>) {                                \
+    LOWRANK_WGMMA(n "k16.f32.f16.f16", operands ", 1, 1, " turned, __VA_ARGS__);   \
+  } else {                                                                         \
+    LOWRANK_WGMMA(n "k16.f32.bf16.bf16", operands ", 1, 1, " turned, __VA_ARGS__); \
   }
   if constexpr (kOctets == 1) {
-    LOWRANK_BY_TYPE("8", "{%0, %1, %2, %3}, {%4, %5, %6, %7}, %8", "%9", LOWRANK_SUMS_4(0))
+    LOWRANK_BY_TYPE("8", "{%0, %1, %2, %3}, {%4, %5, %6, %7}, %8, %9", "%10", LOWRANK_SUMS_4(0))
   } else if constexpr (kOctets == 4) {
-    LOWRANK_BY_TYPE("32", "{" LOWRANK_NAMES_16 "}, {%16, %17, %18, %19}, %20", "%21",
+    LOWRANK_BY_TYPE("32", "{" LOWRANK_NAMES_16 "}, {%16, %17, %18, %19}, %20, %21", "%22",
                     LOWRANK_SUMS_16(0))
   } else if constexpr (kOctets == 8) {
-    LOWRANK_BY_TYPE("64", "{" LOWRANK_NAMES_32 "}, {%32, %33, %34, %35}, %36", "%37",
+    LOWRANK_BY_TYPE("64", "{" LOWRANK_NAMES_32 "}, {%32, %33, %34, %35}, %36, %37", "%38",
                     LOWRANK_SUMS_32(0))
   } else {
     static_assert(kOctets == 16);
-    LOWRANK_BY_TYPE("128", "{" LOWRANK_NAMES_64 "}, {%64, %65, %66, %67}, %68", "%69",
+    LOWRANK_BY_TYPE("128", "{" LOWRANK_NAMES_64 "}, {%64, %65, %66, %67}, %68, %69", "%70",
                     LOWRANK_SUMS_64(0))
   }
 #undef LOWRANK_BY_TYPE

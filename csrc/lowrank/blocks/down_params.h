@@ -12,7 +12,7 @@ struct DownResult {
   int64_t partial_stride = 0;
   int pitch = 0;
   int partials = 1;
-  void* rounded = nullptr;  // If there is one part, it may be wanted in bfloat16 too.
+  void* rounded = nullptr;  // If there is one part, it may be wanted in bfloat16 too, or only so.
 };
 
 struct DownParams {
@@ -24,6 +24,7 @@ struct DownParams {
   int64_t col_bytes = 0;
   DownResult t;
   Dropout dropout;
+  bool is_saved = false;  // Others will read all of T, so what no pair has is cleared.
 };
 
 inline int rank_tiles(int64_t rank, const GemmTiling& tiling) {

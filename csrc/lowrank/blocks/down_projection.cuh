@@ -68,7 +68,8 @@ LOWRANK_DEVICE void project_down(const DownParams& params, const FactorTable& ta
       if (i >= map.count) sums.values[i] = 0;
     }
     const int64_t at = first + times(tile[slot], params.t.pitch);
-    *reinterpret_cast<decltype(sums)*>(params.t.data + at) = sums;
+    if (!std::is_same_v<F, BFloat16> || params.t.data != nullptr)
+      *reinterpret_cast<decltype(sums)*>(params.t.data + at) = sums;
     if (std::is_same_v<F, BFloat16> && LOWRANK_RARELY(params.t.rounded != nullptr)) {
       using Rounded = Fragment<BFloat16, kRankMultiple>;
       static_cast<Rounded*>(params.t.rounded)[at / kRankMultiple] = Rounded::of(sums.values);

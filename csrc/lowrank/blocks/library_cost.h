@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 
 #include "lowrank/blocks/tuning.h"
 #include "lowrank/core/shape.h"
@@ -15,6 +16,15 @@ inline double floor_microseconds(const Shape& shape, const Device& device) {
   const int64_t vectors = shape.vectors * (shape.m + shape.n * (shape.has_add ? 2 : 1));
   return device.microseconds_to_move(static_cast<double>(factors) * size_of(shape.factor_type) +
                                      static_cast<double>(vectors) * size_of(shape.vector_type));
+}
+
+// Of parts that run side by side. It is a little more than the longest, since they also get in each
+// other's way.
+inline double slowest_of(std::initializer_list<double> times) {
+  constexpr double kPower = 6;
+  double sum = 0;
+  for (const double time : times) sum += std::pow(time, kPower);
+  return std::pow(sum, 1 / kPower);
 }
 
 // In microseconds, unless they are shares or say otherwise.
@@ -109,9 +119,11 @@ inline double large_rank_library_microseconds(const Shape& shape, const Device& 
   const LibraryCosts& costs = tuned_for(device, kLibraryTunings);
   const int64_t factor_bytes = shape.factor_bytes(kDown) + shape.factor_bytes(kUp);
   const double flops = static_cast<double>(factor_bytes) * static_cast<double>(shape.vectors);
-  double time = costs.large_rank_launches * library_launch_microseconds(shape, costs) +
-                costs.large_rank_floor * floor_microseconds(shape, device) +
-                flops / (costs.large_rank_flops * device.sms);
+  const double floor = floor_microseconds(shape, device);
+  double time =
+      costs.large_rank_launches * library_launch_microseconds(shape, costs) +
+      std::max(costs.large_rank_floor * floor, floor / costs.bandwidth - costs.launches / 2) +
+      flops / (costs.large_rank_flops * device.sms);
   if (shape.factor_type == DType::kFloat16)
     time = costs.large_rank_guarded * time + costs.large_rank_guard;
   if (shape.factor[kUp].aligned) return time;

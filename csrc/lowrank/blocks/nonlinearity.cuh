@@ -2,15 +2,28 @@
 #pragma once
 
 #include "lowrank/blocks/epilogue.cuh"
+#include "lowrank/blocks/nonlinearity_layout.h"
 
 namespace lowrank {
 
-LOWRANK_DEVICE float activate(Activation activation, float value) {
-  if (activation == Activation::kSilu || activation == Activation::kSigmoid)
-    return __fdividef(activation == Activation::kSilu ? value : 1, 1 + expf(-value));
-  if (activation == Activation::kGelu) return 0.5F * value * (1 + erff(value * 0.70710678F));
-  if (activation == Activation::kTanh) return tanhf(value);
-  return activation == Activation::kRelu && value < 0 ? 0 : value;
+// With one branch for all values, their instructions overlap.
+template <int kCount>
+LOWRANK_DEVICE void activate(Activation activation, float (&values)[kCount]) {
+  const auto apply = [&](auto function) {
+#pragma unroll
+    for (float& value : values) value = function(value);
+  };
+  if (activation <= Activation::kRelu) {
+    apply([&](float value) { return activation == Activation::kRelu && value < 0 ? 0 : value; });
+  } else if (activation == Activation::kGelu) {
+    apply([](float value) { return 0.5F * value * (1 + erff(value * 0.70710678F)); });
+  } else if (activation == Activation::kTanh) {
+    apply([](float value) { return tanhf(value); });
+  } else {
+    apply([&](float value) {
+      return __fdividef(activation == Activation::kSilu ? value : 1, 1 + expf(-value));
+    });
+  }
 }
 
 // What a rank's sum needs: its element of the bias, and of the norm's weight.
@@ -18,11 +31,24 @@ struct alignas(8) RankOperands {
   float bias = 0;
   float weight = 1;
 
-  static LOWRANK_DEVICE RankOperands load(const Nonlinearity& function, int rank) {
-    const auto element = [&](const Matrix& matrix, float absent) {
-      return matrix.data == nullptr ? absent : read<float>(matrix, times(rank, matrix.row_stride));
-    };
-    return {element(function.bias, 0), element(function.norm_weight, 1)};
+  // Each operand's loads are in flight together, since they wait behind a factor's.
+  template <int kCount>
+  static LOWRANK_DEVICE void load(const Nonlinearity& function, const int (&ranks)[kCount],
+                                  RankOperands (&all)[kCount]) {
+    const auto weights = read_rows<float>(function.norm_weight, {}, ranks);
+    const auto biases = read_rows<float>(function.bias, {}, ranks);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i)
+      all[i] = {biases.values[i], function.norm_weight.data != nullptr ? weights.values[i] : 1};
+  }
+
+  // Asks L2 for that rank's.
+  static LOWRANK_DEVICE void prefetch(const Nonlinearity& function, int rank) {
+    for (const Matrix* operand : {&function.bias, &function.norm_weight}) {
+      if (operand->data == nullptr) continue;
+      ptx::prefetch_l2(static_cast<const char*>(operand->data) +
+                       times(rank, operand->row_stride * size_of(operand->type)));
+    }
   }
 
   LOWRANK_DEVICE float before_norm(const Nonlinearity& function, float sum) const {
@@ -30,8 +56,9 @@ struct alignas(8) RankOperands {
   }
 
   // `factor` is that of the vector's norm.
-  LOWRANK_DEVICE float apply(const Nonlinearity& function, float sum, float factor = 1) const {
-    return activate(function.activation, before_norm(function, sum) * factor * weight);
+  LOWRANK_DEVICE float before_activation(const Nonlinearity& function, float sum,
+                                         float factor = 1) const {
+    return before_norm(function, sum) * factor * weight;
   }
 };
 
@@ -39,27 +66,44 @@ LOWRANK_DEVICE bool has_norm(const Nonlinearity& function) {
   return function.norm_weight.data != nullptr;
 }
 
-// Each run of kLanes lanes has the squares of one vector between them. A whole warp calls this.
-template <int kLanes>
+// Over each run of so many lanes, a power of 2. A whole warp calls this.
+LOWRANK_DEVICE float sum_over_lanes(float value, int lanes) {
+#pragma unroll 1
+  for (int bit = 1; bit < lanes; bit *= 2) value += __shfl_xor_sync(kWholeWarp, value, bit);
+  return value;
+}
+
 LOWRANK_DEVICE float norm_factor(const Nonlinearity& function, float squares, int ranks) {
-#pragma unroll
-  for (int bit = 1; bit < kLanes; bit *= 2) squares += __shfl_xor_sync(kWholeWarp, squares, bit);
   return rsqrtf(squares / static_cast<float>(ranks) + function.eps);
 }
 
-// For a block of kThreads threads that has the sums in shared memory. A norm needs all ranks.
-template <int kThreads>
+// For a block of kThreads threads that has the sums in shared memory. A norm needs all ranks. A
+// thread reads kAtOnce elements before it writes the first, which the compiler would not dare.
+template <int kThreads, int kAtOnce>
 class BlockNonlinearity {
  public:
-  // The operands of those ranks go to that offset in shared memory.
+  // It takes nonlinearity_bytes() of shared memory from that offset on.
   LOWRANK_DEVICE BlockNonlinearity(const Nonlinearity& function, int offset, int ranks)
-      : function_(function), operands_(shared_at<RankOperands>(offset)), ranks_(ranks) {}
+      : function_(function),
+        operands_(shared_at<RankOperands>(offset + kWarpSquaresBytes)),
+        ranks_(ranks) {
+    static_assert(kThreads / kWarpSize * sizeof(float) <= kWarpSquaresBytes);
+  }
 
   // A barrier must follow.
   LOWRANK_DEVICE void load_operands(int first_rank) const {
-#pragma unroll 2
-    for (int rank = fresh_thread_id(); rank < ranks_; rank += kThreads)
-      operands_[rank] = RankOperands::load(function_, first_rank + rank);
+    const int thread = fresh_thread_id();
+    constexpr int kRanksPerSector = 8;
+    if (const int rank = 2 * kThreads + kRanksPerSector * thread; rank < ranks_)
+      RankOperands::prefetch(function_, first_rank + rank);
+#pragma unroll 1
+    for (int rank = thread; rank < ranks_; rank += 2 * kThreads) {
+      RankOperands two[2];
+      RankOperands::load(function_,
+                         {first_rank + rank, first_rank + min(rank + kThreads, ranks_ - 1)}, two);
+      operands_[rank] = two[0];
+      if (rank + kThreads < ranks_) operands_[rank + kThreads] = two[1];
+    }
   }
 
   // Calls put(slot, rank, result) for each element of the vectors at sums_of(slot). It may
@@ -67,6 +111,7 @@ class BlockNonlinearity {
   LOWRANK_DEVICE void apply(int vectors, auto sums_of, auto put, auto barrier) const {
     const int threads_log2 = max(5, floor_log2(kThreads) - (32 - __clz(vectors - 1)));
     const int thread = fresh_thread_id();
+    const int own = thread & ((1 << threads_log2) - 1);
 #pragma unroll 1
     for (int first = 0; first < vectors; first += kThreads >> threads_log2) {
       const int slot = first + (thread >> threads_log2);
@@ -75,21 +120,43 @@ class BlockNonlinearity {
       float factor = 1;
       if (has_norm(function_)) {
         float squares = 0;
-#pragma unroll 4
-        for (int rank = thread % kWarpSize; rank < end; rank += kWarpSize) {
+#pragma unroll 2
+        for (int rank = own; rank < end; rank += 1 << threads_log2) {
           const float value = operands_[rank].before_norm(function_, sums[rank]);
           squares += value * value;
         }
-        factor = norm_factor<kWarpSize>(function_, squares, ranks_);
-        barrier();
+        factor = norm_factor(function_, sum_over_vector(squares, threads_log2, barrier), ranks_);
       }
-#pragma unroll 2
-      for (int rank = thread & ((1 << threads_log2) - 1); rank < end; rank += 1 << threads_log2)
-        put(slot, rank, operands_[rank].apply(function_, sums[rank], factor));
+#pragma unroll 1
+      for (int start = own; start < end; start += kAtOnce << threads_log2) {
+        const auto rank_of = [&](int i) { return start + (i << threads_log2); };
+        float values[kAtOnce];
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) {
+          const int rank = rank_of(i) < end ? rank_of(i) : start;
+          values[i] = operands_[rank].before_activation(function_, sums[rank], factor);
+        }
+        activate(function_.activation, values);
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) {
+          if (rank_of(i) < end) put(slot, rank_of(i), values[i]);
+        }
+      }
     }
   }
 
  private:
+  // A block whose warps share vectors does this only once.
+  LOWRANK_DEVICE float sum_over_vector(float value, int threads_log2, auto barrier) const {
+    value = sum_over_lanes(value, kWarpSize);
+    const int warps = 1 << (threads_log2 - 5);
+    if (warps == 1) return value;
+    float* by_warp = reinterpret_cast<float*>(operands_) - kWarpSquaresBytes / sizeof(float);
+    if (lane_id() == 0) by_warp[warp_id()] = value;
+    barrier();
+    return sum_over_lanes(by_warp[(warp_id() & -warps) + (lane_id() & (warps - 1))], warps);
+  }
+
   const Nonlinearity& function_;
   RankOperands* operands_;
   int ranks_;
@@ -109,15 +176,17 @@ struct NonlinearityParams {
     return std::clamp(kBlockElements / ranks, 1, kThreads / kWarpSize);
   }
   constexpr int blocks() const { return ceil_div(vectors, block_vectors()); }
-  constexpr int shared_bytes() const { return (2 + block_vectors()) * ranks * 4; }
+  constexpr int shared_bytes() const {
+    return nonlinearity_bytes(ranks) + block_vectors() * ranks * 4;
+  }
 
   // Calls put(vector, rank, result). The operands must be older than the launch before, unless the
   // caller has waited for that.
   LOWRANK_DEVICE void run(auto put) const {
-    const BlockNonlinearity<kThreads> block(function, 0, ranks);
+    const BlockNonlinearity<kThreads, 4> block(function, 0, ranks);
     const int first = static_cast<int>(blockIdx.x) * block_vectors();
     const int count = min(block_vectors(), vectors - first);
-    float* own = shared_at<float>(ranks * int{sizeof(RankOperands)});
+    float* own = shared_at<float>(nonlinearity_bytes(ranks));
     block.load_operands(0);
     ptx::griddepcontrol_wait();
 #pragma unroll 8

@@ -63,6 +63,7 @@ struct Index {
   int64_t repeat = 1;
   int64_t pairs = 0;
   bool is_64_bit = true;
+  bool has_runs = false;  // A hint: neighbouring entries are mostly equal, as an engine's are.
 };
 
 // In a workspace, the B X of each slice is padded to this many elements.
@@ -137,7 +138,9 @@ struct Problem {
   Matrix add;       // (n, vectors); may be y itself
   Matrix scales;    // Multiplies `scale`: one row, or one for each pair.
   Matrix weight;    // (n, m), of x's type, or the codes of `quantization`
-  Matrix saved;     // (k, vectors): receives diag(middle) B X, for the backward pass.
+  // (k, vectors): receives diag(middle) B X, for the backward pass or for a base GEMM. With slices,
+  // it is only for B X alone and for ranks that are multiples of kRankMultiple, which it adds up.
+  Matrix saved;
   Index index;
   TrueRanks ranks;
   Dropout dropout;
@@ -153,7 +156,11 @@ struct Problem {
 
   constexpr int64_t rows(Phase phase) const { return phase == kDown ? k : n; }
   constexpr int64_t cols(Phase phase) const { return phase == kDown ? m : k; }
-  constexpr int64_t saved_rows() const { return saved.data == nullptr ? 0 : k; }
+  constexpr int64_t saved_rows() const {
+    int64_t rows = slices.empty() ? k : 0;
+    for (const Slice& slice : slices) rows += slice.pair.rank;
+    return saved.data == nullptr ? 0 : rows;
+  }
 };
 
 }  // namespace lowrank

@@ -88,6 +88,24 @@ Layout layout_of_slices(const Problem& problem, Phase phase) {
   return layout;
 }
 
+bool has_tidy_ranks(const Problem& problem, const Layout& up) {
+  const auto is_tidy = [&](const Pair& pair, int64_t rows, int64_t pair_stride) {
+    const int64_t stride = pair.factor[kUp].row_stride;
+    const bool is_stack = problem.list.empty() && problem.index.pairs > 1;
+    return pair.rank == 0 || (pair.rank % kRankMultiple == 0 && stride >= pair.rank &&
+                              stride <= kMaxExtent && (!is_stack || pair_stride / stride >= rows));
+  };
+  if (!up.has_aligned_rows()) return false;
+  if (problem.list.empty() && problem.slices.empty()) {
+    const Matrix& a = problem.factor[kUp];
+    return is_tidy({{{{}, {a.data, a.row_stride}}}, 1, problem.k}, problem.n, a.batch_stride[1]);
+  }
+  return std::ranges::all_of(problem.list, [&](const Pair& pair) { return is_tidy(pair, 0, 0); }) &&
+         std::ranges::all_of(problem.slices, [&](const Slice& slice) {
+           return is_tidy(slice.pair, slice.rows, slice.pair_stride[kUp]);
+         });
+}
+
 }  // namespace
 
 Layout layout_of(const Matrix& matrix, int64_t rows, int64_t cols) {
@@ -111,12 +129,14 @@ Shape shape_of(const Problem& problem) {
   shape.vector_type = problem.x.type;
   shape.indexed = problem.index.data != nullptr;
   shape.pairs = problem.index.pairs;
-  shape.long_list = std::ssize(problem.list) > kPairsPerLaunch;
+  shape.is_list = !problem.list.empty();
   shape.index_repeat = problem.index.repeat;
+  shape.has_runs = problem.index.has_runs;
   shape.has_true_ranks = problem.ranks.data != nullptr;
   shape.sums_slices = problem.sums_slices;
   shape.is_nonlinear = problem.nonlinearity.is_present;
   shape.has_norm = problem.nonlinearity.norm_weight.data != nullptr;
+  shape.has_activation = problem.nonlinearity.activation != Activation::kNone;
   shape.has_middle = problem.middle.data != nullptr;
   shape.has_diagonal = problem.diagonal.data != nullptr || problem.shift != 0;
   shape.has_bias = problem.bias.data != nullptr;
@@ -157,6 +177,7 @@ Shape shape_of(const Problem& problem) {
   if (shape.indexed && problem.list.empty() && shape.slices == 0) {
     shape.factor[kDown].span += (shape.pairs - 1) * problem.factor[kDown].batch_stride[1];
   }
+  shape.has_tidy_ranks = shape.has_weight && has_tidy_ranks(problem, shape.factor[kUp]);
   Matrix vectors = transposed(problem.x);
   if (problem.vectors == 1) vectors.row_stride = 0;
   shape.x = layout_of(vectors, problem.vectors, problem.m);
@@ -193,7 +214,7 @@ Shape base_layer_of(const Shape& shape) {
 }
 
 Shape without_weight(Shape shape) {
-  shape.has_weight = false;
+  shape.has_weight = shape.has_tidy_ranks = false;
   shape.weight = {};
   shape.weight_block = 0;
   return shape;

@@ -52,7 +52,11 @@ struct Shape {
   DType vector_type = DType::kFloat32;
   bool interleaved = false;  // X's rows are short runs of adjacent vectors.
   bool indexed = false;
-  bool long_list = false;  // It takes more than one launch.
+  bool has_runs = false;  // As in Index.
+  bool is_list = false;
+  // Beside a weight: every rank is a multiple of kRankMultiple, and the rows of each A are aligned
+  // and in order, without overlap.
+  bool has_tidy_ranks = false;
   bool has_true_ranks = false;
   bool sums_slices = false;
   bool has_weight = false;
@@ -63,6 +67,7 @@ struct Shape {
   bool has_middle = false;
   bool is_nonlinear = false;
   bool has_norm = false;
+  bool has_activation = false;
   bool has_diagonal = false;  // Or a `shift`.
   bool has_bias = false;
   bool has_scales = false;
@@ -83,7 +88,8 @@ struct Shape {
     return device.has_tensor_cores() && is_half(vector_type) && batch == 1 && !has_middle &&
            !has_diagonal;
   }
-  int64_t pairs_per_launch() const { return long_list ? kPairsPerLaunch : pairs; }
+  bool takes_several_launches() const { return is_list && pairs > kPairsPerLaunch; }
+  int64_t pairs_per_launch() const { return takes_several_launches() ? kPairsPerLaunch : pairs; }
   // The pairs in use, if an index spreads the vectors evenly.
   int64_t groups() const { return indexed ? std::min(pairs, ceil_div(vectors, index_repeat)) : 1; }
   int64_t rows(Phase phase) const { return phase == kDown ? k : widest; }
@@ -92,6 +98,11 @@ struct Shape {
     return rows(phase) * cols(phase) * size_of(factor_type);
   }
 };
+
+// Only the device knows true ranks. Grids and costs are made for a quarter of the padded one.
+inline int64_t expected_rank(const Shape& shape) {
+  return shape.has_true_ranks ? std::min(shape.k, std::max<int64_t>(16, shape.k / 4)) : shape.k;
+}
 
 // Whether each column is contiguous and starts on a chunk. That holds of an absent matrix too.
 bool has_aligned_columns(const Matrix& matrix);

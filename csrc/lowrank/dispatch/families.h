@@ -46,7 +46,7 @@ using Families = FamilyList<  //
     generic::Family>;
 
 // Those that also compute B X alone, for a shape without rows of A.
-using DownFamilies = FamilyList<thin::Family, many_rows::Family, generic::Family>;
+using DownFamilies = FamilyList<thin::Family, wide::Family, many_rows::Family, generic::Family>;
 // Those that can apply a nonlinearity to B X.
 using NonlinearFamilies = FamilyList<gemv::Family, few_rows::Family, wide::Family>;
 

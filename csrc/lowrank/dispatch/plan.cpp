@@ -72,6 +72,12 @@ int64_t workspace_bytes(const AnyPlan& plan) {
       plan);
 }
 
+double expected_microseconds(const AnyPlan& plan) {
+  return std::visit(Overloads{[](HandOver) { return 0.0; },
+                              []<class F>(const PlanOf<F>& own) { return own.plan.microseconds; }},
+                    plan);
+}
+
 void launch(const Problem& problem, const Shape& shape, const AnyPlan& plan,
             const Context& context) {
   std::visit(

@@ -28,7 +28,11 @@ const char* why_no_plan(const Shape& shape);
 // An indexed product always gets a kernel, unless it has millions of vectors.
 AnyPlan make_plan(const Shape& shape, const Device& device);
 
+inline bool is_handed_over(const AnyPlan& plan) { return std::holds_alternative<HandOver>(plan); }
+
+// Both are 0 for a HandOver.
 int64_t workspace_bytes(const AnyPlan& plan);
+double expected_microseconds(const AnyPlan& plan);
 
 // The plan is not a HandOver.
 void launch(const Problem& problem, const Shape& shape, const AnyPlan& plan,

@@ -1,20 +1,12 @@
 #include "lowrank/dispatch/route.h"
 
+#include <tuple>
+
 #include "lowrank/blocks/library_cost.h"
+#include "lowrank/dispatch/dense_layer.h"
 
 namespace lowrank {
 namespace {
-
-bool is_handed_over(const AnyPlan& plan) { return std::holds_alternative<HandOver>(plan); }
-
-// Whichever of the two products runs second adds to the first one's result. The adapter's alone
-// could overflow float16, so it goes first only if it must, or to save time in bfloat16.
-Base place_of_cublas(const Shape& shape, const Device& device) {
-  const bool is_large = static_cast<double>(shape.vectors * shape.n) >=
-                        tuned_for(device, kLibraryTunings).large_result;
-  const bool gains = is_large && shape.vector_type == DType::kBFloat16 && !shape.is_callers_y;
-  return shape.has_add || gains ? Base::kCublasLast : Base::kCublasFirst;
-}
 
 // For a product that no family takes.
 Adapter library_for(const Shape& shape) {
@@ -56,6 +48,15 @@ bool rounding_pays(const Shape& shape, const Device& device) {
          (shape.indexed ? shape.pairs * shape.k <= 2 * shape.vectors : !shape.has_batched_factors);
 }
 
+// In a stack of experts' adapters, the expert may be the fastest index of a factor. Each element
+// then costs a sector, so a copy is quicker once a third of the stack is in use.
+bool gathering_pays(const Shape& shape, const Device& device) {
+  const bool is_strided = !shape.factor[kDown].contiguous || !shape.factor[kUp].contiguous;
+  return is_strided && shape.indexed && !shape.is_list && 3 * shape.groups() >= shape.pairs &&
+         (shape.factor_type == shape.vector_type || shape.vector_type == DType::kBFloat16) &&
+         shape.suits_gemm(device) && why_no_plan(shape) == nullptr;
+}
+
 // dx is a layer too: of dy, with the transposes of the weight and of B, and with u for its B x.
 Shape layer_of_dx(const BackwardShape& shape) {
   return {.n = shape.m,
@@ -68,7 +69,7 @@ Shape layer_of_dx(const BackwardShape& shape) {
           .vector_type = shape.vector_type,
           .indexed = shape.indexed,
           .has_weight = true,
-          .has_scales = shape.has_scales};
+          .aligned_result = shape.m % kRankMultiple == 0};
 }
 
 }  // namespace
@@ -83,14 +84,19 @@ Route make_route(const Shape& shape, const Device& device) {
     adapter = HandOver{"the kernels need compute capability 7.5 or later"};
     return route;
   }
-  if (!whole.sums_slices && rounding_pays(whole, device)) {
+  if (!whole.sums_slices && (rounding_pays(whole, device) || gathering_pays(whole, device))) {
     route.adapter = Adapter::kRounded;
     return route;
   }
   adapter = make_plan(whole, device);
-  if (is_handed_over(adapter)) reason = std::get<HandOver>(adapter).reason;
+  reason = is_handed_over(adapter) ? std::get<HandOver>(adapter).reason : "two calls are quicker";
 
-  if (whole.has_weight && !is_handed_over(adapter)) {
+  if (whole.has_weight && !whole.is_quantized() && !whole.sums_slices) {
+    const DenseLayer steps = quickest_dense_layer(whole, adapter, device);
+    std::tie(route.base, gemm, rest, adapter) =
+        std::tie(steps.base, steps.gemm, steps.rest, steps.adapter);
+    route.base_workspace_bytes = gemm ? gemm->workspace_bytes : 0;
+  } else if (whole.has_weight && !is_handed_over(adapter)) {
     route.base = Base::kInKernel;
   } else if (whole.sums_slices) {
     route.adapter = Adapter::kJoined;
@@ -103,13 +109,6 @@ Route make_route(const Shape& shape, const Device& device) {
     rest = without_weight(whole);
     rest.has_add = true;
     rest.has_bias = false;
-    adapter = make_plan(rest, device);
-  } else if (whole.has_weight) {
-    gemm = base_gemm::plan(whole, device);
-    route.base = gemm ? Base::kGemm : place_of_cublas(whole, device);
-    route.base_workspace_bytes = gemm ? gemm->workspace_bytes : 0;
-    rest = gemm ? down_projection_of(whole) : without_weight(whole);
-    rest.has_add |= route.base == Base::kCublasFirst;
     adapter = make_plan(rest, device);
   }
 
@@ -143,7 +142,7 @@ BackwardRoute make_route(const BackwardShape& given, const Device& device) {
   if (shape.wants_dx && shape.has_weight) {
     // It reads the u that the pass over x is given, and knows no mask.
     if (shape.wants_gradient[kDown] && !shape.drops)
-      plans.gemm = base_gemm::plan(layer_of_dx(shape), device);
+      plans.gemm = gemm_for_dx(layer_of_dx(shape), device);
     route.base = plans.gemm ? Base::kGemm : Base::kCublasLast;
   }
   route.by_kernels = true;

@@ -10,18 +10,7 @@ void launch_adapter(const Problem& problem, const Route& route, const Context& c
 void launch_base_gemm(const Problem& problem, const Route& route, const Context& context) {
   const std::optional<base_gemm::Plan>& gemm = route.plans->gemm;
   if (!gemm) throw std::logic_error("lowrank: this route has no base GEMM");
-  base_gemm::launch({.vectors = problem.vectors,
-                     .n = problem.n,
-                     .k = problem.k,
-                     .m = problem.m,
-                     .x = transposed(problem.x),
-                     .weight = problem.weight,
-                     .t = transposed(problem.saved),
-                     .a = problem.factor[kUp],
-                     .bias = problem.bias,
-                     .scale = problem.scale,
-                     .y = problem.y.data},
-                    *gemm, context);
+  base_gemm::launch(problem, *gemm, route.adapter == Adapter::kKernel && !route.masks_x, context);
 }
 
 void launch_base_layer(const Problem& problem, const Route& route, const Context& context) {
@@ -48,17 +37,18 @@ void launch_backward(const BackwardProblem& problem, const BackwardRoute& route,
   backward::launch(without_dx, passes, context);
   Context own = context;
   own.workspace = static_cast<char*>(context.workspace) + gemm_offset;
-  base_gemm::launch({.vectors = problem.vectors,
-                     .n = problem.m,
+  base_gemm::launch({.n = problem.m,
                      .k = problem.k,
                      .m = problem.n,
-                     .x = transposed(problem.dy),
-                     .weight = transposed(problem.weight),
-                     .t = transposed(backward::u_in(problem, context)),
-                     .a = transposed(problem.factor[kDown]),
+                     .vectors = problem.vectors,
+                     .factor = {Matrix{}, transposed(problem.factor[kDown])},
+                     .x = problem.dy,
+                     .y = {problem.dx, 1, problem.m, {}, problem.dy.type},
                      .scale = problem.scale,
-                     .y = problem.dx},
-                    *gemm, own);
+                     .scales = problem.scales,
+                     .weight = transposed(problem.weight),
+                     .saved = backward::u_in(problem, context)},
+                    *gemm, true, own);
 }
 
 std::string describe(const Route& route, const Context& context) {

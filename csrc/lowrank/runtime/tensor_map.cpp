@@ -10,8 +10,6 @@
 namespace lowrank {
 namespace {
 
-constexpr int kElementBytes = 2;
-
 // The driver is not linked, so that the library loads without one.
 PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
   void* function = nullptr;
@@ -20,20 +18,27 @@ PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
   return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
 }
 
-CUtensorMap make_map(const MappedMatrix& matrix, int box_rows, int box_cols,
+CUtensorMap make_map(const MappedStack& stack, int dimensions, int box_rows, int box_cols,
                      CUtensorMapSwizzle swizzle) {
   static const auto encoder = find_encoder();
-  const std::array sizes{static_cast<cuuint64_t>(matrix.cols),
-                         static_cast<cuuint64_t>(matrix.rows)};
-  // The stride of a single row may be anything, but the driver checks it.
+  const auto& [matrix, element_bytes, matrices, matrix_stride] = stack;
+  const std::array sizes{static_cast<cuuint64_t>(matrix.cols), static_cast<cuuint64_t>(matrix.rows),
+                         static_cast<cuuint64_t>(matrices)};
+  // The stride of a single row or matrix may be anything, but the driver checks it.
   const int64_t stride = matrix.rows > 1 ? matrix.row_stride : round_up<int64_t>(matrix.cols, 8);
-  const auto row_bytes = static_cast<cuuint64_t>(stride * kElementBytes);
-  const std::array box{static_cast<cuuint32_t>(box_cols), static_cast<cuuint32_t>(box_rows)};
-  const std::array<cuuint32_t, 2> steps{1, 1};
+  const std::array strides{
+      static_cast<cuuint64_t>(stride * element_bytes),
+      static_cast<cuuint64_t>((matrices > 1 ? matrix_stride : matrix.rows * stride) *
+                              element_bytes)};
+  const std::array<cuuint32_t, 3> box{static_cast<cuuint32_t>(box_cols),
+                                      static_cast<cuuint32_t>(box_rows), 1};
+  const std::array<cuuint32_t, 3> steps{1, 1, 1};
+  const CUtensorMapDataType type =
+      element_bytes == 4 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
   CUtensorMap map;
   const auto encode = [&] {
-    return encoder(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, matrix.data, sizes.data(), &row_bytes,
-                   box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+    return encoder(&map, type, dimensions, matrix.data, sizes.data(), strides.data(), box.data(),
+                   steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
                    CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
   CUresult result = encode();
@@ -50,11 +55,17 @@ CUtensorMap make_map(const MappedMatrix& matrix, int box_rows, int box_cols,
 }  // namespace
 
 CUtensorMap swizzled_map(const MappedMatrix& matrix, int box_rows) {
-  return make_map(matrix, box_rows, kCacheLineBytes / kElementBytes, CU_TENSOR_MAP_SWIZZLE_128B);
+  return make_map({matrix}, 2, box_rows, kCacheLineBytes / 2, CU_TENSOR_MAP_SWIZZLE_128B);
 }
 
 CUtensorMap plain_map(const MappedMatrix& matrix, int box_rows, int box_cols) {
-  return make_map(matrix, box_rows, box_cols, CU_TENSOR_MAP_SWIZZLE_NONE);
+  return make_map({matrix}, 2, box_rows, box_cols, CU_TENSOR_MAP_SWIZZLE_NONE);
+}
+
+CUtensorMap stack_map(const MappedStack& stack, int box_rows, int line_bytes) {
+  return make_map(
+      stack, 3, box_rows, line_bytes / stack.element_bytes,
+      line_bytes == kCacheLineBytes ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B);
 }
 
 }  // namespace lowrank

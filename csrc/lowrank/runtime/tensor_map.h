@@ -1,5 +1,5 @@
-// What TMA needs to know of a matrix of half-precision elements. It copies boxes, and fills what
-// lies outside the matrix with zeros.
+// What TMA needs to know of a matrix, usually of half-precision elements. It copies boxes, and
+// fills what lies outside the matrix with zeros.
 #pragma once
 
 #include <cuda.h>
@@ -20,5 +20,16 @@ struct MappedMatrix {
 CUtensorMap swizzled_map(const MappedMatrix& matrix, int box_rows);
 
 CUtensorMap plain_map(const MappedMatrix& matrix, int box_rows, int box_cols);
+
+// Elements of 4 bytes are float32, which TMA rounds to TF32.
+struct MappedStack {
+  MappedMatrix matrix;
+  int element_bytes = 2;
+  int64_t matrices = 1;
+  int64_t matrix_stride = 0;
+};
+
+// For boxes with three coordinates, whose lines of 64 or 128 bytes are swizzled.
+CUtensorMap stack_map(const MappedStack& stack, int box_rows, int line_bytes = 128);
 
 }  // namespace lowrank

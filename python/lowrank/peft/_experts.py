@@ -142,22 +142,14 @@ FusedWrapper.__name__ = ParamWrapper.__name__
 _WRAPPER_FORWARD = unpatched(ParamWrapper)
 
 
-def _with_adapters(
-    y: Tensor, x: Tensor, deltas: Any, transposed: bool, index: Tensor, rows: Tensor | None = None
-) -> Tensor:
-    """Adds to y each row's product with its expert's adapters. `transposed` stacks are (in, out).
-
-    The expert is the fastest index of one factor, so the kernels need a copy of that. Given the
-    numbers of a few `rows`, each gets a copy of its own expert's factors instead.
-    """
+def _with_adapters(y: Tensor, x: Tensor, deltas: Any, transposed: bool, index: Tensor) -> Tensor:
+    """Adds to y each row's product with its expert's adapters. `transposed` stacks are (in, out)."""
     for left, right, scale in deltas:
-        A, B, places = (right.mT, left.mT, index) if transposed else (left, right, index)
-        if rows is not None and 2 * len(rows) <= len(A):
-            A, B, places = A[index], B[index], rows
-        dtype = A.dtype if A.dtype == torch.float32 and y.dtype in HALVES else y.dtype
-        A, B = A.to(dtype).contiguous(), B.to(dtype).contiguous()
+        A, B = (right.mT, left.mT) if transposed else (left, right)
+        if A.dtype != y.dtype and not (A.dtype == torch.float32 and y.dtype in HALVES):
+            A, B = A.to(y.dtype), B.to(y.dtype)
         with torch.autocast(x.device.type, enabled=False):
-            y = linear(x.to(y.dtype), A, B, scale=scale, add=y, index=places)
+            y = linear(x.to(y.dtype), A, B, scale=scale, add=y, index=index)
     return y
 
 
@@ -213,7 +205,7 @@ def _experts_forward(
         return own(self, hidden_states, top_k_index, top_k_weights)
     count, chosen = len(self.down_proj), top_k_index.shape[-1]
     ids, order = top_k_index.flatten().sort()
-    rows, index = torch.arange(len(ids), device=ids.device), ids.clamp_max(count - 1)
+    index = ids.clamp_max(count - 1)
     multiply = _base_product(implementation, ids, count)
     # With experts on other ranks, their rows have the id `count`, and no product writes them. What
     # such a row holds stays in it, but would reach the gradients.
@@ -227,13 +219,13 @@ def _experts_forward(
         y = multiply(x, stack if self.is_transposed else stack.mT)
         if self.has_bias:
             y = y.add_(getattr(self, f"{name}_bias")[index])
-        return _with_adapters(y, x, deltas.get(name, ()), self.is_transposed, index, rows)
+        return _with_adapters(y, x, deltas.get(name, ()), self.is_transposed, index)
 
     first, second = _stack_names(self)
     inner = cleared(project(cleared(hidden_states[order // chosen]), first))
     gated = self._apply_gate(inner) if self.has_gate else self.act_fn(inner)
     y = project(gated, second).masked_fill_(is_elsewhere, 0)
-    places = torch.empty_like(order).scatter_(0, order, rows)
+    places = torch.empty_like(order).scatter_(0, order, torch.arange(len(ids), device=ids.device))
     weighted = y[places].unflatten(0, top_k_index.shape) * top_k_weights[..., None]
     return weighted.sum(1).to(hidden_states.dtype)
 

@@ -67,8 +67,9 @@ struct Warp {
 };
 
 struct Mbarrier {
-  int64_t due = 0;  // Bytes.
-  bool expecting = false;
+  int arrivals = 1;  // That complete a turn.
+  int arrived = 0;
+  int64_t due = 0;     // Bytes.
   uint32_t turns = 0;  // That are complete.
 };
 
@@ -205,6 +206,8 @@ void run(Wave& running) {
   wave = nullptr;
 }
 
+Block& block_of(uint32_t in_cluster) { return *current->block->cluster->blocks.at(in_cluster); }
+
 Mbarrier& mbarrier_of(Block& block, const uint64_t* address) {
   const auto found = block.mbarriers.find(reinterpret_cast<const char*>(address) - shared_memory());
   if (found == block.mbarriers.end()) fail("the mbarrier is not initialized");
@@ -213,8 +216,8 @@ Mbarrier& mbarrier_of(Block& block, const uint64_t* address) {
 
 void count(Mbarrier& mbarrier, int64_t bytes) {
   mbarrier.due += bytes;
-  if (!mbarrier.expecting || mbarrier.due != 0) return;
-  mbarrier.expecting = false;
+  if (mbarrier.arrived < mbarrier.arrivals || mbarrier.due != 0) return;
+  mbarrier.arrived = 0;
   ++mbarrier.turns;
 }
 
@@ -242,6 +245,8 @@ const Position& position() { return current->position; }
 
 char* shared_memory() { return current->block->shared.data(); }
 
+char* shared_memory_of(uint32_t block) { return block_of(block).shared.data(); }
+
 void arrive(Scope scope) {
   current->arrived_in[static_cast<size_t>(scope)] = gate_of(scope).generation;
   arrive_at(gate_of(scope));
@@ -267,18 +272,24 @@ int bar_sync(uint32_t barrier, uint32_t threads, int vote) {
   return gate.votes[generation % 2];
 }
 
-void mbarrier_init(uint64_t* mbarrier) {
-  current->block->mbarriers[reinterpret_cast<char*>(mbarrier) - shared_memory()] = {};
+void mbarrier_init(uint64_t* mbarrier, int arrivals) {
+  current->block->mbarriers[reinterpret_cast<char*>(mbarrier) - shared_memory()] = {arrivals};
+}
+
+void mbarrier_arrive(uint32_t block, uint64_t* mbarrier) {
+  Mbarrier& other = mbarrier_of(block_of(block), mbarrier);
+  ++other.arrived;
+  count(other, 0);
 }
 
 void mbarrier_expect_tx(uint64_t* mbarrier, uint32_t bytes) {
   Mbarrier& own = mbarrier_of(*current->block, mbarrier);
-  own.expecting = true;
+  ++own.arrived;
   count(own, bytes);
 }
 
-void count_bytes(uint64_t* mbarrier, uint32_t bytes) {
-  count(mbarrier_of(*current->block, mbarrier), -int64_t{bytes});
+void count_bytes(uint32_t block, uint64_t* mbarrier, uint32_t bytes) {
+  count(mbarrier_of(block_of(block), mbarrier), -int64_t{bytes});
 }
 
 void mbarrier_wait(uint64_t* mbarrier, int turn) {
@@ -288,7 +299,7 @@ void mbarrier_wait(uint64_t* mbarrier, int turn) {
 
 void st_async(uint32_t block, void* shared, const void* value, int bytes, uint64_t* mbarrier) {
   require_aligned(shared, bytes);
-  Block& other = *current->block->cluster->blocks.at(block);
+  Block& other = block_of(block);
   std::memcpy(other.shared.data() + (static_cast<char*>(shared) - shared_memory()), value, bytes);
   count(mbarrier_of(other, mbarrier), -bytes);
 }

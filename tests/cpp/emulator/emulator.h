@@ -28,6 +28,8 @@ enum class Scope : uint8_t { kWarp, kCluster, kGrid };
 
 const Position& position();
 char* shared_memory();
+// That of a block of the cluster.
+char* shared_memory_of(uint32_t block);
 
 // A barrier in two halves.
 void arrive(Scope scope);
@@ -46,14 +48,17 @@ void wait_for_copies(int pending);
 
 // It stops the program to write to an mbarrier that is not initialized, or to end a block that has
 // not received all that it is sent.
-void mbarrier_init(uint64_t* mbarrier);
+void mbarrier_init(uint64_t* mbarrier, int arrivals = 1);
+void mbarrier_arrive(uint32_t block, uint64_t* mbarrier);
 void mbarrier_expect_tx(uint64_t* mbarrier, uint32_t bytes);
 void mbarrier_wait(uint64_t* mbarrier, int turn = 0);
 void st_async(uint32_t block, void* shared, const void* value, int bytes, uint64_t* mbarrier);
 
-// TMA. A copy is done on return, and copy_box() returns its bytes.
-uint32_t copy_box(void* to, const void* tensor_map, int top, int left);
-void count_bytes(uint64_t* mbarrier, uint32_t bytes);
+// TMA, for a block of the cluster and a box that begins at a row, a column and a matrix. A copy is
+// done on return, and load_box() returns its bytes.
+uint32_t load_box(uint32_t block, void* to, const void* tensor_map, std::array<int, 3> corner);
+void store_box(const void* from, const void* tensor_map, std::array<int, 3> corner);
+void count_bytes(uint32_t block, uint64_t* mbarrier, uint32_t bytes);
 
 // Where the 128-byte swizzle puts that byte of shared memory.
 char* swizzled(ptrdiff_t offset);

@@ -1,7 +1,8 @@
-// TMA's view of a matrix of half-precision elements, and the driver's function that encodes it.
+// TMA's view of a stack of matrices, and the driver's function that encodes it.
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 
+#include <algorithm>
 #include <cstring>
 
 #include "emulator.h"
@@ -10,52 +11,77 @@ namespace emulator {
 namespace {
 
 struct Map {
-  const uint16_t* data;
-  int64_t rows;
-  int64_t cols;
-  int64_t row_stride;
-  int box_rows;
+  char* data;
+  int element_bytes;
+  int swizzle;                     // The bits of an offset that it may flip.
+  std::array<int64_t, 3> sizes;    // Columns, rows and matrices.
+  std::array<int64_t, 2> strides;  // In bytes.
   int box_cols;
-  bool swizzled;
+  int box_rows;
 };
 
-CUresult encode(CUtensorMap* to, CUtensorMapDataType /*type*/, cuuint32_t /*rank*/, void* data,
-                const cuuint64_t* sizes, const cuuint64_t* row_bytes, const cuuint32_t* box,
+CUresult encode(CUtensorMap* to, CUtensorMapDataType type, cuuint32_t dimensions, void* data,
+                const cuuint64_t* sizes, const cuuint64_t* strides, const cuuint32_t* box,
                 const cuuint32_t* /*steps*/, CUtensorMapInterleave /*interleave*/,
                 CUtensorMapSwizzle swizzle, CUtensorMapL2promotion /*promotion*/,
                 CUtensorMapFloatOOBfill /*fill*/) {
-  const bool is_aligned = (reinterpret_cast<uintptr_t>(data) | *row_bytes | box[0] * 2) % 16 == 0;
-  if (!is_aligned || sizes[0] == 0 || sizes[1] == 0 || box[0] > 256 || box[1] > 256)
+  Map map{.data = static_cast<char*>(data),
+          .element_bytes = type == CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 ? 4 : 2,
+          .swizzle = ((1 << swizzle) - 1) << 4,
+          .sizes = {1, 1, 1},
+          .box_cols = static_cast<int>(box[0]),
+          .box_rows = static_cast<int>(box[1])};
+  std::copy_n(sizes, dimensions, map.sizes.begin());
+  std::copy_n(strides, dimensions - 1, map.strides.begin());
+  const auto bits = reinterpret_cast<intptr_t>(data) | map.strides[0] | map.strides[1] |
+                    map.box_cols * map.element_bytes;
+  if (bits % 16 != 0 || std::ranges::min(map.sizes) == 0 || box[0] > 256 || box[1] > 256)
     return CUDA_ERROR_INVALID_VALUE;
-  const Map map{static_cast<uint16_t*>(data),
-                static_cast<int64_t>(sizes[1]),
-                static_cast<int64_t>(sizes[0]),
-                static_cast<int64_t>(*row_bytes / 2),
-                static_cast<int>(box[1]),
-                static_cast<int>(box[0]),
-                swizzle == CU_TENSOR_MAP_SWIZZLE_128B};
   std::memcpy(to, &map, sizeof map);
   return CUDA_SUCCESS;
+}
+
+// Calls visit(offset in shared memory, address or null if it is outside, bytes) for each element of
+// a box, and returns the box's bytes.
+uint32_t for_each_element(const void* shared, const void* encoded, std::array<int, 3> corner,
+                          auto visit) {
+  Map map;
+  std::memcpy(&map, encoded, sizeof map);
+  const auto [top, left, matrix] = corner;
+  const ptrdiff_t first = static_cast<const char*>(shared) - shared_memory();
+  if (first % 128 != 0 || left * map.element_bytes % 16 != 0) fail("a box is misaligned");
+  ptrdiff_t offset = first;
+  for (int64_t row = top; row < top + map.box_rows; ++row) {
+    for (int64_t col = left; col < left + map.box_cols; ++col, offset += map.element_bytes) {
+      const bool is_inside = std::min(row, col) >= 0 && col < map.sizes[0] && row < map.sizes[1] &&
+                             matrix < map.sizes[2];
+      const int64_t at = matrix * map.strides[1] + row * map.strides[0] + col * map.element_bytes;
+      visit(offset ^ (offset >> 3 & map.swizzle), is_inside ? map.data + at : nullptr,
+            map.element_bytes);
+    }
+  }
+  return offset - first;
 }
 
 }  // namespace
 
 char* swizzled(ptrdiff_t offset) { return shared_memory() + (offset ^ (offset >> 3 & 0x70)); }
 
-uint32_t copy_box(void* to, const void* encoded, int top, int left) {
-  Map map;
-  std::memcpy(&map, encoded, sizeof map);
-  const ptrdiff_t first = static_cast<char*>(to) - shared_memory();
-  if (first % 128 != 0 || left % 8 != 0) fail("a box is misaligned");
-  ptrdiff_t offset = first;
-  for (int64_t row = top; row < top + map.box_rows; ++row) {
-    for (int64_t col = left; col < left + map.box_cols; ++col, offset += 2) {
-      const uint16_t value =
-          row < map.rows && col < map.cols ? map.data[row * map.row_stride + col] : 0;
-      std::memcpy(map.swizzled ? swizzled(offset) : shared_memory() + offset, &value, 2);
-    }
-  }
-  return offset - first;
+uint32_t load_box(uint32_t block, void* to, const void* encoded, std::array<int, 3> corner) {
+  char* const shared = shared_memory_of(block);
+  return for_each_element(to, encoded, corner, [&](ptrdiff_t offset, const char* from, int bytes) {
+    uint32_t bits = 0;
+    if (from != nullptr) std::memcpy(&bits, from, bytes);
+    const bool is_finite = (~bits & 0x7f800000) != 0;
+    if (bytes == 4 && is_finite) bits = (bits + 0x1000) & 0xffffe000;
+    std::memcpy(shared + offset, &bits, bytes);
+  });
+}
+
+void store_box(const void* from, const void* encoded, std::array<int, 3> corner) {
+  for_each_element(from, encoded, corner, [](ptrdiff_t offset, char* to, int bytes) {
+    if (to != nullptr) std::memcpy(to, shared_memory() + offset, bytes);
+  });
 }
 
 }  // namespace emulator

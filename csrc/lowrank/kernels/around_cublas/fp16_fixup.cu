@@ -45,7 +45,7 @@ LOWRANK_DEVICE bool is_small_by_chance(const Params& params, BatchCoord coord, i
       size += fabsf(static_cast<float>(xs[col * x.row_stride]) *
                     static_cast<float>(bs[col * b.col_stride]));
   }
-  return size * fabsf(scale) >= kMinNormal;
+  return size * fabsf(scale * problem.nonlinearity.scale) >= kMinNormal;
 }
 
 // By a warp. Lane 0 returns what the vector lost. One that overflows is left out of N as a whole,

@@ -18,13 +18,20 @@ template <class T>
 __global__ __launch_bounds__(kThreads) void pad_kernel(const __grid_constant__ Copies copies) {
   const Copy& copy = copies[blockIdx.y];
   const int chunks = copy.to_cols / kLaneCols;
-  const int64_t item = int64_t{blockIdx.x} * kThreads + thread_id();
-  const int64_t group = item / chunks;
-  const int chunk = static_cast<int>(item - group * chunks);
-  const int64_t matrix = group / ceil_div(copy.to_rows, kRows);
-  const int top = static_cast<int>(group - matrix * ceil_div(copy.to_rows, kRows)) * kRows;
+  const int64_t own = int64_t{blockIdx.x} * kThreads + thread_id();
+  const int64_t items = int64_t{chunks} * ceil_div(copy.to_rows, kRows);
+  // Neighbouring threads read neighbouring elements, which in some stacks are of different
+  // matrices.
+  const bool is_interleaved = copy.from.batch_stride[1] == 1;
+  const int64_t inner = is_interleaved ? copy.matrices : items;
+  const int64_t outer = own / inner;
+  const int64_t matrix = is_interleaved ? own - outer * inner : outer;
+  const int64_t item = is_interleaved ? outer : own - outer * inner;
+  const auto group = static_cast<int>(item / chunks);
+  const auto chunk = static_cast<int>(item - int64_t{group} * chunks);
+  const int top = group * kRows;
   ptx::griddepcontrol_wait();
-  if (matrix >= copy.matrices) return;
+  if (own >= items * copy.matrices) return;
   constexpr int64_t kSize = sizeof(T);
   const AnyLoader<T> loader{
       {static_cast<const char*>(copy.from.data) + matrix * copy.from.batch_stride[1] * kSize,

@@ -1,65 +1,113 @@
+#include "lowrank/kernels/base_gemm/kernel.cuh"
 #include "lowrank/kernels/base_gemm/pack.cuh"
 #include "lowrank/runtime/tensor_map.h"
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-#include "lowrank/kernels/base_gemm/sm90_mainloop.cuh"
-#endif
 
 namespace lowrank::base_gemm {
 namespace {
 
-template <class T, bool kColumnMajor>
-__global__ __launch_bounds__(kThreads, 1) void gemm_kernel(const __grid_constant__ Params params) {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  run_gemm<T, kColumnMajor>(params);
-#else
-  __trap();
-#endif
+template <size_t kRow>
+struct Instantiate {
+  static const void* handle() { return ptx::handle_of<gemm_kernel<kRow>>(); }
+};
+
+// Returns the problem with its packed T and A.
+Problem pack_operands(Problem problem, const Plan& plan, const Context& context) {
+  static const Kernel kernels[] = {{ptx::handle_of<pack_kernel<BFloat16>>()},
+                                   {ptx::handle_of<pack_kernel<float>>()}};
+  const DType type = packed_type(problem.factor[kUp].type);
+  const PackParams params{transposed(problem.saved),
+                          problem.factor[kUp],
+                          problem.vectors,
+                          problem.vectors + problem.n,
+                          static_cast<int>(problem.k),
+                          static_cast<int>(plan.packed_rank / kRankMultiple),
+                          context.workspace};
+  launch_kernel(kernels[type == DType::kFloat32],
+                {.grid = dim3(ceil_div<int64_t>(params.rows, kPackThreads), params.row_fragments),
+                 .block = dim3(kPackThreads),
+                 .dependent = true,
+                 .shared_percent = 100},
+                context, {&params});
+  char* const a =
+      static_cast<char*>(context.workspace) + problem.vectors * plan.packed_rank * size_of(type);
+  problem.k = plan.packed_rank;
+  problem.saved = {context.workspace, 1, problem.k, {}, type};
+  problem.factor[kUp] = {a, problem.k, 1, {}, type};
+  return problem;
 }
 
-// The one table of kernels: by x's type, and by W's layout.
-const Kernel& kernel_for(DType type, bool column_major) {
-  static const Kernel table[2][2] = {{{ptx::handle_of<gemm_kernel<BFloat16, false>>()},
-                                      {ptx::handle_of<gemm_kernel<BFloat16, true>>()}},
-                                     {{ptx::handle_of<gemm_kernel<Float16, false>>()},
-                                      {ptx::handle_of<gemm_kernel<Float16, true>>()}}};
-  return table[type == DType::kFloat16][column_major];
+// The rows of a box of the vectors, and of W or A: half of the block's, for the one that is shared.
+int vector_box_rows(const Tiling& tiling) { return tiling.block_rows / (tiling.shares_x ? 2 : 1); }
+int matrix_box_rows(const Plan& plan) {
+  return kInstances[plan.instance].cols / (plan.tiling.shares_x ? 1 : 2);
+}
+
+// Each slice has a map for its part of T, so that the ranks before its first are zeros.
+void describe_adapters(const Problem& problem, const Plan& plan, Params& params) {
+  const FactorTable& table = factor_table(problem);
+  const Matrix& t = problem.saved;
+  const DType type = problem.factor[kUp].type;
+  params.slices = table.slices;
+  params.is_list = !problem.list.empty();
+  params.has_float32_factors = type == DType::kFloat32;
+  params.index = table.index;
+  const std::span<const Pair> pairs =
+      params.is_list ? problem.list : std::span(table.pairs).first(table.slices);
+  params.map_count = table.slices + static_cast<int>(pairs.size());
+  // A slice or a pair of rank 0 has no steps, and any map will do for it.
+  std::fill_n(params.maps.begin(), params.map_count, params.x);
+  for (int slice = 0; slice < table.slices; ++slice) {
+    const FactorTable::Span& span = table.span[slice];
+    if (span.padded_rank == 0) continue;
+    char* const first = static_cast<char*>(t.data) + int64_t{span.first_rank} * size_of(t.type);
+    params.maps[slice] =
+        stack_map({{first, problem.vectors, span.padded_rank, t.col_stride}, size_of(t.type)},
+                  vector_box_rows(plan.tiling));
+  }
+  for (size_t i = 0; i < pairs.size(); ++i) {
+    const FactorTable::Span& span = table.span[params.is_list ? 0 : i];
+    const auto& [factor, scale, rank] = pairs[i];
+    params.factors[i] = {static_cast<int>(rank), static_cast<float>(scale), span.first_row,
+                         span.rows};
+    if (rank == 0 || span.rows == 0) continue;
+    params.maps[table.slices + i] =
+        stack_map({{const_cast<void*>(factor[kUp].data), span.rows, rank, factor[kUp].row_stride},
+                   size_of(type),
+                   params.is_list ? 1 : std::max<int64_t>(1, problem.index.pairs),
+                   span.pair_stride[kUp]},
+                  matrix_box_rows(plan));
+  }
 }
 
 }  // namespace
 
-void launch(const Operands& operands, const Plan& plan, const Context& context) {
-  static const Kernel pack{ptx::handle_of<pack_kernel>()};
-  const int cols = plan.packed_cols;
-  const int row_chunks = cols / kRankMultiple;
-  const dim3 pack_grid(ceil_div<int64_t>(plan.workspace_bytes / kChunkBytes, kPackThreads));
-  launch_kernel(
-      pack,
-      {.grid = pack_grid, .block = dim3(kPackThreads), .dependent = true, .shared_percent = 100},
-      context, {&operands, &row_chunks, &context.workspace});
+std::span<const Kernel> kernels() { return kernel_table<Instantiate, kInstances.size()>(); }
 
-  const Matrix& w = operands.weight;
-  const bool column_major = w.col_stride != 1;
-  auto* packed = static_cast<BFloat16*>(context.workspace);
-  const Params params{
-      .x = swizzled_map({operands.x.data, operands.vectors, operands.m, operands.x.row_stride},
-                        kBlockRows),
-      .weight = column_major
-                    ? swizzled_map({w.data, operands.m, operands.n, w.col_stride}, kStepCols)
-                    : swizzled_map({w.data, operands.n, operands.m, w.row_stride}, kBlockRows),
-      .packed_t = swizzled_map({packed, operands.vectors, cols, cols}, kBlockRows),
-      .packed_a =
-          swizzled_map({packed + operands.vectors * cols, operands.n, cols, cols}, kBlockRows),
-      .y = swizzled_map({operands.y, operands.vectors, operands.n, operands.n}, kWarpRows),
-      .row_tiles = ceil_div<int>(operands.vectors, kTileSize),
-      .col_tiles = ceil_div<int>(operands.n, kTileSize),
-      .steps = ceil_div<int>(operands.m, kStepCols),
-      .packed_steps = cols / kStepCols};
-  launch_kernel(kernel_for(operands.x.type, column_major),
+void launch(const Problem& problem, const Plan& plan, bool starts_early, const Context& context) {
+  const Instance& instance = kInstances[plan.instance];
+  const auto rows_of = [&](const Matrix& vectors, int64_t length) {
+    return MappedStack{{vectors.data, problem.vectors, length, vectors.col_stride}};
+  };
+  const Matrix& w = problem.weight;
+  Params params{.x = stack_map(rows_of(problem.x, problem.m), vector_box_rows(plan.tiling)),
+                .weight = instance.column_major
+                              ? stack_map({{w.data, problem.m, problem.n, w.col_stride}}, kStepCols)
+                              : stack_map({{w.data, problem.n, problem.m, w.row_stride}},
+                                          matrix_box_rows(plan)),
+                .y = stack_map(rows_of(problem.y, problem.n), kBand, 2 * box_cols(instance.cols)),
+                .tiling = plan.tiling,
+                .starts_early = starts_early || plan.packed_rank > 0,
+                .ranks = problem.ranks,
+                .epilogue = epilogue_params(problem)};
+  describe_adapters(plan.packed_rank > 0 ? pack_operands(problem, plan, context) : problem, plan,
+                    params);
+  launch_kernel(kernels()[plan.instance],
                 {.grid = dim3(2 * plan.clusters),
                  .block = dim3(kThreads),
-                 .shared_bytes = kSharedBytes,
+                 .shared_bytes = plan.shared_bytes,
                  .cluster = 2,
-                 .dependent = true},
+                 .dependent = true,
+                 .shared_percent = 100},
                 context, {&params});
 }
 

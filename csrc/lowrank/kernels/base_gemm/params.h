@@ -2,46 +2,59 @@
 
 #include <cuda.h>
 
-#include "lowrank/core/shape.h"
+#include "lowrank/blocks/gemm_tiling.h"
+#include "lowrank/blocks/operand_params.h"
 #include "lowrank/kernels/base_gemm/base_gemm.h"
 
 namespace lowrank::base_gemm {
 
-// A block computes kBlockRows x kTileSize of Y. The two blocks of a cluster lie one above the
-// other, and each loads half of their tile of W for both.
-inline constexpr int kTileSize = 256;
-inline constexpr int kBlockRows = kTileSize / 2;
 inline constexpr int kStepCols = kCacheLineBytes / 2;
-inline constexpr int kWarpRows = 16;
-inline constexpr int kMathWarps = kBlockRows / kWarpRows;
-inline constexpr int kThreads = (kMathWarps + 1) * kWarpSize;
+// Up to two groups of four warps multiply, with a band of the tile's rows for each warp. Of a third
+// group, one warp loads X and W, and another T and A.
+inline constexpr int kGroupWarps = kWgmmaRows / kBand;
+inline constexpr int kLoadingWarp = 2 * kGroupWarps;
+inline constexpr int kThreads = 3 * kGroupWarps * kWarpSize;
+// Tiles up to this width leave the registers for a block of the launch before.
+inline constexpr int kMaxOverlappingCols = 128;
 
-// Shared memory holds the stages, two boxes of Y for each warp, and the mbarriers.
-inline constexpr int kStages = 4;
-inline constexpr int kHalfTileBytes = kBlockRows * kCacheLineBytes;
-inline constexpr int kStageBytes = 3 * kHalfTileBytes;
-inline constexpr int kBoxBytes = kWarpRows * kCacheLineBytes;
-inline constexpr int kBoxesOffset = kStages * kStageBytes;
-inline constexpr int kBarriersOffset = kBoxesOffset + 2 * kMathWarps * kBoxBytes;
-inline constexpr int kSharedBytes = kBarriersOffset + 2 * kStages * 8;
+// A warp stores its band of a tile through boxes of this width, with two places for them.
+constexpr int box_cols(int cols) { return cols % kStepCols == 0 ? kStepCols : kStepCols / 2; }
+constexpr int box_bytes(int cols) { return kBand * box_cols(cols) * 2; }
+constexpr int boxes_per_warp(int cols) { return cols > kStepCols ? 2 : 1; }
+
+// Those of a step with T and A. Unless the factors are bfloat16, T is float32.
+constexpr int step_ranks(DType factor) {
+  return factor == DType::kBFloat16 ? kStepCols : kStepCols / 2;
+}
+
+// The type in which a launch before packs T and A.
+constexpr DType packed_type(DType factor) { return traits_of(factor).saved; }
+
+// A slice's A, which may be a stack, or that of one pair of a list.
+struct UpFactor {
+  int rank = 0;
+  float scale = 1;
+  int first_col = 0;  // In Y.
+  int cols = 0;
+};
 
 struct Params {
   CUtensorMap x;
   CUtensorMap weight;
-  CUtensorMap packed_t;
-  CUtensorMap packed_a;
   CUtensorMap y;
-  int row_tiles = 0;
-  int col_tiles = 0;
-  int steps = 0;
-  int packed_steps = 0;
+  // For each slice's T, and then for each of `factors`.
+  std::array<CUtensorMap, 1 + kMaxListedPairs> maps;
+  std::array<UpFactor, kMaxListedPairs> factors;
+  Tiling tiling;
+  int slices = 1;
+  int map_count = 0;
+  bool is_list = false;
+  bool has_float32_factors = false;
+  bool starts_early = false;
+  IndexParams index;
+  TrueRanks ranks;
+  EpilogueParams epilogue;
 };
-
-// A packed row is T's high, low and high limbs, or A's high, high and low limbs, and then a chunk
-// for the bias. A bfloat16 A has no low limb. Beside it, T goes without one too where that
-// saves whole steps.
-constexpr int packed_limbs(DType a, int64_t rank) {
-  return a != DType::kBFloat16 ? 3 : 2 * rank <= kStepCols ? 2 : 1;
-}
+static_assert(2 * kMaxSlices <= 1 + kMaxListedPairs);
 
 }  // namespace lowrank::base_gemm

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "lowrank/blocks/nonlinearity_layout.h"
 #include "lowrank/kernels/gemv/cost.h"
 #include "lowrank/kernels/gemv/instances.h"
 #include "lowrank/kernels/gemv/schedule.h"
@@ -246,7 +247,7 @@ std::optional<Plan> plan_of(const Shape& shape, const Device& device, const Conf
   if (config.cluster_fused && !make_cluster_fused(shape, device, plan)) return std::nullopt;
   if (shape.is_nonlinear) {
     plan.nonlinearity_offset = round_up(plan.shared_bytes, kChunkBytes);
-    plan.shared_bytes = plan.nonlinearity_offset + plan.tiling[kUp].split_cols * 2 * 4;
+    plan.shared_bytes = plan.nonlinearity_offset + nonlinearity_bytes(plan.tiling[kUp].split_cols);
   }
   // The lanes that share the splits of a chunk are all of one warp and one vector.
   const int layers = gather_shape(plan.method == Method::kOneVector).layers;

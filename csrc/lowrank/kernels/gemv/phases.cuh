@@ -127,7 +127,9 @@ LOWRANK_DEVICE void save_down(const Params& params, const Operands& operands, co
   });
 }
 
-LOWRANK_DEVICE BlockNonlinearity<kThreads> nonlinearity_of(const Params& params, const Tile& tile) {
+template <class Mainloops>
+LOWRANK_DEVICE BlockNonlinearity<kThreads, Mainloops::kVectors == 1 ? 2 : 4> nonlinearity_of(
+    const Params& params, const Tile& tile) {
   return {params.nonlinearity, params.nonlinearity_offset, tile.cols};
 }
 
@@ -135,7 +137,7 @@ LOWRANK_DEVICE BlockNonlinearity<kThreads> nonlinearity_of(const Params& params,
 template <class Mainloops>
 LOWRANK_DEVICE void apply_nonlinearity(const Params& params, const Sync& sync, const Tile& tile,
                                        const SharedVectors<float>& t, int shift) {
-  nonlinearity_of(params, tile)
+  nonlinearity_of<Mainloops>(params, tile)
       .apply(
           t.count, [&](int slot) { return t[slot] + shift; },
           [&](int slot, int rank, float value) {
@@ -200,7 +202,7 @@ LOWRANK_DEVICE void up_tile(const Params& params, const Operands& operands, cons
   constexpr bool kMayBeNonlinear =
       std::is_same_v<Operands, PlainOperands<T, Mainloops::kVectors>> && sizeof(Value) == 4;
   if (kMayBeNonlinear && LOWRANK_RARELY(params.is_nonlinear))
-    nonlinearity_of(params, tile).load_operands(tile.start);
+    nonlinearity_of<Mainloops>(params, tile).load_operands(tile.start);
   sync.init_cluster(kUp);
   loader.finish(params, sync, vectors);
   sync.barrier(kUp);

@@ -45,7 +45,7 @@ double optimism(const Shape& shape, const Plan& plan) {
 constexpr int kMaxNonlinearVectors = 64;
 
 double nonlinearity_microseconds(const Shape& shape, const Plan& plan) {
-  const double per_element = shape.has_norm ? 5e-4 : 2e-4;  // Measured on an H200.
+  const double per_element = shape.has_norm ? 4e-4 : 2e-4;  // Measured on an H200.
   return shape.is_nonlinear ? per_element * plan.tile_vectors * plan.tiling[kUp].split_cols : 0;
 }
 

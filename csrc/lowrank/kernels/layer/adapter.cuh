@@ -76,11 +76,12 @@ static_assert(kCacheLineBytes + sizeof(Groups) <= kGemmHeaderBytes);
 struct alignas(kChunkBytes) GroupFactor {
   FoundFactor a;
   float scale;
+  int16_t first_rank;  // In T.
   bool is_aligned;
 };
 static_assert(sizeof(GroupFactor) == kGroupBytes);
 
-// The first and the last slice that have that row. They differ if the slices are summed.
+// The last and the first slice that have that row. They differ if the slices are summed.
 LOWRANK_DEVICE int last_slice_of(const FactorTable& table, int row) {
   int slice = table.slices - 1;
   while (row < table.span[slice].first_row) --slice;
@@ -154,12 +155,11 @@ LOWRANK_DEVICE void gather_down(const AdapterParams& params, const FactorTable& 
   });
 }
 
-// Asks L2 for so many rows of an A, from `top` on. A thread takes one.
+// Asks L2 for so many rows of an A. A thread takes one.
 template <class F>
-LOWRANK_DEVICE void prefetch_rows(const AdapterParams& params, const FoundFactor& a, int top,
-                                  int rows) {
+LOWRANK_DEVICE void prefetch_rows(const AdapterParams& params, const FoundFactor& a, int rows) {
   if (adapter_thread(params) >= rows) return;
-  const char* row = a.data + times(top + adapter_thread(params), a.row_bytes);
+  const char* row = a.data + times(adapter_thread(params), a.row_bytes);
 #pragma unroll 1
   for (int rank = a.rank - 1; rank >= 0; rank -= kCacheLineBytes / int{sizeof(F)})
     ptx::prefetch_l2(row + times(rank, a.col_bytes));
@@ -167,7 +167,8 @@ LOWRANK_DEVICE void prefetch_rows(const AdapterParams& params, const FoundFactor
 
 // The products for those of a block's rows that belong to one slice. An item is one step of ranks,
 // of one band of rows, for a run of groups with one pair. Each warp numbers its own from 0. All
-// steps of a band and a group are one warp's, so no two warps add to the same term.
+// steps of a band and a group are one warp's, so no two warps add to the same term. Summed slices
+// are all taken at once: each group then stands for one group in each of them.
 template <class F, bool kHasSpareRegister>
 class SliceProducts {
  public:
@@ -179,21 +180,23 @@ class SliceProducts {
   LOWRANK_DEVICE SliceProducts(const AdapterParams& params, const FactorTable& table, int slice,
                                int top, int rows)
       : params_(params),
-        first_rank_(table.span[slice].first_rank),
         first_row_(max(0, table.span[slice].first_row - top)),
         rows_(min(rows, table.span[slice].first_row + table.span[slice].rows - top) - first_row_),
-        per_band_(1.0F / static_cast<float>(bands())) {
+        per_band_(per_band()) {
     const Groups& groups = Groups::get();
     const int group = adapter_thread(params);
-    if (group < groups.count) {
-      const int pair = groups.pair_of_vector[groups.members[group][0]];
-      FoundFactor a = find_factor(table, slice, pair, kUp);
+    if (group < groups.count << params.summed_log2) {
+      const int pair = groups.pair_of_vector[members_of(group)[0]];
+      const int wanted = slice + (group & params.summed_mask);
+      const int own = min(wanted, table.slices - 1);
+      FoundFactor a = find_factor(table, own, own == wanted ? pair : kNoPair, kUp);
       a.data += times(top + first_row_ - table.span[slice].first_row, a.row_bytes);
       factors()[group] = {a, scale_for<float>(params.epilogue, pair, a.rank, a.scale).factor,
+                          static_cast<int16_t>(table.span[own].first_rank),
                           has_aligned_ranks<F>(a)};
     }
     adapter_barrier(params);
-    counts_ = groups.count << 8 | params.steps_log2;
+    counts_ = groups.count << (8 + params.summed_log2) | params.steps_log2;
     if (kHasSpareRegister && LOWRANK_RARELY(table.ranks.data != nullptr)) {
       int rank = 1;
 #pragma unroll 1
@@ -207,8 +210,8 @@ class SliceProducts {
 
   LOWRANK_DEVICE void prefetch() const {
 #pragma unroll 1
-    for (int group = 0; group < group_count(); group += params_.run_groups)
-      prefetch_rows<F>(params_, factors()[group].a, 0, rows_);
+    for (int group = 0; group < min(group_count(), params_.distinct_groups); ++group)
+      prefetch_rows<F>(params_, factors()[group].a, rows_);
   }
 
   LOWRANK_DEVICE void load(int first, Held& held) const {
@@ -243,11 +246,12 @@ class SliceProducts {
     for (int i = 0; i < kAtOnce; ++i) {
       if (step_of(i) == 0) {
         own = item(ptx::opaque(first + i));
-        own.group += in_run;
+        own.group += in_run << params_.summed_log2;
         if (own.group >= group_count()) return;
-        const int vector = Groups::get().members[own.group][quad_id()];
+        const int vector = members_of(own.group)[quad_id()];
         ranks_left = vector != Groups::kNoVector ? factors()[own.group].a.rank - own.rank : 0;
-        t = params_.t_offset + (vector * params_.t.pitch + first_rank_ + own.rank) * 4;
+        t = params_.t_offset +
+            (vector * params_.t.pitch + factors()[own.group].first_rank + own.rank) * 4;
         for (float& sum : sums) sum = 0;
       }
       const uint4 ranks = ranks_left > 0 ? *shared_at<uint4>(t) : uint4{};
@@ -275,7 +279,7 @@ class SliceProducts {
     const GroupFactor& factor = factors()[own.group];
     const Scale<float> scale{factor.scale};
     const int rows = factor.a.rank > 0 ? rows_ : 0;
-    const uint8_t* pair = Groups::get().members[own.group] + 2 * lane_in_quad();
+    const uint8_t* pair = members_of(own.group) + 2 * lane_in_quad();
     const int members[] = {pair[0], pair[1]};
     const auto for_each_term = [&](auto visit) {
 #pragma unroll
@@ -291,28 +295,36 @@ class SliceProducts {
     for_each_term([&](int i, float& term) { term = scale.apply(sums[i], before[i]); });
   }
 
+  LOWRANK_DEVICE const uint8_t* members_of(int group) const {
+    return Groups::get().members[group >> params_.summed_log2];
+  }
   LOWRANK_DEVICE int group_count() const { return counts_ >> 8; }
   // So many steps cover the largest true rank of any group, or without the register the padded one.
   LOWRANK_DEVICE int steps_log2() const {
     return kHasSpareRegister ? counts_ & 31 : params_.steps_log2;
   }
   LOWRANK_DEVICE int bands() const { return ceil_div(rows_, kBand); }
+  LOWRANK_DEVICE float per_band() const {
+    return __fdividef(1, static_cast<float>(ptx::opaque(bands())));
+  }
   LOWRANK_DEVICE int step_of(int number) const { return number & ((1 << steps_log2()) - 1); }
   LOWRANK_DEVICE GroupFactor* factors() const {
     return shared_at<GroupFactor>(params_.groups_offset);
   }
 
   LOWRANK_DEVICE Item item(int number) const {
-    const int unit = (adapter_thread(params_) + (number >> steps_log2()) * params_.threads) >>
+    const int turn = number >> steps_log2();
+    const int unit = (adapter_thread(params_) + (turn >> params_.summed_log2) * params_.threads) >>
                      floor_log2(kWarpSize);
     // It is exact for numbers this small, and far shorter than an integer division.
-    const auto run = static_cast<int>((static_cast<float>(unit) + 0.5F) * per_band_);
-    return {run * params_.run_groups, (unit - run * bands()) * kBand + quad_id(),
+    const auto run = static_cast<int>((static_cast<float>(unit) + 0.5F) *
+                                      (kHasSpareRegister ? per_band_ : per_band()));
+    return {(run * params_.run_groups << params_.summed_log2) + (turn & params_.summed_mask),
+            (unit - run * bands()) * kBand + quad_id(),
             step_of(number) * kStepRanks + lane_in_quad() * kLaneRanks};
   }
 
   const AdapterParams& params_;
-  int first_rank_;
   int first_row_;  // It counts from the block's first.
   int rows_;
   float per_band_;
@@ -324,12 +336,10 @@ template <class F, bool kHasSpareRegister>
 LOWRANK_DEVICE void add_products(const AdapterParams& params, const FactorTable& table,
                                  TileVectors vectors, int top, int rows) {
   using Products = SliceProducts<F, kHasSpareRegister>;
-#pragma unroll 1
-  for (int slice = 1; LOWRANK_RARELY(slice < params.summed_slices); ++slice)
-    prefetch_rows<F>(params, factor_of(table.pairs[slice], kUp, sizeof(F)), top, rows);
   bool has_t = false;
 #pragma unroll 1
-  for (int slice = slice_of(table, top); slice <= last_slice_of(table, top + rows - 1); ++slice) {
+  for (int slice = slice_of(table, top); slice <= last_slice_of(table, top + rows - 1);
+       slice += params.summed_mask + 1) {
     if (table.span[slice].rows == 0) continue;
     if (has_t)
       adapter_barrier(params);  // Until then, a warp may be reading the last slice's factors.

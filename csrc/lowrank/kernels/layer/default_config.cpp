@@ -1,6 +1,7 @@
 // The planner's rules, whose thresholds were measured on an H100.
 #include <cmath>
 
+#include "lowrank/blocks/down_params.h"
 #include "lowrank/blocks/tuning.h"
 #include "lowrank/kernels/layer/plan.h"
 
@@ -11,15 +12,21 @@ namespace {
 struct Costs {
   double wave;
   double step;
-  double refill;          // The time to fill all stages again.
-  double megabyte_ahead;  // The time that B waits behind a megabyte of W.
-  double adapter;         // The share of the adapter's time.
+  double refill;           // The time to fill all stages again.
+  double megabyte_ahead;   // The time that B waits behind a megabyte of W.
+  double heavy_ahead;      // How many times that for a heavy adapter.
+  double tall_tile;        // Its second group of warps is not the adapter's.
+  double largest_cluster;  // Those of the first launch are in its way.
+  double adapter;          // The share of the adapter's time.
   double adapter_item;
   double second_call;  // What a call for the adapter adds to the base layer's.
   double code_step;    // For a 4-bit W: a step of 64 rows, and what each 64 vectors add to that.
   double code_vectors;
   double code_copy;  // The time to dequantize W, as a multiple of that of the bytes.
-  double flops;      // What an SM does in a microsecond, under cuBLAS.
+  // For a dense W, the shares that make up the whole time: of the time to move W, the factors, and
+  // W once more, and of the time that depends on the tiles.
+  double weight, factors, reread, tiles;
+  double flops;  // What an SM does in a microsecond, under cuBLAS.
 };
 
 constexpr Tuning<Costs> kTunings[] = {{90,
@@ -28,17 +35,20 @@ constexpr Tuning<Costs> kTunings[] = {{90,
                                         .step = 0.038,
                                         .refill = 0.3,
                                         .megabyte_ahead = 0.23,
+                                        .heavy_ahead = 1.5,
+                                        .tall_tile = 0.4,
+                                        .largest_cluster = 0.7,
                                         .adapter = 1.9,
                                         .adapter_item = 0.06,
                                         .second_call = 4,
                                         .code_step = 0.42,
                                         .code_vectors = 0.38,
                                         .code_copy = 1.6,
+                                        .weight = 0.97,
+                                        .factors = 0.67,
+                                        .reread = 0.43,
+                                        .tiles = 0.81,
                                         .flops = 5.6e6}}};
-
-int64_t expected_total_rank(const Shape& shape) {
-  return shape.total_rank * expected_rank(shape) / std::max<int64_t>(1, shape.k);
-}
 
 // With few vectors, x is cheap to read again, and so a block has few rows and all of their columns.
 GemmConfig direct_config(const Shape& shape, const Device& device, int vectors) {
@@ -68,36 +78,32 @@ GemmConfig quantized_direct_config(const Shape& shape, const Device& device, int
   return {rows, vectors, 1, 1, 2 * kBand};
 }
 
-// It has to be done long before W is, so it spreads over the GPU, but leaves room for W's blocks.
-GemmConfig down_config(const Shape& shape, const Device& device) {
-  // A block that has searched the index takes all tiles of its pair in turn.
-  const int64_t group = shape.indexed ? shape.vectors / std::max<int64_t>(1, shape.groups()) : 0;
-  const int vectors = power_of_2_within(5 * group / 2, kDownWarp.vectors, kTileVectors);
-  const int64_t tiles = std::max(shape.groups(), ceil_div<int64_t>(shape.vectors, vectors)) *
-                        std::max<int64_t>(1, ceil_div<int64_t>(expected_total_rank(shape), kBand));
-  int split =
-      power_of_2_within(std::min(device.sms / tiles, shape.m / 256), 1, shape.m >= 8192 ? 16 : 8);
-  // So many clusters of 8 would put two blocks on some SMs, where W's block then has to wait.
-  if (shape.indexed && split >= 8 && 8 * tiles * split > 5 * int64_t{device.sms}) split /= 2;
-  // Without a cluster, every block of the second launch adds up the parts of T.
-  const int cluster =
-      device.usable_sms(floor_log2(std::min(split, 8))) > 0 ? std::min(split, 8) : 1;
-  const bool is_sparse = 4 * tiles * split <= device.sms;
-  return {is_sparse ? kBand / 2 : kBand, vectors, split, cluster};
-}
-
 double weight_bytes(const Shape& shape) {
   return static_cast<double>(shape.n * weight_row_bytes(shape, shape.m));
 }
+
+// The bytes of the factors in use, as a share of W's. A 4-bit W hides about as much as a dense one
+// of twice its bytes.
+double factor_share(const Shape& shape) {
+  const int64_t columns = shape.n * (shape.sums_slices ? shape.slices : 1) +
+                          shape.m * std::max<int64_t>(1, shape.slices);
+  return static_cast<double>(shape.groups() * expected_rank(shape) * columns *
+                             size_of(shape.factor_type)) /
+         (weight_bytes(shape) * (shape.is_quantized() ? 2 : 1));
+}
+
+// With a larger share, it is T and not W that a block waits for.
+constexpr double kHeavyShare = 0.025;
 
 // About an eighth of each row is prefetched. A small W leaves DRAM idle anyway, and more would only
 // delay B.
 int prefetch_bytes(const Shape& shape) {
   const double megabytes = weight_bytes(shape) / 1e6;
   const int most = shape.n <= 3500 ? 2048 : megabytes < 50 ? 512 : 1024;
-  return megabytes < 16 || (shape.is_quantized() && shape.vectors > kOctet)
-             ? 0
-             : power_of_2_within(shape.m / 2, 256, most);
+  const bool is_heavy = shape.is_quantized()
+                            ? shape.vectors > kOctet
+                            : expected_rank(shape) > kBand && factor_share(shape) > kHeavyShare;
+  return megabytes < 16 || is_heavy ? 0 : power_of_2_within(shape.m / 2, 256, most);
 }
 
 // From when a block has T. A warp takes four items at a time, and each round waits for L2.
@@ -107,14 +113,14 @@ double adapter_microseconds(const Shape& shape, const Device& device, const Plan
   const int64_t groups = pairs * ceil_div<int64_t>(adapter.tile_vectors, kOctet * pairs);
   const auto runs = ceil_div<int64_t>(groups, adapter.run_groups);
   const auto units = ceil_div<int64_t>(adapter.bands * runs, adapter.threads / kWarpSize);
-  const int64_t items = units << ceil_log2(ceil_div<int64_t>(expected_rank(shape), kBand));
-  const int64_t passes = shape.sums_slices ? shape.slices : shape.k > 0 ? 1 : 0;
+  const int64_t items =
+      units << (ceil_log2(ceil_div<int64_t>(expected_rank(shape), kBand)) + adapter.summed_log2);
   // Two blocks of the direct kernel for a dense W share an SM.
   const int64_t waves = plan.is_staged()
                             ? plan.staged.waves(device)
                             : ceil_div(shape.n, (shape.is_quantized() ? 1 : 2) *
                                                     int64_t{device.sms} * plan.direct.share_rows);
-  return static_cast<double>(waves * passes) *
+  return static_cast<double>(shape.k > 0 ? waves : 0) *
          (static_cast<double>(ceil_div<int64_t>(items, 4) - 1) +
           tuned_for(device, kTunings).adapter_item *
               static_cast<double>((items + 2 * units) * adapter.run_groups));
@@ -140,7 +146,10 @@ double staged_microseconds(const Shape& shape, const Device& device, const Plan&
       static_cast<double>(std::min<int64_t>(tiling.blocks(), device.sms));
   return static_cast<double>(tiling.waves(device)) *
              (costs.wave + step * steps + costs.refill * refills) +
-         costs.megabyte_ahead * megabytes_ahead +
+         costs.megabyte_ahead * megabytes_ahead *
+             (factor_share(shape) > 2 * kHeavyShare ? costs.heavy_ahead : 1) +
+         (tiling.tile_rows > kWgmmaRows && !shape.is_quantized() ? costs.tall_tile : 0) +
+         (tiling.split_log2 == kMaxClusterLog2 ? costs.largest_cluster : 0) +
          costs.adapter * adapter_microseconds(shape, device, plan);
 }
 
@@ -179,6 +188,52 @@ bool tiles_beat_cublas(const Shape& shape, const Device& device, const Plan& pla
 
 }  // namespace
 
+// It has to be done long before W is, so it spreads over the GPU, but leaves room for W's blocks.
+GemmConfig down_config(const Shape& shape, const Device& device, bool in_one_part) {
+  // A block that has searched the index takes all tiles of its pair in turn.
+  const bool searches = grouping_without_sort(shape) == Grouping::kSearch;
+  const int64_t run = searches        ? std::min<int64_t>(shape.vectors, kSearchWindow)
+                      : shape.indexed ? shape.index_repeat
+                                      : shape.vectors;
+  const int64_t group = searches ? run / std::max<int64_t>(1, shape.groups()) : 0;
+  GemmConfig config{kBand, power_of_2_within(5 * group / 2, kDownWarp.vectors, kTileVectors)};
+  const auto tiles = [&] {
+    return ceil_div(shape.vectors, run) *
+           (searches ? shape.groups() : ceil_div<int64_t>(run, config.tile_vectors)) *
+           std::max<int64_t>(1, shape.slices) *
+           std::max<int64_t>(1, ceil_div<int64_t>(expected_rank(shape), config.tile_rows));
+  };
+  // A larger tile has more of the block's warps side by side, and fewer along its columns.
+  const auto grow = [&] {
+    if (config.tile_rows * config.tile_vectors >= kGemmWarps * kDownWarp.rows * kDownWarp.vectors)
+      return false;
+    const bool has_more_vectors = !searches && run > config.tile_vectors;
+    const bool has_more_ranks = expected_rank(shape) > config.tile_rows;
+    const bool widens =
+        has_more_vectors && (config.tile_vectors <= config.tile_rows || !has_more_ranks);
+    if (widens || has_more_ranks) (widens ? config.tile_vectors : config.tile_rows) *= 2;
+    return widens || has_more_ranks;
+  };
+  while (2 * tiles() > device.sms && grow()) {
+  }
+  const int64_t least_cols = tiles() == 1 ? 128 : 256;
+  int split = power_of_2_within(std::min(device.sms / tiles(), shape.m / least_cols), 1,
+                                shape.m >= 8192 && !in_one_part ? 16 : 8);
+  // Large clusters that nearly fill the GPU put two blocks on some SMs, where W's block then has to
+  // wait. Without them, every block of the second launch adds up the parts of T.
+  const bool is_crowded = split > 2 && 4 * tiles() * split > 3 * int64_t{device.sms};
+  const bool has_small_t = !in_one_part && shape.vectors <= kOctet && split <= 8 &&
+                           shape.vectors * expected_rank(shape) * split <= 4096;
+  if (is_crowded && !has_small_t && !grow()) split /= 2;
+  const int cluster = std::min(split, 8);
+  const bool has_cluster =
+      device.usable_sms(floor_log2(cluster)) > 0 && !(is_crowded && has_small_t);
+  if (4 * tiles() * split <= device.sms) config.tile_rows /= 2;
+  config.split_k = split;
+  config.cluster = has_cluster ? cluster : 1;
+  return config;
+}
+
 std::vector<TmaConfig> staged_candidates(const Shape& shape, const Device& device) {
   std::vector<TmaConfig> all;
   const auto vectors = static_cast<int>(round_up<int64_t>(
@@ -199,7 +254,7 @@ Config default_config(const Shape& shape, const Device& device) {
   // The direct kernel starts sooner.
   constexpr double kMinStagedBytes = 12e6;
   const int vectors = std::clamp(1 << ceil_log2(shape.vectors), kOctet, kTileVectors);
-  Config config{.down = down_config(shape, device),
+  Config config{.down = down_config(shape, device, false),
                 .direct = direct_config(shape, device, vectors),
                 .prefetch_bytes = prefetch_bytes(shape)};
   for (int rows = kMaxStagedRows; shape.is_quantized() && rows >= 2 * kBand; rows /= 2) {
@@ -211,6 +266,28 @@ Config default_config(const Shape& shape, const Device& device) {
   return config;
 }
 
+DownWork work_of_down(const Shape& shape, const Device& device, const Plan& plan) {
+  constexpr double kRoundCols = 64;
+  constexpr double kLargestGroup = 1.3;  // As a multiple of the average.
+  const VectorTiling& vectors = plan.vectors;
+  const double group = kLargestGroup * std::min(vectors.vectors, kSearchWindow) /
+                       static_cast<double>(std::max<int64_t>(1, shape.groups()));
+  const double turns =
+      vectors.grouping == Grouping::kSearch ? std::max(1.0, group / vectors.tile_vectors) : 1;
+  const double blocks = static_cast<double>(down_blocks(shape, expected_rank(shape), plan.down)) *
+                        vectors.grid_y * vectors.windows / device.sms;
+  const double rounds = plan.down.split_cols / (kRoundCols * (1 << plan.down.col_warps_log2));
+  return {std::max(1.0, rounds) * turns * std::max(1.0, blocks), std::min(1.0, blocks)};
+}
+
+double kernel_microseconds(const Shape& shape, const Device& device, const Plan& plan) {
+  const Costs& costs = tuned_for(device, kTunings);
+  const double weight = costs.weight + costs.factors * factor_share(shape) +
+                        costs.reread * (plan.staged.vector_tiles() - 1);
+  return weight * device.microseconds_to_move(weight_bytes(shape)) +
+         costs.tiles * staged_microseconds(shape, device, plan);
+}
+
 // Not where a block has next to nothing to read, nor where there are too many adapters to hide.
 bool beats_two_calls(const Shape& shape, const Device& device, const Plan& plan) {
   const bool has_short_rows =
@@ -219,11 +296,8 @@ bool beats_two_calls(const Shape& shape, const Device& device, const Plan& plan)
   const double hiding_bytes = weight_bytes(shape) * (shape.is_quantized() ? 2 : 1);
   // Every block gathers all of T, and it comes only after all of the factors' bytes.
   const int64_t rank = expected_rank(shape);
-  const int64_t factor_bytes =
-      shape.groups() * rank * (shape.widest + shape.m) * size_of(shape.factor_type);
   const bool is_too_large =
-      rank > kMaxSmallRank &&
-      (shape.vectors * rank > 8192 || static_cast<double>(factor_bytes) > 0.4 * hiding_bytes);
+      rank > kMaxSmallRank && (shape.vectors * rank > 8192 || factor_share(shape) > 0.4);
   return !has_short_rows && !is_too_large &&
          (shape.vectors <= kTileVectors || tiles_beat_cublas(shape, device, plan)) &&
          adapter_microseconds(shape, device, plan) <

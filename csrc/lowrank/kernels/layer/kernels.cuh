@@ -24,6 +24,24 @@ struct Progress {
   }
 };
 
+// The ranks that a tile's pair does not have.
+template <class F>
+LOWRANK_DEVICE void clear_unused_ranks(const DownParams& params, const FactorTable& table,
+                                       const VectorTile& tile) {
+  using Ranks = Fragment<Saved<F>, kRankMultiple>;
+  auto* t = static_cast<Ranks*>(std::is_same_v<F, BFloat16> ? params.t.rounded : params.t.data);
+#pragma unroll 1
+  for (int slice = 0; slice < table.slices && thread_id() < tile.count; ++slice) {
+    const FactorTable::Span& span = table.span[slice];
+    const int64_t first = times(tile[thread_id()], params.t.pitch) + span.first_rank;
+#pragma unroll 1
+    for (int rank = find_factor(table, slice, tile.pair, kDown).rank; rank < span.padded_rank;
+         rank += kRankMultiple) {
+      t[(first + rank) / kRankMultiple] = {};
+    }
+  }
+}
+
 // It releases the second launch only once the kernel before it is done and flushed. So that launch
 // may read all but T at once, even a W that was just written, as long as it reads from L2.
 template <class F, class X>
@@ -54,6 +72,8 @@ __global__ __launch_bounds__(kGemmThreads,
       project_down<F, X, kDownWarp>(params, table, tile, progress.turn, progress.pass);
     } while (LOWRANK_RARELY(table.ranks.data != nullptr || !tile.is_last) &&
              progress.advance(params, table, tile));
+    if (LOWRANK_RARELY(params.is_saved && blockIdx.x == 0))
+      clear_unused_ranks<F>(params, table, tile);
   });
 }
 

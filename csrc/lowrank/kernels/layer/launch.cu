@@ -21,7 +21,9 @@ struct Instantiate {
 };
 
 int shared_percent(const Shape& shape, const Plan& plan) {
-  return plan.is_staged() ? 100 : shape.is_quantized() ? 70 : kDirectSharedPercent;
+  return plan.is_staged() || !shape.has_weight ? 100
+         : shape.is_quantized()                ? 70
+                                               : kDirectSharedPercent;
 }
 
 LaunchShape down_shape(const Shape& shape, const Plan& plan) {
@@ -76,6 +78,13 @@ void Family::launch(const Problem& problem, const Shape& shape, const Plan& plan
   FactorTable& table = factor_table(problem);
   DownParams down = down_params(problem, shape, plan.down, context.workspace);
   down.rank_tiles = rank_tiles(expected_rank(shape), plan.down);
+  if (!shape.has_weight) {
+    const bool is_rounded = problem.saved.type == DType::kBFloat16;
+    down.t = {.data = is_rounded ? nullptr : static_cast<float*>(problem.saved.data),
+              .pitch = static_cast<int>(problem.saved.col_stride),
+              .rounded = is_rounded ? problem.saved.data : nullptr};
+    down.is_saved = true;
+  }
   const int first_wave_rows = 2 * kBand * context.device.sms;
   Weight weight{static_cast<const char*>(problem.weight.data),
                 weight_row_bytes(shape, problem.weight.row_stride), static_cast<int>(problem.n),
@@ -89,6 +98,7 @@ void Family::launch(const Problem& problem, const Shape& shape, const Plan& plan
     for_each_list_part(problem, table.index, table.pairs, [&] {
       launch_kernel(kernels()[plan.down_instance], down_shape(shape, plan), context,
                     {&down, &plan.vectors, &weight, &table});
+      if (!shape.has_weight) return;
       launch_kernel(kernels()[plan.base_instance], base_shape(shape, plan), context,
                     {&params, &table});
     });
@@ -101,6 +111,10 @@ void Family::launch(const Problem& problem, const Shape& shape, const Plan& plan
 }
 
 std::string Family::describe(const Shape& shape, const Plan& plan, const Context& /*context*/) {
+  if (!shape.has_weight) {
+    return "layer\nschedule: beside the next launch\nB v: " + lowrank::describe(plan.down) +
+           lowrank::describe(down_shape(shape, plan));
+  }
   return "layer\nschedule: chained (two launches)\nB v: " + lowrank::describe(plan.down) +
          "\nW v + A (B v): " + (shape.is_quantized() ? "4-bit W, " : "") +
          (plan.is_staged() ? lowrank::describe(plan.staged) : lowrank::describe(plan.direct)) +

@@ -20,10 +20,28 @@ bool can_read_weight(const Shape& shape) {
           (shape.weight_block >= 32 && shape.n * shape.m < int64_t{1} << 36));
 }
 
+bool can_project_down(const Shape& shape, const Device& device) {
+  return shape.suits_gemm(device) && shape.vectors <= kMaxVectors && shape.k <= kMaxRank &&
+         shape.m > 0 && !shape.takes_several_launches() && !shape.drops &&
+         shape.x.has_aligned_rows();
+}
+
 bool can_compute(const Shape& shape, const Device& device) {
-  return shape.has_weight && shape.suits_gemm(device) && shape.vectors <= kMaxVectors &&
-         shape.k <= kMaxRank && shape.m > 0 && !shape.long_list && !shape.drops &&
-         can_read_weight(shape) && shape.x.has_aligned_rows();
+  return shape.has_weight && can_read_weight(shape) && can_project_down(shape, device);
+}
+
+// With only what the first launch needs.
+std::optional<Plan> plan_first_launch(const Shape& shape, const Device& device,
+                                      const GemmConfig& config) {
+  const auto down = make_gemm_tiling(config, kDownWarp, Rows::kAligned, shape.m, device);
+  if (!down || config.stages > 0) return std::nullopt;
+  const Plan plan{.down = *down,
+                  .vectors = make_vector_tiling(shape, grouping_without_sort(shape),
+                                                down->tile_vectors, kSearchWindow),
+                  .down_instance = find_instance(
+                      {Step::kDown, shape.factor_type, shape.vector_type, kDownWarp})};
+  return down->cluster_log2 == 0 || plan.vectors.allows_clusters() ? std::optional(plan)
+                                                                   : std::nullopt;
 }
 
 // For a block that finishes so many rows, and whose GEMM takes the first threads and bytes.
@@ -37,15 +55,19 @@ void place_adapter(const Shape& shape, int rows, int tile_vectors, int first_thr
              .tile_vectors = vectors,
              .bands = ceil_div(rows, kBand),
              .steps_log2 = ceil_log2(std::max<int64_t>(1, ceil_div<int64_t>(shape.k, kBand))),
-             .summed_slices = shape.sums_slices ? static_cast<int>(shape.slices) : 0,
+             .summed_log2 = shape.sums_slices ? ceil_log2(shape.slices) : 0,
              .terms_offset = gemm_bytes,
              .terms_pitch = round_up(rows, 8) + 4};  // It spreads a warp's terms over all banks.
+  adapter.summed_mask = (1 << adapter.summed_log2) - 1;
   // Every warp gets one band and one run, if there are enough.
   const int runs = std::max(1, adapter.threads / kWarpSize / adapter.bands);
   if (!shape.indexed) adapter.run_groups = ceil_div(vectors, runs * kOctet);
+  adapter.distinct_groups = shape.indexed ? vectors : 1 << adapter.summed_log2;
   adapter.t_offset = gemm_bytes + vectors * adapter.terms_pitch * 4;
   adapter.groups_offset = adapter.t_offset + vectors * static_cast<int>(shape.total_rank) * 4;
-  plan.table_offset = adapter.groups_offset + vectors * kGroupBytes;
+  plan.table_offset =
+      adapter.groups_offset +
+      kGroupBytes * (shape.indexed ? vectors : ceil_div(vectors, kOctet) << adapter.summed_log2);
   plan.shared_bytes = plan.table_offset + (shape.is_quantized() ? kTableBytes : 0);
 }
 
@@ -93,23 +115,21 @@ bool plan_staged(const Shape& shape, const Device& device, const TmaConfig& conf
 }  // namespace
 
 std::optional<Plan> plan_of(const Shape& shape, const Device& device, const Config& config) {
-  if (!can_compute(shape, device) || config.down.stages > 0) return std::nullopt;
-  const auto down = make_gemm_tiling(config.down, kDownWarp, Rows::kAligned, shape.m, device);
-  if (!down) return std::nullopt;
+  if (!can_compute(shape, device)) return std::nullopt;
+  std::optional<Plan> plan = plan_first_launch(shape, device, config.down);
+  if (!plan) return std::nullopt;
   const int64_t row_bytes = weight_row_bytes(shape, shape.m) / kChunkBytes * kChunkBytes;
-  Plan plan{.down = *down,
-            .vectors = make_vector_tiling(shape, grouping_without_sort(shape), down->tile_vectors,
-                                          kSearchWindow),
-            .down_instance =
-                find_instance({Step::kDown, shape.factor_type, shape.vector_type, kDownWarp}),
-            .prefetch_bytes = static_cast<int>(std::min<int64_t>(config.prefetch_bytes, row_bytes)),
-            .workspace_bytes = down_result_bytes(shape, *down)};
-  const bool fits = config.staged.stages > 0 ? plan_staged(shape, device, config.staged, plan)
-                                             : plan_direct(shape, device, config.direct, plan);
-  return fits && (down->cluster_log2 == 0 || plan.vectors.allows_clusters()) &&
-                 plan.shared_bytes <= device.shared_per_block
-             ? std::optional(plan)
-             : std::nullopt;
+  plan->prefetch_bytes = static_cast<int>(std::min<int64_t>(config.prefetch_bytes, row_bytes));
+  plan->workspace_bytes = down_result_bytes(shape, plan->down);
+  const bool fits = config.staged.stages > 0 ? plan_staged(shape, device, config.staged, *plan)
+                                             : plan_direct(shape, device, config.direct, *plan);
+  return fits && plan->shared_bytes <= device.shared_per_block ? plan : std::nullopt;
+}
+
+std::optional<Plan> plan_of_down(const Shape& shape, const Device& device,
+                                 const GemmConfig& config) {
+  if (!can_project_down(shape, device) || config.cluster < config.split_k) return std::nullopt;
+  return plan_first_launch(shape, device, config);
 }
 
 std::optional<Plan> Family::plan(const Shape& shape, const Device& device) {

@@ -24,12 +24,6 @@ inline constexpr WarpShape kDownWarp{16, 16};
 // In shared memory, for a 4-bit W: dequantizer.cuh has the layout.
 inline constexpr int kTableBytes = (256 * kWarpSize + 256 + 4) * 4;
 
-// Only the device knows true ranks. The grid and the costs are made for a quarter of the padded
-// one, and a larger one takes more passes.
-inline int64_t expected_rank(const Shape& shape) {
-  return shape.has_true_ranks ? std::min(shape.k, std::max<int64_t>(kBand, shape.k / 4)) : shape.k;
-}
-
 inline int64_t weight_row_bytes(const Shape& shape, int64_t elements) {
   return shape.is_quantized() ? elements / 2 : elements * size_of(shape.vector_type);
 }
@@ -97,9 +91,11 @@ struct AdapterTiling {
   int vectors = 0;  // Of the whole problem.
   int tile_vectors = 0;
   int bands = 0;
-  int steps_log2 = 0;  // So many of mma's steps cover the largest rank.
-  int summed_slices = 0;
-  int run_groups = 1;  // A warp multiplies so many octets by the same rows of A.
+  int steps_log2 = 0;   // So many of mma's steps cover the largest rank.
+  int summed_log2 = 0;  // It counts the slices, if they are summed.
+  int summed_mask = 0;
+  int run_groups = 1;       // A warp multiplies so many octets by the same rows of A.
+  int distinct_groups = 1;  // Any later ones have the same A as one of these.
   // In shared memory, after the GEMM's: the adapter's term for each result, T, and where each group
   // of vectors has its A.
   int terms_offset = 0;
@@ -128,11 +124,27 @@ struct Plan {
 // The plan that follows from a config, if that fits the device.
 std::optional<Plan> plan_of(const Shape& shape, const Device& device, const Config& config);
 
+// The first launch alone, which leaves most of each SM to another family's GEMM. It writes T
+// straight to `saved`, whose rows must be aligned, and all ranks multiples of kRankMultiple.
+std::optional<Plan> plan_of_down(const Shape& shape, const Device& device,
+                                 const GemmConfig& config);
+
 // The staged tiles that the planner chooses among, and its choice of all.
 std::vector<TmaConfig> staged_candidates(const Shape& shape, const Device& device);
 Config default_config(const Shape& shape, const Device& device);
+GemmConfig down_config(const Shape& shape, const Device& device, bool in_one_part);
 
-// Whether it is expected to be quicker than one call for the base layer and one for the adapter.
+// The loads of a warp of the first launch come in rounds, each of which waits for memory.
+struct DownWork {
+  double rounds;
+  double busy_share;  // Of the SMs.
+};
+DownWork work_of_down(const Shape& shape, const Device& device, const Plan& plan);
+
+// For a staged plan and a dense W.
+double kernel_microseconds(const Shape& shape, const Device& device, const Plan& plan);
+
+// Whether it may be quicker than one call for the base layer and one for the adapter.
 bool beats_two_calls(const Shape& shape, const Device& device, const Plan& plan);
 
 }  // namespace lowrank::layer

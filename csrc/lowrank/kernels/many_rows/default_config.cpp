@@ -27,6 +27,7 @@ struct Costs {
   double direct_floor;  // The share of the floor, and for each 16 ranks these two more.
   double bfloat16_ranks;
   double split_ranks;
+  double direct_large_rank;     // How many times as long its up kernel makes it.
   double gigabytes_per_second;  // The memory that those shares are for.
 };
 
@@ -45,6 +46,7 @@ constexpr Tuning<Costs> kTunings[] = {{90,
                                         .direct_floor = 1.4,
                                         .bfloat16_ranks = 0.25,
                                         .split_ranks = 0.4,
+                                        .direct_large_rank = 2,
                                         .gigabytes_per_second = 3352}}};
 
 // A sort takes 2 us for a short window and 8 for a long one, and gives fuller tiles in return.
@@ -175,9 +177,9 @@ double staged_microseconds(const Shape& shape, const Device& device, const Confi
              (costs.step_of_vectors * width + costs.step_of_rows * height);
 }
 
-bool stages_both(const Shape& shape, const Device& device) {
-  return shape.k > kMaxSmallRank && !shape.is_down_only() && device.has_wgmma() &&
-         has_step(Step::kStagedDown, shape) && has_step(Step::kStagedUp, shape);
+bool stages_large_rank(const Shape& shape, const Device& device) {
+  return shape.k > kMaxSmallRank && device.has_wgmma() && has_step(Step::kStagedDown, shape) &&
+         (shape.is_down_only() || has_step(Step::kStagedUp, shape));
 }
 
 // Calls visit(config, tiling) for each staged config that fits the device, and whose splits a
@@ -203,6 +205,10 @@ void choose_staged(const Shape& shape, const Device& device, Config& config) {
   const int least = config.grouping == Grouping::kRuns ? kWgmmaVectors : most;
   std::array<GemmConfig, 2> both;
   for (const Phase phase : {kDown, kUp}) {
+    if (phase == kUp && shape.is_down_only()) {
+      both[kUp] = {kBand, both[kDown].tile_vectors};
+      break;
+    }
     const Rows rows = phase == kUp ? Rows::kShifted : Rows::kAligned;
     double best = INFINITY;
     const auto weigh = [&](const GemmConfig& gemm, const GemmTiling& tiling) {
@@ -226,7 +232,7 @@ void choose_staged(const Shape& shape, const Device& device, Config& config) {
 Config default_config(const Shape& shape, const Device& device) {
   Config config;
   choose_grouping(shape, config);
-  if (stages_both(shape, device)) {
+  if (stages_large_rank(shape, device)) {
     choose_staged(shape, device, config);
     return config;
   }
@@ -244,10 +250,12 @@ double kernel_microseconds(const Shape& shape, const Device& device, const Confi
   const Costs& costs = tuned_for(device, kTunings);
   const double floor = floor_microseconds(shape, device);
   const std::optional<Plan> plan = plan_of(shape, device, config);
-  if (plan && stages_both(shape, device)) {
+  if (plan && stages_large_rank(shape, device)) {
     return costs.staged_launches + costs.staged_floor * floor +
            staged_microseconds(shape, device, config, kDown, plan->tiling[kDown]) +
-           staged_microseconds(shape, device, config, kUp, plan->tiling[kUp]);
+           (shape.is_down_only()
+                ? 0
+                : staged_microseconds(shape, device, config, kUp, plan->tiling[kUp]));
   }
   // The direct mainloop reads x again for every 16 ranks, and splits what is not bfloat16 each
   // time.
@@ -260,8 +268,9 @@ double kernel_microseconds(const Shape& shape, const Device& device, const Confi
   // What it takes beyond the floor is instructions and waits, which a faster memory does not save.
   const double beyond = (costs.direct_floor - 1 + per_step * steps) *
                         std::max(1.0, device.gigabytes_per_second / costs.gigabytes_per_second);
-  return (shape.indexed ? costs.direct_indexed_launches : costs.direct_launches) + sweeps +
-         (1 + beyond) * floor;
+  const double time = (shape.indexed ? costs.direct_indexed_launches : costs.direct_launches) +
+                      sweeps + (1 + beyond) * floor;
+  return shape.k > kMaxSmallRank && !shape.is_down_only() ? costs.direct_large_rank * time : time;
 }
 
 }  // namespace lowrank::many_rows

@@ -72,6 +72,13 @@ __global__ __launch_bounds__(kGemmThreads, 2) void large_rank_up_kernel(
                               up.a.col_bytes};
 
     open_cluster(tiling, tile.turn);
+    if (const Matrix& add = params.epilogue.add; kStaged && add.data != nullptr &&
+                                                 params.whole_chunks && thread_id() < tile.count &&
+                                                 block_in(tiling.split_k_log2) == 0) {
+      ptx::prefetch_bulk_l2(
+          static_cast<const Y*>(add.data) + times(tile[thread_id()], add.col_stride) + up.first_row,
+          up.rows * sizeof(Y));
+    }
 
     using X = std::conditional_t<kStaged, BFloat16, float>;
     TileGemm<F, X, WarpShape{kBand, kVectors}> gemm(tiling, up.rows, tile.count);

@@ -68,7 +68,7 @@ void Family::launch(const Problem& problem, const Shape& shape, const Plan& plan
               .saved = problem.saved,
               .saved_rows = static_cast<int>(problem.saved_rows()),
               .epilogue = epilogue_params(problem)};
-  int up_blocks = 0;
+  int up_blocks = shape.is_down_only() ? table.slices : 0;
   for (const FactorTable::Span& span : std::span(table.span).first(table.slices)) {
     up_blocks += ceil_div(span.rows, up.tiling.tile_rows) << up.tiling.split_k_log2;
   }

@@ -102,8 +102,10 @@ std::optional<Plan> Family::plan(const Shape& shape, const Device& device) {
   const bool is_odd = shape.factor_type == DType::kBFloat16 && device.has_wgmma() &&
                       shape.factor[kUp].has_rows() && !shape.factor[kUp].aligned &&
                       shape.factor[kDown].has_aligned_rows() && shape.x.has_aligned_rows();
-  const bool takes_large_rank = shape.k > kMaxSmallRank && shape.vectors <= kMaxLargeRankVectors &&
-                                (is_odd || shape.factor_type != shape.vector_type);
+  const bool takes_large_rank =
+      shape.k > kMaxSmallRank &&
+      (shape.vectors <= kMaxLargeRankVectors || (shape.is_down_only() && !is_odd)) &&
+      (is_odd || shape.factor_type != shape.vector_type);
   if (!suits_streaming(shape, device) && !takes_large_rank) return std::nullopt;
   const Config config = default_config(shape, device);
   std::optional<Plan> plan = plan_of(shape, device, config);

@@ -31,17 +31,19 @@ struct UpTile {
   }
 };
 
+// So many of T's rows from `first` on, for a pair of that rank.
 template <class F>
-LOWRANK_DEVICE void save_down(const UpParams& params, const VectorTile& tile, int rank) {
-  const int fragments = ceil_div(params.saved_rows, 4);
+LOWRANK_DEVICE void save_down(const UpParams& params, const VectorTile& tile, int first, int rows,
+                              int rank) {
+  const int fragments = ceil_div(rows, 4);
 #pragma unroll 1
   for (int item = fresh_thread_id(); item < tile.count * fragments; item += kGemmThreads) {
     save_fragment<F>(params.t, params.saved, params.saved_rows, tile[item / fragments],
-                     item % fragments * 4, rank);
+                     first + item % fragments * 4, first + rank);
   }
 }
 
-// It takes the up kernel's place where only T is wanted.
+// It takes the up kernel's place where only T is wanted. blockIdx.x counts the slices.
 template <class F, class X>
 __global__ __launch_bounds__(kGemmThreads) void save_kernel(
     const __grid_constant__ UpParams params, const __grid_constant__ TileParams tiles,
@@ -49,7 +51,9 @@ __global__ __launch_bounds__(kGemmThreads) void save_kernel(
   ptx::griddepcontrol_wait();
   ptx::griddepcontrol_launch_dependents();
   for_each_vector_tile(tiles.vectors, table.index, tiles.sorted, [&](const VectorTile& tile) {
-    save_down<F>(params, tile, find_factor(table, 0, tile.pair, kDown).rank);
+    const auto slice = static_cast<int>(blockIdx.x);
+    save_down<F>(params, tile, table.span[slice].first_rank, table.span[slice].padded_rank,
+                 find_factor(table, slice, tile.pair, kDown).rank);
   });
 }
 
@@ -61,7 +65,7 @@ LOWRANK_DEVICE void for_each_up_tile(const UpParams& params, const TileParams& t
   for_each_vector_tile(tiles.vectors, table.index, tiles.sorted, [&](const VectorTile& tile) {
     multiply(tile, UpTile(params.tiling, table, tile.pair));
     if (LOWRANK_RARELY(params.saved.data != nullptr && blockIdx.x == 0)) {
-      save_down<F>(params, tile, find_factor(table, 0, tile.pair, kUp).rank);
+      save_down<F>(params, tile, 0, params.saved_rows, find_factor(table, 0, tile.pair, kUp).rank);
     }
   });
   // A block without a tile waits too, so that the kernel after this one waits for both.

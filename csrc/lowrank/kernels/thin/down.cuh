@@ -76,8 +76,9 @@ LOWRANK_DEVICE void add_up(const Params& params) {
     const int first = chunk * kLaneRanks % kRanks;
     for (float& value : total) value *= params.dropout.scale;
     if (params.saved_rows > 0) {
-      save_ranks<F>(params.saved, params.saved_rows, tile.vectors[chunk * kLaneRanks / kRanks],
-                    first, tile.b.rank, total);
+      save_ranks<F>(params.saved, min(params.saved_rows, tile.end_rank),
+                    tile.vectors[chunk * kLaneRanks / kRanks], tile.first_rank + first,
+                    tile.first_rank + tile.b.rank, total);
     }
     return as_limbs(total, first, tile.b.rank);
   };

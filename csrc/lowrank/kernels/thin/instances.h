@@ -48,7 +48,7 @@ inline std::optional<int> find_thin_instance(const Shape& shape, const Device& d
                           shape.aligned_result &&
                           shape.m * size_of(shape.vector_type) % kChunkBytes == 0;
   if (found == kThinInstances.end() || !is_aligned || !shape.suits_gemm(device) || shape.m == 0 ||
-      shape.has_weight || shape.long_list) {
+      shape.has_weight || shape.takes_several_launches()) {
     return std::nullopt;
   }
   return static_cast<int>(found - kThinInstances.begin());

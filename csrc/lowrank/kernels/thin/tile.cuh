@@ -27,7 +27,9 @@ struct Tile : Group {
   FoundFactor b;
   FoundFactor a;
   int rows;
-  int first_row;  // In Y.
+  int first_row;   // In Y.
+  int first_rank;  // These two are in the saved T.
+  int end_rank;
   float scale;
   DropoutMask dropout;
   int vectors[kMaxTileVectors];
@@ -52,6 +54,8 @@ struct Tile : Group {
     a = find_factor(table, slice, group.pair, kUp);
     rows = table.span[slice].rows;
     first_row = table.span[slice].first_row;
+    first_rank = table.span[slice].first_rank;
+    end_rank = first_rank + table.span[slice].padded_rank;
   }
 };
 static_assert(Tile::kOffset + sizeof(Tile) <= kHeaderBytes);

@@ -91,8 +91,8 @@ LOWRANK_DEVICE void finish_without_product(const Params& params, const IndexPara
        slot += kWarps << params.tiling.cluster_log2) {
     store_without_product<Y>(params.epilogue, index, params.y, tile.vectors[slot], tile.first_row,
                              tile.rows);
-    save_ranks<F>(params.saved, params.saved_rows, tile.vectors[slot], lane_id() * kLaneRanks, 0,
-                  {});
+    save_ranks<F>(params.saved, min(params.saved_rows, tile.end_rank), tile.vectors[slot],
+                  tile.first_rank + lane_id() * kLaneRanks, 0, {});
   }
 }
 

@@ -21,6 +21,7 @@ struct Costs {
   // By phase. The up launch asks for its first stages while B has all of the bandwidth.
   std::array<Rates, 2> rates;
   double launches;
+  double first_launch;
   double no_overlap;
   double blocks;  // The share of the blocks' own time.
   // The shares of the time to move each operand. Y is stored in short runs, so its are the dearest.
@@ -32,6 +33,7 @@ constexpr Tuning<Costs> kTunings[] = {
      "H100",
      {.rates = {Rates{0.038, 7.9, 4.2, 0.097, 142e-6}, Rates{0.052, 15.4, 0, 0.159, 139e-6}},
       .launches = 4.3,
+      .first_launch = 3,
       .no_overlap = 0.46,
       .blocks = 1.08,
       .b = 0.67,
@@ -100,13 +102,18 @@ std::vector<TmaConfig> candidates_for(const Shape& shape, const Device& device, 
 
 Config default_config(const Shape& shape, const Device& device) {
   std::array<std::vector<std::pair<TmaConfig, Launch>>, 2> all;
-  for (const Phase phase : {kDown, kUp}) {
+  for (const Phase phase : phases_of(shape)) {
     for (const TmaConfig& tile : candidates_for(shape, device, phase)) {
       if (const auto tiling = tiling_of(shape, device, phase, tile))
         all[phase].emplace_back(tile, Launch(shape, device, phase, *tiling));
     }
   }
   Config best;
+  if (shape.is_down_only() && !all[kDown].empty()) {
+    best.tile[kDown] = std::ranges::min(all[kDown], {}, [](const auto& one) {
+                         return one.second.microseconds;
+                       }).first;
+  }
   double least = INFINITY;
   for (const auto& [down_tile, down] : all[kDown]) {
     for (const auto& [up_tile, up] : all[kUp]) {
@@ -127,9 +134,11 @@ double kernel_microseconds(const Shape& shape, const Device& device, const Plan&
   const double moving = costs.b * at_peak(shape.k, shape.m) + costs.a * at_peak(shape.n, shape.k) +
                         costs.x * at_peak(shape.m, shape.vectors) +
                         costs.y * at_peak(shape.n, shape.vectors);
+  const Launch down(shape, device, kDown, plan.tiling[kDown]);
+  if (shape.is_down_only()) return costs.first_launch + moving + costs.blocks * down.microseconds;
   return costs.launches + moving +
-         costs.blocks * both_microseconds(device, Launch(shape, device, kDown, plan.tiling[kDown]),
-                                          Launch(shape, device, kUp, plan.tiling[kUp]));
+         costs.blocks *
+             both_microseconds(device, down, Launch(shape, device, kUp, plan.tiling[kUp]));
 }
 
 }  // namespace lowrank::wide

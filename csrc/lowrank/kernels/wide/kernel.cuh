@@ -22,8 +22,13 @@ LOWRANK_DEVICE void run_tile(const Params& params) {
   const ClusterSums<kLoop.rows> cluster(params.tiling, tile);
   using Store = std::conditional_t<kLoop.takes_t, UpStore<F>, DownStore<F>>;
   const Store store(params, tile, cluster.output());
+  constexpr bool kMayHaveNorm = kLoop.takes_t && kLoop.vectors <= kMaxNonlinearVectors;
+  if (kMayHaveNorm && LOWRANK_RARELY(params.squares.data != nullptr))
+    find_norm_factors(params, tile);
   typename TmaMainloop<kLoop>::Sums sums = {};
   mainloop.multiply(sums);
+  if (kMayHaveNorm && LOWRANK_RARELY(params.squares.data != nullptr))
+    apply_norm_factors(params.tiling, sums);
   cluster.add_up(sums);
   store(sums);
 }

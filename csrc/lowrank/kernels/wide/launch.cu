@@ -48,7 +48,7 @@ void launch_nonlinearity(const Problem& problem, const Params& given, const Cont
 
 std::span<const Kernel> Family::kernels() { return kernel_table<Instantiate, kInstances.size()>(); }
 
-void Family::launch(const Problem& problem, const Shape& /*shape*/, const Plan& plan,
+void Family::launch(const Problem& problem, const Shape& shape, const Plan& plan,
                     const Context& context) {
   const Matrix& x = problem.x;
   Params params;
@@ -58,8 +58,10 @@ void Family::launch(const Problem& problem, const Shape& /*shape*/, const Plan& 
   params.padded_rank = plan.padded_rank;
   params.epilogue = epilogue_params(problem);
   params.nonlinearity = problem.nonlinearity;
-  if (plan.sums_offset > 0) params.sums = reinterpret_cast<float*>(params.t + plan.sums_offset);
-  for (const Phase phase : {kDown, kUp}) {
+  auto* const floats = reinterpret_cast<float*>(params.t + plan.sums_offset);
+  if (plan.has_middle_launch) params.sums = floats;
+  if (plan.squares.runs > 0) params.squares = {floats, plan.squares.runs, plan.squares.run_log2};
+  for (const Phase phase : phases_of(shape)) {
     if (phase == kUp && params.sums != nullptr) launch_nonlinearity(problem, params, context);
     const Matrix& factor = problem.factor[phase];
     params.tiling = plan.tiling[phase];
@@ -71,8 +73,12 @@ void Family::launch(const Problem& problem, const Shape& /*shape*/, const Plan& 
   }
 }
 
-std::string Family::describe(const Shape& /*shape*/, const Plan& plan, const Context& context) {
-  return std::string("wide\nschedule: chained (") + (plan.sums_offset > 0 ? "three" : "two") +
+std::string Family::describe(const Shape& shape, const Plan& plan, const Context& context) {
+  if (shape.is_down_only()) {
+    return "wide\nschedule: one launch\nB v: " + lowrank::describe(plan.tiling[kDown]) +
+           lowrank::describe(launch_shape(plan, kDown, context.device));
+  }
+  return std::string("wide\nschedule: chained (") + (plan.has_middle_launch ? "three" : "two") +
          " launches)\nB v: " + lowrank::describe(plan.tiling[kDown]) +
          "\nA (B v): " + lowrank::describe(plan.tiling[kUp]) +
          lowrank::describe(launch_shape(plan, kDown, context.device)) +

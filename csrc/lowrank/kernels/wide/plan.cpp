@@ -8,8 +8,8 @@ bool can_compute(const Shape& shape, const Device& device) {
   const auto& [b, a] = shape.factor;
   return device.has_wgmma() && shape.suits_gemm(device) && shape.is_one_product() &&
          !shape.indexed && shape.factor_type == shape.vector_type && suits_tma(b, shape.m) &&
-         suits_tma(shape.x, shape.m) && suits_tma(a, shape.k) && b.aligned && shape.x.aligned &&
-         shape.aligned_result;
+         suits_tma(shape.x, shape.m) && (shape.is_down_only() || suits_tma(a, shape.k)) &&
+         b.aligned && shape.x.aligned && shape.aligned_result;
 }
 
 }  // namespace
@@ -39,25 +39,39 @@ std::optional<TmaTiling> tiling_of(const Shape& shape, const Device& device, Pha
 std::optional<Plan> plan_of(const Shape& shape, const Device& device, const Config& config) {
   if (!can_compute(shape, device)) return std::nullopt;
   Plan plan;
-  for (const Phase phase : {kDown, kUp}) {
+  for (const Phase phase : phases_of(shape)) {
     const std::optional<TmaTiling> tiling = tiling_of(shape, device, phase, config.tile[phase]);
     if (!tiling) return std::nullopt;
     plan.tiling[phase] = *tiling;
     plan.instance[phase] = find_instance(shape, phase, tiling->tile_vectors);
   }
-  const TmaLoop& up = kInstances[plan.instance[kUp]];
-  plan.padded_rank = plan.tiling[kUp].steps * up.step_cols();
+  const TmaLoop& up =
+      kInstances[shape.is_down_only() ? find_instance(shape, kUp, kOctet) : plan.instance[kUp]];
+  plan.padded_rank = round_up(static_cast<int>(shape.k), up.step_cols());
   plan.workspace_bytes = plan.padded_rank * shape.vectors * up.vector_size();
   // The costs were fitted to large ranks. On an H200, small ones take this much longer.
   plan.microseconds =
       kernel_microseconds(shape, device, plan) * (shape.k <= kMaxSmallRank ? 1.08 : 1);
-  if (shape.has_norm ||
-      (shape.is_nonlinear && plan.tiling[kDown].tile_vectors > kMaxNonlinearVectors)) {
+  plan.sums_offset = plan.workspace_bytes;
+  const auto has_room = [&](Phase phase) {
+    return plan.tiling[phase].tile_vectors <= kMaxNonlinearVectors;
+  };
+  // A tile's ranks, and a block's share of them, are whole runs.
+  const int run_log2 = std::min(3, plan.tiling[kDown].share_log2);
+  const Squares squares{.runs = ceil_div(static_cast<int>(shape.k), 1 << run_log2),
+                        .run_log2 = run_log2};
+  const bool defers_norm = !shape.has_activation && has_room(kUp) &&
+                           squares.runs * plan.tiling[kUp].tile_vectors <= kMaxSquares;
+  plan.has_middle_launch =
+      (shape.is_nonlinear && !has_room(kDown)) || (shape.has_norm && !defers_norm);
+  if (plan.has_middle_launch) {
     constexpr double kLaunchMicroseconds = 3;
     if (shape.k > kMaxNonlinearRank) return std::nullopt;
-    plan.sums_offset = plan.workspace_bytes;
     plan.workspace_bytes += shape.k * shape.vectors * int64_t{sizeof(float)};
     plan.microseconds += kLaunchMicroseconds;
+  } else if (shape.has_norm) {
+    plan.squares = squares;
+    plan.workspace_bytes += plan.squares.pitch() * shape.vectors * int64_t{sizeof(float)};
   }
   return plan;
 }
@@ -73,9 +87,14 @@ std::optional<Plan> Family::plan(const Shape& shape, const Device& device) {
     return std::nullopt;
   }
   const std::optional<Plan> plan = plan_of(shape, device, default_config(shape, device));
-  // Between cuBLAS's two products, a nonlinearity takes a launch that overlaps neither.
+  // Between cuBLAS's two products, a nonlinearity takes a launch that overlaps neither. After a
+  // norm, float16's guard often has to read A again.
+  const double rereading =
+      shape.has_norm && shape.factor_type == DType::kFloat16
+          ? 2 * device.microseconds_to_move(static_cast<double>(shape.factor_bytes(kUp)))
+          : 0;
   const double theirs =
-      large_rank_library_microseconds(shape, device) + (shape.is_nonlinear ? 4 : 0);
+      large_rank_library_microseconds(shape, device) + (shape.is_nonlinear ? 5 + rereading : 0);
   return plan && plan->microseconds < theirs ? plan : std::nullopt;
 }
 

@@ -26,8 +26,21 @@ inline constexpr auto kInstances = [] {
   return all;
 }();
 
-// The down launch applies a nonlinearity to tiles of up to so many vectors, unless it has a norm.
+// The down launch applies a nonlinearity to tiles of up to so many vectors, unless an activation
+// follows a norm.
 inline constexpr int kMaxNonlinearVectors = 64;
+
+// A block of the up launch reads no more sums of squares, or a middle launch is quicker.
+inline constexpr int kMaxSquares = 8192;
+
+// For a norm: each vector has a sum of squares for each run of its ranks.
+struct Squares {
+  float* data = nullptr;
+  int runs = 0;
+  int run_log2 = 0;
+
+  constexpr int pitch() const { return (runs + 3) & ~3; }
+};
 
 struct Config {
   std::array<TmaConfig, 2> tile{};  // By phase.
@@ -36,13 +49,19 @@ struct Config {
 struct Plan {
   std::array<TmaTiling, 2> tiling{};
   std::array<int, 2> instance{};
-  int padded_rank = 0;  // Zeros pad T to whole steps.
-  // Where the float32 sums lie in the workspace. It is 0 unless the nonlinearity has its own
-  // launch.
-  int64_t sums_offset = 0;
+  int padded_rank = 0;             // Zeros pad T to whole steps.
+  bool has_middle_launch = false;  // For the nonlinearity.
+  Squares squares;
+  int64_t sums_offset = 0;  // In the workspace: the squares, or the sums for a middle launch.
   int64_t workspace_bytes = 0;
   double microseconds = 0;
 };
+
+// Those that have a launch.
+inline std::span<const Phase> phases_of(const Shape& shape) {
+  static constexpr std::array kBoth{kDown, kUp};
+  return std::span(kBoth).first(shape.is_down_only() ? 1 : 2);
+}
 
 // The plan that follows from a config, if that fits the device.
 std::optional<Plan> plan_of(const Shape& shape, const Device& device, const Config& config);

@@ -2,9 +2,7 @@
 // phase.
 #pragma once
 
-#include "lowrank/blocks/nonlinearity.cuh"
-#include "lowrank/blocks/sm90_cluster_sums.cuh"
-#include "lowrank/kernels/wide/params.h"
+#include "lowrank/kernels/wide/norm.cuh"
 
 namespace lowrank::wide {
 
@@ -29,18 +27,13 @@ class DownStore {
       to_[i] = place_of(own.row, own.vector + i);
       ptx::pin(to_[i]);
     }
+    if (LOWRANK_RARELY(params.nonlinearity.is_present))
+      RankOperands::prefetch(params.nonlinearity, own.row);
     ptx::griddepcontrol_wait();
     const int rank = round_up(params.tiling.rows, 2) + 2 * thread_id();
 #pragma unroll 1
     for (int slot = blockIdx.x; slot < tile.vectors && rank < params.padded_rank; slot += gridDim.x)
       put(place_of(rank, tile.first_vector + slot), 0, 0);
-    if (LOWRANK_RARELY(params.nonlinearity.is_present)) {
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        operands_[i].bias =
-            RankOperands::load(params.nonlinearity, min(own.row + i, params.tiling.rows - 1)).bias;
-      }
-    }
     ptx::converge_warp();
   }
 
@@ -71,18 +64,31 @@ class DownStore {
   // To the sums, or it leaves them for the next launch.
   template <int kOctets>
   LOWRANK_DEVICE void apply_nonlinearity(float (&sums)[kOctets][4], int ranks) const {
-    own_.for_each<0, kOctets>([&](int number, int i) {
+    if (params_.sums != nullptr) {
+      return own_.for_each<0, kOctets>([&](int number, int i) {
+        float* to = params_.sums +
+                    times(own_.vector + number * own_.step + i, params_.tiling.rows) + own_.row;
+        to[0] = sums[number][i];
+        if (ranks > 1) to[1] = sums[number][2 + i];
+      });
+    }
+    const Nonlinearity& function = params_.nonlinearity;
+    RankOperands operands[2];
+    RankOperands::load(function, {own_.row, ranks > 1 ? own_.row + 1 : own_.row}, operands);
 #pragma unroll
-      for (int row = 0; row < 2; ++row) {
-        float& sum = sums[number][2 * row + i];
-        if (params_.sums != nullptr) {
-          const int vector = own_.vector + number * own_.step + i;
-          if (row < ranks) params_.sums[times(vector, params_.tiling.rows) + own_.row + row] = sum;
-        } else if constexpr (kOctets * kOctet <= kMaxNonlinearVectors) {
-          sum = operands_[row].apply(params_.nonlinearity, sum);
-        }
+    for (int number = 0; number < (kOctets * kOctet <= kMaxNonlinearVectors ? kOctets : 0);
+         ++number) {
+      if (number * own_.step >= params_.tiling.tile_vectors) break;
+      float (&four)[4] = sums[number];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) four[i] = operands[i / 2].before_norm(function, four[i]);
+      if (has_norm(function)) {
+        leave_squares(params_.squares, own_, number, four, ranks);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) four[i] *= operands[i / 2].weight;
       }
-    });
+      activate(function.activation, four);
+    }
   }
 
   static LOWRANK_DEVICE void put(char* to, float first, float second) {
@@ -98,7 +104,6 @@ class DownStore {
   const Params& params_;
   const ThreadOutput& own_;
   char* to_[2];
-  RankOperands operands_[2];
 };
 
 template <class Y>

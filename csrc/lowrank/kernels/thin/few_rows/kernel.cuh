@@ -183,17 +183,24 @@ class Turn {
   LOWRANK_DEVICE void apply_nonlinearity(int first, float (&sums)[kLaneRanks]) const {
     const Nonlinearity& function = params_.nonlinearity;
     RankOperands operands[kLaneRanks];
+    int ranks[kLaneRanks];
+#pragma unroll
+    for (int i = 0; i < kLaneRanks; ++i) ranks[i] = min(first + i, rank_ - 1);
+    RankOperands::load(function, ranks, operands);
     float squares = 0;
 #pragma unroll
     for (int i = 0; i < kLaneRanks; ++i) {
-      operands[i] = RankOperands::load(function, min(first + i, rank_ - 1));
       const float value = operands[i].before_norm(function, sums[i]);
       if (first + i < rank_) squares += value * value;
     }
     const float factor =
-        has_norm(function) ? norm_factor<kRanks / kLaneRanks>(function, squares, rank_) : 1;
+        has_norm(function)
+            ? norm_factor(function, sum_over_lanes(squares, kRanks / kLaneRanks), rank_)
+            : 1;
 #pragma unroll
-    for (int i = 0; i < kLaneRanks; ++i) sums[i] = operands[i].apply(function, sums[i], factor);
+    for (int i = 0; i < kLaneRanks; ++i)
+      sums[i] = operands[i].before_activation(function, sums[i], factor);
+    activate(function.activation, sums);
   }
 
   LOWRANK_DEVICE int slot(int octet) const { return 8 * octet + quad_; }
@@ -235,7 +242,7 @@ __global__ __launch_bounds__(kThreads, kBlocksPerSm) void few_rows_kernel(
   prefetch_vectors(params);
   // This only brings them to L2.
   if (LOWRANK_RARELY(params.is_nonlinear) && thread_id() < rank)
-    RankOperands::load(params.nonlinearity, thread_id());
+    RankOperands::prefetch(params.nonlinearity, thread_id());
   if (thread_id() == kThreads - 1 && tiling.cluster_log2 > 0)
     ptx::mbarrier_init(&Header::get().mbarrier);
   const Group group = search.finish(params);

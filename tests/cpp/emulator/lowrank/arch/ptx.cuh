@@ -250,7 +250,7 @@ inline uint32_t wgmma_address(const void* shared) {
   return (static_cast<const char*>(shared) - shared_memory()) / 16;
 }
 
-template <class T, bool kColumnMajor = false, int kOctets>
+template <class T, bool kColumnMajor = false, bool kAdds = true, int kOctets>
 void wgmma(float (&sums)[kOctets][4], uint4 a, uint32_t b) {
   const uint32_t lane = thread_number() % 32;
   for (int octet = 0; octet < kOctets; ++octet) {
@@ -264,6 +264,7 @@ void wgmma(float (&sums)[kOctets][4], uint4 a, uint32_t b) {
     const auto bits = [&](int chunk) {
       return element(8 * chunk + lane % 4 * 2) | element(8 * chunk + lane % 4 * 2 + 1) << 16;
     };
+    if (!kAdds) std::ranges::fill(sums[octet], 0);
     mma<T>(sums[octet], a, bits(0), bits(1));
   }
 }

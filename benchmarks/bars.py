@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-import lowrank
 import timing
 import torch
 from cases import Case, Inputs
@@ -135,8 +134,7 @@ def measure(case: Case) -> Row:
         dense = replace(case, quantized=False).sets() if case.quantized else sets
         row["base"] = timing.graph_us(case.base, dense)
     if case.is_bottleneck:
-        plain = [({name: own[name] for name in ("x", "A", "B")},) for (own,) in sets]
-        row["plain"] = timing.graph_us(lambda own: lowrank.linear(**own), plain)
+        row["plain"] = timing.graph_us(case.plain, sets)
     row["bar"] = _bar(case, row)
     row["met"] = row["lowrank"] <= row["bar"]
     return row

@@ -40,6 +40,7 @@ class Case:
     quantized: bool = False  # The weight has 4 bits, as bitsandbytes makes them.
     activation: str = ""  # With this or a norm, the call is `bottleneck`.
     norm: bool = False
+    gate: bool = False  # The result is x times the bottleneck's sigmoid, as in Qwen4.
 
     def __str__(self) -> str:
         width = f"({' + '.join(map(str, self.slices))})" if self.slices else self.n
@@ -55,6 +56,7 @@ class Case:
             "with a 4-bit `weight`" if self.quantized else "with `weight`": self.weight,
             "RMS norm": self.norm,
             self.activation: self.activation,
+            "then a sigmoid gate": self.gate,
             "with `add`": self.add,
             f"dropout {self.dropout}": self.dropout,
             "forward and backward": self.backward,
@@ -200,6 +202,8 @@ class Case:
         return y.view(*x.shape[:-1], -1)
 
     def _step(self, forward: Callable[..., Tensor], inputs: Inputs) -> Any:
+        if self.gate:
+            return inputs["x"] * forward(**inputs).sigmoid()
         if not self.backward:
             return forward(**inputs)
         leaves = {name: inputs[name].detach().requires_grad_() for name in ("A", "B", "x")}
@@ -211,6 +215,10 @@ class Case:
 
     def eager(self, inputs: Inputs) -> Any:
         return self._step(self._eager, inputs)
+
+    def plain(self, inputs: Inputs) -> Any:
+        """The bottleneck without its step."""
+        return self._step(lambda x, A, B, **_: lowrank.linear(x, A, B), inputs)
 
     def base(self, inputs: Inputs) -> None:
         """The layer without its adapter."""

@@ -73,7 +73,11 @@ TABLES = {
         for rows in (1, 8, 32)
     ],
     "bottlenecks": [
-        *(Case(10240, 10240, 320, bf16, rows, activation="silu") for rows in (1, 8, 32)),
+        *(
+            Case(10240, 10240, 320, bf16, rows, activation="silu", gate=gate)
+            for gate in (False, True)
+            for rows in (1, 8, 32)
+        ),
         Case(3072, 7168, 1536, bf16, 8, norm=True),
     ],
     "training": [

@@ -41,7 +41,7 @@ enum class Adapter : uint8_t {
   kKernel,         // launch_adapter().
   kCublas,         // Two products.
   kGuardedCublas,  // The same with B x in float32, since it may be out of float16's range.
-  kRounded,        // The whole call has another route, with bfloat16 copies of float32 factors.
+  kRounded,        // The whole call has another route, with contiguous factors of x's type.
   kJoined,         // Likewise, with one pair of factors in place of summed slices.
   kSlices,         // Each slice is a call with a route of its own.
   kAten,           // PyTorch's own expression, which takes anything.
@@ -164,7 +164,7 @@ LOWRANK_API void launch(std::span<const Copy> copies, const Context& context);
 //   mend     Y += A (what N lost), where that could show
 namespace fp16_fixup {
 
-// A block narrows a vector with each of its warps.
+// A block narrows at least one vector with each of its warps.
 inline constexpr int kWarps = 8;
 
 // The floats of `lost` that one problem needs.

@@ -8,6 +8,17 @@
 #include "ops/matmul_to_float.h"
 
 namespace lowrank::op {
+namespace {
+
+// Whether a float32 product takes less time than the launches that fit float32 ranks to the tensor
+// cores.
+bool is_small_product(const Tensor& vectors, const Tensor& ranks) {
+  constexpr int64_t kMostProducts = 1 << 27;
+  const std::optional<int64_t> count = (ranks.sym_numel() * vectors.sym_size(-1)).maybe_as_int();
+  return has_few_rows(ranks.sym_size(-2)) || (count && *count <= kMostProducts);
+}
+
+}  // namespace
 
 bool has_few_rows(const c10::SymInt& rows) {
   constexpr int64_t kFewRows = 64;
@@ -20,7 +31,9 @@ Tensor contract(const Tensor& vectors, const Tensor& ranks, bool flip, bool for_
     return flip ? product(other.transpose(-1, -2), own) : product(own.transpose(-1, -2), other);
   };
   const at::ScalarType half = vectors.scalar_type();
-  if (!at::isReducedFloatingType(half) || !vectors.is_cuda() || has_few_rows(ranks.sym_size(-2)) ||
+  const bool is_small = half == ranks.scalar_type() ? has_few_rows(ranks.sym_size(-2))
+                                                    : is_small_product(vectors, ranks);
+  if (!at::isReducedFloatingType(half) || !vectors.is_cuda() || is_small ||
       at::GradMode::is_enabled() || needs_composite({.x = vectors, .middle = ranks})) {
     return multiply(vectors.to(ranks.scalar_type()), ranks, std::mem_fn(&Tensor::matmul));
   }

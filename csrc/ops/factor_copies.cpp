@@ -45,7 +45,9 @@ Call with_rounded_factors(Call call, const Context* context) {
   c10::SmallVector<pad::Copy, 2> copies;
   for (Tensors* factors : {&call.a, &call.b}) {
     for (Tensor& factor : *factors) {
-      if (factor.dtype() == call.x.dtype() && factor.is_contiguous()) continue;
+      // torch calls an empty tensor or a single column contiguous whatever its strides.
+      const bool has_rows = factor.is_contiguous() && factor.numel() > 0 && factor.size(-1) > 1;
+      if (factor.dtype() == call.x.dtype() && has_rows) continue;
       at::DimVector sizes(factor.sizes());
       sizes.back() = whole_chunks(sizes.back());
       const Tensor to = at::empty(sizes, options);

@@ -148,7 +148,9 @@ Explanation explain_flat(const Call& call, const Tensor& out, const Context& con
     return all;
   };
   if (route.adapter == Adapter::kRounded)
-    return after("\nfactors: rounded to bfloat16 first", with_rounded_factors(call, nullptr));
+    return after(call.a[0].dtype() == call.x.dtype() ? "\nfactors: copied to contiguous rows first"
+                                                     : "\nfactors: rounded to bfloat16 first",
+                 with_rounded_factors(call, nullptr));
   if (route.adapter == Adapter::kJoined)
     return after("\nfactors: joined into one pair first", with_joined_factors(call, nullptr));
   if (route.base == Base::kDequantized) {

@@ -32,10 +32,57 @@ Tensor pair_of_each_row(const Call& call) {
   return row_index(call).expand_symint(sizes).flatten();
 }
 
+// The rows that share an entry of the index, if they are so many that a product for each entry is
+// quicker than the backward kernels, and smaller than its rows. Or else 0.
+int64_t long_run(const Call& call) {
+  if (!call.index.defined() || call.is_list() || call.dropout > 0 || call.scales.defined())
+    return 0;
+  c10::SymInt rows = 1;
+  for (int64_t dim = call.index.dim(); dim + 1 < call.x.dim(); ++dim) rows *= call.x.sym_size(dim);
+  const int64_t run = rows.maybe_as_int().value_or(0);
+  const int64_t rank = call.a[0].sym_size(-1).maybe_as_int().value_or(0);
+  return rank > kMaxSmallRank / 2 && run >= 4 * rank ? run : 0;
+}
+
+// For each pair, the sum of the `values` whose entry of `index` it is. This adds in a fixed order
+// on a GPU, and in float64 on the CPU too. The entries without a pair go to the ends.
+Tensor sum_by_pair(const Call& call, const Tensor& index, const Tensor& values) {
+  c10::SymDimVector sizes(values.sym_sizes().begin(), values.sym_sizes().end());
+  sizes[0] = call.pairs() + 2;
+  const Tensor places = index.to(at::kLong).clamp(-1, call.pairs()).add(1);
+  return values.new_zeros_symint(sizes)
+      .index_put(c10::List<OptionalTensor>({places}), values, true)
+      .slice(0, 1, -1);
+}
+
 // For each pair, whether each row is its own: (pairs, rows, 1).
 Tensor pair_masks(const Call& call) {
   const Tensor index = pair_of_each_row(call).unsqueeze(-1);
   return index.eq(at::arange(call.pairs(), index.options()).unsqueeze(-1).unsqueeze(-1));
+}
+
+// One product for all pairs, with other pairs' rows masked: no atomics, and no look at the index.
+Tensor contract_masked(const Call& call, const Tensor& vectors, const Tensor& ranks, bool flip) {
+  const Tensor masks = pair_masks(call);
+  // The masks' zeros would carry inf and NaN to every pair. So those are taken out of the vectors,
+  // and put back for the pairs that had them.
+  const Tensor finite = vectors.nan_to_num(0, 0, 0);
+  const Tensor counts = masks.squeeze(-1)
+                            .to(vectors.scalar_type())
+                            .matmul(finite.ne(vectors).to(vectors.scalar_type()));
+  return contract(finite, at::where(masks, ranks, 0), flip)
+      .masked_fill(counts.ne(0).unsqueeze(flip ? -2 : -1),
+                   std::numeric_limits<double>::quiet_NaN());
+}
+
+Tensor contract_runs(const Call& call, const Tensor& vectors, const Tensor& ranks, bool flip) {
+  const int64_t run = long_run(call);
+  const auto runs = [&](const Tensor& rows) {
+    return rows.unflatten_symint(0, {rows.sym_size(0) / run, run});
+  };
+  return sum_by_pair(
+      call, runs(pair_of_each_row(call)).select(1, 0),
+      contract(runs(vectors), runs(ranks), flip, call.a[0].scalar_type() == at::kHalf));
 }
 
 // contract() over the rows of each pair, with its scale, as a stack.
@@ -49,20 +96,12 @@ Tensor contract_by_pair(const Call& call, const Tensor& vectors, const Tensor& r
     });
     return stack;
   }
-  // One product for all pairs, with other pairs' rows masked: no atomics, and no look at the index.
-  Tensor weights = call.scale.size() == 1 && call.scale[0] != 1 ? ranks.mul(call.scale[0]) : ranks;
+  const bool has_one_scale = call.scale.size() == 1 && call.scale[0] != 1;
+  Tensor weights = has_one_scale ? ranks.mul(call.scale[0]) : ranks;
   if (call.scales.defined())
     weights = weights.mul(call.scales.unsqueeze(-1).unsqueeze(-1)).to(ranks.scalar_type());
-  const Tensor masks = pair_masks(call);
-  // The masks' zeros would carry inf and NaN to every pair. So those are taken out of the vectors,
-  // and put back for the pairs that had them.
-  const Tensor finite = vectors.nan_to_num(0, 0, 0);
-  const Tensor counts = masks.squeeze(-1)
-                            .to(vectors.scalar_type())
-                            .matmul(finite.ne(vectors).to(vectors.scalar_type()));
-  Tensor stack = contract(finite, at::where(masks, weights, 0), flip)
-                     .masked_fill(counts.ne(0).unsqueeze(flip ? -2 : -1),
-                                  std::numeric_limits<double>::quiet_NaN());
+  Tensor stack =
+      (long_run(call) > 0 ? contract_runs : contract_masked)(call, vectors, weights, flip);
   for (size_t pair = 0; call.scale.size() > 1 && pair < call.scale.size(); ++pair) {
     if (call.scale[pair] != 1) stack[static_cast<int64_t>(pair)].mul_(call.scale[pair]);
   }
@@ -114,12 +153,8 @@ Tensor scale_gradient(const Call& call, const Tensor& t, const Tensor& u) {
   const at::ScalarType type = at::promote_types(t.scalar_type(), at::kFloat);
   const Tensor products = t.to(type).mul(u).mul(call.scale[0]);
   if (call.scales.dim() == 0) return products.sum();
-  // In float64 this adds in a fixed order on every device. The rows without a pair go to the ends.
-  const Tensor places = pair_of_each_row(call).to(at::kLong).clamp(-1, call.pairs()).add(1);
-  const Tensor by_row = as_rows(call, products, true).sum(-1, false, at::kDouble);
-  return by_row.new_zeros({call.pairs() + 2})
-      .index_put(c10::List<OptionalTensor>({places}), by_row, true)
-      .slice(0, 1, -1);
+  return sum_by_pair(call, pair_of_each_row(call),
+                     as_rows(call, products, true).sum(-1, false, at::kDouble));
 }
 
 Tensor down_without_middle(Call call) {
@@ -191,7 +226,7 @@ Tensor sum_of(const Tensor& first, const Tensor& second) {
 Call gradients_of(const Call& call, const Tensor& t, const Tensor& gradient, const Needs& needs) {
   Call result = call.packed       ? slice_gradients(call, t, gradient, needs)
                 : call.activation ? bottleneck_gradients(call, gradient, needs)
-                : suits_backward_op(call, gradient, needs)
+                : suits_backward_op(call, gradient, needs) && long_run(call) == 0
                     ? call_backward_op(call, t, gradient, needs)
                 : suits_rounding(call, gradient) ? rounded_gradients(call, t, gradient, needs)
                                                  : composite_gradients(call, t, gradient, needs);

@@ -13,33 +13,38 @@ using Float16Fixup = OnDevice;
 
 TEST_F(Float16Fixup, RestoresWhatOverflowedOrUnderflowed) {
   constexpr int kRows = 19;
-  constexpr int kRank = 37;
   struct Range {
     double a;
     double t;
+    int rank;  // It decides how many vectors a warp takes.
   };
-  for (const auto [a_value, t_value] : {Range{1, 1}, {0x1p-14, 0x1p20}, {0x1p14, 0x1p-27}}) {
-    constexpr int kVectors = 41;
-    DeviceMatrix a(DType::kFloat16, 1, kRows, kRank, {});
-    DeviceMatrix t(DType::kFloat32, 1, kRank, kVectors, {true});
-    DeviceMatrix narrow(DType::kFloat16, 1, kRank, kVectors, {true});
+  for (const auto [a_value, t_value, rank] : {Range{1, 1, 37},
+                                              {0x1p-14, 0x1p20, 3},
+                                              {0x1p-14, 0x1p20, 37},
+                                              {0x1p-14, 0x1p20, 70},
+                                              {0x1p14, 0x1p-27, 3},
+                                              {0x1p14, 0x1p-27, 70}}) {
+    constexpr int kVectors = 290;
+    DeviceMatrix a(DType::kFloat16, 1, kRows, rank, {});
+    DeviceMatrix t(DType::kFloat32, 1, rank, kVectors, {true});
+    DeviceMatrix narrow(DType::kFloat16, 1, rank, kVectors, {true});
     DeviceMatrix lost(DType::kFloat32, 1, fp16_fixup::notes_for(kVectors), 1, {});
     DeviceMatrix y(DType::kFloat16, 1, kRows, kVectors, {true});
     a.fill([&](int64_t, int64_t) { return a_value; });
     t.fill([&](int64_t, int64_t vector) { return vector % 3 == 0 ? 0 : t_value; });
-    Problem problem{.n = kRows, .k = kRank, .vectors = kVectors, .scale = 0.5, .saved = t.view()};
+    Problem problem{.n = kRows, .k = rank, .vectors = kVectors, .scale = 0.5, .saved = t.view()};
     problem.factor[kUp] = a.view();
     const fp16_fixup::Operands operands{narrow.view(), {}, static_cast<float*>(lost.view().data)};
 
     fill_shared_memory_with_nan(device_);
     fp16_fixup::launch_narrow(problem, operands, {device_});
     narrow.fetch();
-    y.fill([&](int64_t, int64_t vector) { return kRank * a_value * narrow.at(0, 0, vector); });
+    y.fill([&](int64_t, int64_t vector) { return rank * a_value * narrow.at(0, 0, vector); });
     problem.y = y.view();
     fp16_fixup::launch_mend(problem, operands, {device_});
     y.fetch();
     for (int i = 0; i < kRows * kVectors; ++i) {
-      ASSERT_EQ(y.at(0, i % kRows, i / kRows), 0.5 * kRank * a_value * t.at(0, 0, i / kRows));
+      ASSERT_EQ(y.at(0, i % kRows, i / kRows), 0.5 * rank * a_value * t.at(0, 0, i / kRows));
     }
   }
 }

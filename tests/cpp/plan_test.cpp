@@ -97,6 +97,17 @@ TEST(Planner, OnlyAPlainThinProductGoesToCublasAndALayerOfManyRows) {
   EXPECT_EQ(kernel_for(problem), "aten");
 }
 
+TEST(Planner, ANormGetsItsOwnLaunchOnlyForManySumsOfSquares) {
+  const auto has_middle_launch = [](int64_t k) {
+    Shape shape = shape_of(dense_problem(4096, k, 4096, 64, DType::kBFloat16));
+    shape.is_nonlinear = shape.has_norm = true;
+    const TmaConfig tile{64, 64, 1, 4};
+    return wide::plan_of(shape, kH100, {{tile, tile}}).value().has_middle_launch;
+  };
+  EXPECT_FALSE(has_middle_launch(1024));
+  EXPECT_TRUE(has_middle_launch(1032));
+}
+
 TEST(Planner, ExpectsNoDeviceToBeatItsOwnBandwidth) {
   const Shape shape = shape_of(dense_problem(5000, 1000, 4000, 1, DType::kFloat32));
   for (const Device& device : {kH100, kT4}) {

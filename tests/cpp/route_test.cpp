@@ -20,6 +20,13 @@ Problem lora_call(int64_t n, int64_t k, int64_t m, int64_t vectors, DType type =
   return problem;
 }
 
+Problem indexed_call(int64_t k, int64_t vectors, int64_t pairs) {
+  Problem problem = lora_call(4096, k, 4096, vectors);
+  problem.index = {&aligned, 1, 1, pairs};
+  for (Matrix& factor : problem.factor) factor.batch_stride[1] = 4096 * k;
+  return problem;
+}
+
 void quantize(Problem& problem) {
   problem.quantization = {.table = reinterpret_cast<const float*>(&aligned), .block_log2 = 6};
 }
@@ -36,6 +43,8 @@ Problem draw_model_call(Draw& draw, std::vector<Pair>& list, std::vector<Slice>&
   const DType factors = draw.one_in(2) ? DType::kFloat32 : problem.x.type;
   problem.factor = {rows_of(problem.m, factors), rows_of(k, factors)};
   const Pair pair{{{{&aligned, problem.m, 1}, {&aligned, k, 1}}}, 1, k};
+  problem.factor[kDown].batch_stride[1] = k * problem.m;
+  problem.factor[kUp].batch_stride[1] = k * problem.n;
   if (draw.one_in(2)) problem.weight = {};
   if (problem.weight.data != nullptr && draw.one_in(3)) quantize(problem);
   if (draw.one_in(3)) problem.add = {&aligned, 1, problem.n, {}, problem.x.type};
@@ -162,12 +171,52 @@ TEST(Route, RanksUpTo256GoInsideTheBaseLayer) {
 
 TEST(Route, ALargeRankLeavesTheLayerKernelWhereItCannotHide) {
   const auto is_inside = [](int64_t k, int64_t vectors, int64_t pairs) {
-    Problem problem = lora_call(4096, k, 4096, vectors);
-    problem.index = {&aligned, 1, 1, pairs};
-    return route(problem, kH100).base == Base::kInKernel;
+    return route(indexed_call(k, vectors, pairs), kH100).base == Base::kInKernel;
   };
-  EXPECT_TRUE(is_inside(128, 64, 1) && is_inside(128, 8, 6));
-  EXPECT_FALSE(is_inside(136, 64, 1) || is_inside(128, 8, 7));
+  EXPECT_TRUE(is_inside(16, 64, 8) && is_inside(128, 8, 1));
+  EXPECT_FALSE(is_inside(256, 64, 1) || is_inside(256, 8, 8));
+}
+
+TEST(Route, ALayerMayHaveAnySizeOf0) {
+  for (int sizes = 1; sizes < 16; ++sizes) {
+    const auto size = [&](int bit) { return (sizes >> bit & 1) != 0 ? 0 : 64; };
+    for (const int pairs : {0, 3}) {
+      Problem problem = lora_call(size(0), size(1), size(2), size(3));
+      if (pairs > 0) problem.index = {&aligned, 1, 1, pairs};
+      EXPECT_NE(route(problem, kH100).base, Base::kGemm);
+    }
+  }
+}
+
+TEST(Route, TheBaseGemmTakes32StackedOr16ListedPairs) {
+  const auto takes = [](int pairs, bool is_list) {
+    Problem problem = indexed_call(16, 2048, pairs);
+    const std::vector<Pair> list(pairs, {{{{&aligned, 4096, 1}, {&aligned, 16, 1}}}, 1, 16});
+    if (is_list) problem.list = list;
+    return base_gemm::quickest_plan(shape_of(problem), kH100).has_value();
+  };
+  EXPECT_TRUE(takes(32, false) && takes(16, true));
+  EXPECT_FALSE(takes(33, false) || takes(17, true));
+}
+
+// A tile of the GEMM takes steps for each pair that it has rows of.
+TEST(Route, RunsOfAnIndexMakeTheBaseGemmPay) {
+  Problem problem = indexed_call(16, 4096, 32);
+  EXPECT_NE(route(problem, kH100).base, Base::kGemm);
+  problem.index.has_runs = true;
+  EXPECT_EQ(route(problem, kH100).base, Base::kGemm);
+}
+
+TEST(Route, AStackIsCopiedWhereItsLayoutIsSlowAndMuchOfItIsRead) {
+  const auto copies = [](int64_t k, int64_t vectors, int64_t row_stride, int64_t col_stride) {
+    Problem problem = dense_problem(4096, k, 4096, vectors, DType::kBFloat16);
+    problem.index = {&aligned, 1, 1, 96};
+    problem.factor[kUp] = {&aligned, row_stride, col_stride, {}, DType::kBFloat16};
+    return route(problem, kH100).adapter == Adapter::kRounded;
+  };
+  EXPECT_TRUE(copies(16, 32, 1536, 96) && copies(40, 15360, 1, 4096));
+  EXPECT_FALSE(copies(16, 31, 1536, 96) || copies(40, 15359, 1, 4096) ||
+               copies(32, 15360, 1, 4096));
 }
 
 TEST(Route, Float32FactorsAreRoundedForManyVectorsOfALargeRank) {

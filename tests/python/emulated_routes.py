@@ -19,7 +19,7 @@ def aten_ops(function):
     [
         ((8, 64, 8, 64), BF16, "weight", "kernel: layer"),
         (
-            (1100, 64, 8, 64),
+            (1100, 60, 8, 64),
             BF16,
             "weight",
             "steps: the base layer by cuBLAS, then the product: our",
@@ -56,6 +56,47 @@ def test_rounded_factors_give_the_bits_of_bfloat16_ones():
     plan = lowrank.explain_linear(x, *rounded)
     assert lowrank.explain_linear(x, A, B) == f"{plan}\nfactors: rounded to bfloat16 first"
     assert torch.equal(lowrank.linear(x, A, B), lowrank.linear(x, *rounded))
+
+
+@pytest.mark.parametrize(("n", "m"), [(24, 16), (24, 1), (1, 16)])
+def test_a_stack_whose_pairs_are_interleaved_is_copied(n, m):
+    x, A, B = randn((50, m), (n, 8, 5), (8, m, 5), dtype=BF16)
+    A, B, index = A.permute(2, 0, 1), B.permute(2, 0, 1), torch.arange(50) % 6 - 1
+    assert "copied to contiguous rows" in lowrank.explain_linear(x, A, B, index=index)
+    assert_within_bound(lowrank.linear(x, A, B, index=index), plain_linear, x, A, B, index=index)
+    leaf = B.detach().requires_grad_()  # Its gradient alone needs a product without rows.
+    ours, exact = (
+        torch.autograd.grad(f(x.to(t), A.to(t), leaf.to(t), index=index).sum(), leaf)[0]
+        for f, t in ((lowrank.linear, BF16), (plain_linear, torch.float64))
+    )
+    assert_near(ours, exact.double(), 0.02)
+
+
+def gemm_operands(dtype):
+    x, A, B, W = randn((256, 128), (3, 2048, 8), (3, 8, 128), (2048, 128), dtype=dtype)
+    return x, A, B, {"weight": W, "index": torch.arange(256) % 4 - 1}
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+def test_the_base_gemm_keeps_a_nan_to_the_rows_of_its_pair(dtype):
+    x, A, B, terms = gemm_operands(dtype)
+    assert "base-gemm" in lowrank.explain_linear(x, A, B, **terms)
+    clean = lowrank.linear(x, A, B, **terms)
+    A[1, 5, 2] = B[2, 0, 0] = torch.nan
+    y, index = lowrank.linear(x, A, B, **terms), terms["index"]
+    assert torch.equal(y[index < 1], clean[index < 1])
+    assert y[index == 1, 5].isnan().all() and y[index == 2].isnan().all()
+
+
+def test_the_base_gemm_keeps_float16_ranks_of_any_size_side_by_side():
+    x, A, B, terms = gemm_operands(FP16)
+    for own in (x, A, B, terms["weight"]):
+        own.zero_()
+    x[:, 0], B[:, 0, 0], A[:, 0, 0] = 2.0**12, 2.0**12, 2.0**-14  # B x is 2^24 here,
+    x[:, 1], B[:, 1, 1], A[:, 1, 1] = 2.0**-12, 2.0**-12, 2.0**14  # and 2^-24 here.
+    assert "base-gemm" in lowrank.explain_linear(x, A, B, **terms)
+    y = lowrank.linear(x, A, B, **terms)[terms["index"] >= 0]
+    assert (y[:, 0] == 2.0**10).all() and (y[:, 1] == 2.0**-10).all()
 
 
 @pytest.mark.parametrize("rows", [1, 8, 100, 1100])

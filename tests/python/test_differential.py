@@ -31,7 +31,8 @@ PARTS = 4
 LIMITS = {
     "rows": [1, 16, 64, 128, 256, 256, 1024, 4096],
     "rank": [8, 16, 32, 64, 128],
-    "pairs": [1, 8, 32, 32, 64, 256, 511],
+    "run": [16, 256, 512],
+    "pairs": [1, 8, 16, 32, 32, 64, 256, 511],
     "slices": [1, 8],
 }
 GUARD = 2048  # Elements.
@@ -145,7 +146,8 @@ class Draw(random.Random):
         )
         m += -m % 32 * (is_quantized and self.tidy)
         count = self.count("rows", self.size(self.most))
-        rows = self.choice([(), (count,), (count,), (count,), (3, self.size(90))])
+        run = self.count("run", self.size(90))
+        rows = self.choice([(), (count,), (count,), (count,), (3, run)])
         factor_dtype = (
             self.choice([self.dtype, torch.float32]) if self.dtype in HALVES else self.dtype
         )

@@ -82,6 +82,37 @@ def test_values_and_gradients_of_a_layer(
         assert_near(gradient, expected.double(), tolerance)
 
 
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize("wide_factors", [False, True])
+@pytest.mark.parametrize(("k", "run"), [(32, 160), (40, 159), (40, 160), (131, 530)])
+def test_gradients_for_an_index_of_long_runs(device, dtype, wide_factors, k, run):
+    x, dy = (own / 4 for own in randn((6, run, 72), (6, run, 88), device=device, dtype=dtype))
+    factor_dtype = torch.float32 if wide_factors else dtype
+    A, B = (own / 4 for own in randn((4, 88, k), (4, k, 72), device=device, dtype=factor_dtype))
+    index = torch.tensor([2, -1, 0, 2, 3, 2], device=device)
+    dy[4, 7, 1] = torch.nan
+    leaves = [own.requires_grad_() for own in (x, A, B)]
+    y = lowrank.linear(*leaves, scale=0.5, index=index)
+    exact = plain_linear(*wide(leaves), scale=0.5, index=index)
+    both = (torch.autograd.grad(result, leaves, dy.to(result.dtype)) for result in (y, exact))
+    for gradient, expected in zip(*both, strict=True):
+        assert torch.equal(gradient.isnan(), expected.isnan())
+        assert_near(
+            gradient.nan_to_num(), expected.double().nan_to_num(), 4 * torch.finfo(dtype).eps
+        )
+
+
+@needs_gpu
+@pytest.mark.parametrize("rows", [128, 129])
+def test_float16_gradients_on_each_side_of_the_float32_product(rows):
+    shapes = (rows, 8192), (8192, 128), (128, 8192), (rows, 8192)
+    *leaves, dy = (own / 8 for own in randn(*shapes, device="cuda", dtype=torch.float16))
+    results = lowrank.linear(*(own.requires_grad_() for own in leaves)), plain_linear(*wide(leaves))
+    both = (torch.autograd.grad(y, leaves, dy.to(y.dtype)) for y in results)
+    for gradient, expected in zip(*both, strict=True):
+        assert_near(gradient, expected.double(), 2 * torch.finfo(dy.dtype).eps)
+
+
 def test_derivatives_with_dropout(device):
     def layer(x, W, A, B):
         torch.manual_seed(3)

@@ -148,7 +148,8 @@ inline bool is_surely_quicker_by_cublas(const Shape& shape, const Device& device
 }
 
 // Whether x and y can stream past the factors faster than by cuBLAS.
-// Streaming needs B and x in rows, unless cuBLAS would have to loop over pairs or to convert x.
+// Streaming needs B and x in rows, and A in rows or aligned, unless cuBLAS would have to loop over
+// pairs or to convert x.
 inline bool suits_streaming(const Shape& shape, const Device& device) {
   if (!shape.suits_gemm(device)) return false;
   if (shape.indexed || shape.slices > 0) return true;
@@ -156,7 +157,8 @@ inline bool suits_streaming(const Shape& shape, const Device& device) {
   const bool is_plain = shape.factor_type == DType::kBFloat16 && !shape.has_add && !shape.drops &&
                         shape.factor[kDown].aligned && shape.factor[kUp].aligned && shape.x.aligned;
   if (is_plain && shape.k > kMaxSmallRank / 2 && shape.vectors > 256) return false;
-  const bool in_rows = shape.factor[kDown].has_rows() && shape.x.has_rows();
+  const bool in_rows = shape.factor[kDown].has_rows() && shape.x.has_rows() &&
+                       (shape.factor[kUp].has_rows() || shape.factor[kUp].aligned);
   return shape.k <= kMaxSmallRank && (in_rows || shape.factor_type != shape.vector_type);
 }
 

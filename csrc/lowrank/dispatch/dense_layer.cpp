@@ -11,8 +11,9 @@ struct Costs {
   double cublas_bytes;  // The share of the time to move them.
   double cublas_flops;  // What an SM does in a microsecond.
   double cublas_step;   // For each 4096 columns of W.
-  double
-      second_call;  // The share of the adapter's own time, since no launch of it overlaps cuBLAS.
+  // No launch of the adapter's overlaps cuBLAS. That adds this, and takes this share of its time.
+  double second_launch;
+  double second_call;
   double cublas_down;  // B X alone: its launch, and the share of the time to move its bytes.
   double cublas_down_bytes;
   double beside;  // What B X adds to a GEMM that runs beside it, and for each round of its loads.
@@ -29,7 +30,8 @@ constexpr Tuning<Costs> kTunings[] = {{90,
                                         .cublas_bytes = 1.1,
                                         .cublas_flops = 5.6e6,
                                         .cublas_step = 1.9,
-                                        .second_call = 1.2,
+                                        .second_launch = 2,
+                                        .second_call = 1.15,
                                         .cublas_down = 3.6,
                                         .cublas_down_bytes = 1.6,
                                         .beside = 2.5,
@@ -59,6 +61,7 @@ Base place_of_cublas(const Shape& shape, const Device& device) {
 }
 
 DenseLayer by_two_calls(const Shape& whole, const Device& device) {
+  const Costs& costs = tuned_for(device, kTunings);
   DenseLayer steps{.base = place_of_cublas(whole, device), .rest = without_weight(whole)};
   steps.rest.has_add |= steps.base == Base::kCublasFirst;
   steps.adapter = make_plan(steps.rest, device);
@@ -67,7 +70,7 @@ DenseLayer by_two_calls(const Shape& whole, const Device& device) {
                              ? large_rank_library_microseconds(steps.rest, device)
                              : library_microseconds(steps.rest, device);
   steps.microseconds =
-      cublas_base_microseconds(whole, device) + tuned_for(device, kTunings).second_call * adapter;
+      cublas_base_microseconds(whole, device) + costs.second_launch + costs.second_call * adapter;
   return steps;
 }
 
@@ -88,11 +91,10 @@ std::optional<DenseLayer> by_gemm_after(const Shape& whole, const Device& device
 // The layer family's first launch computes B X while the GEMM runs.
 std::optional<DenseLayer> by_gemm_beside(const Shape& whole, const Device& device) {
   const Costs& costs = tuned_for(device, kTunings);
+  if (!whole.has_tidy_ranks || !base_gemm::quickest_plan(whole, device)) return std::nullopt;
   const Shape rest = down_projection_of(whole);
   const std::optional<layer::Plan> down =
-      whole.has_tidy_ranks && device.has_wgmma()
-          ? layer::plan_of_down(rest, device, layer::down_config(rest, device, true))
-          : std::nullopt;
+      layer::plan_of_down(rest, device, layer::down_config(rest, device, true));
   const auto gemm =
       down ? base_gemm::quickest_plan(whole, device, down->down.shared_bytes) : std::nullopt;
   if (!down || !gemm) return std::nullopt;

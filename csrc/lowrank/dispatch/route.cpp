@@ -32,7 +32,7 @@ Adapter library_for(const Shape& shape) {
 bool wants_padding(const Shape& shape, const Device& device) {
   return is_half(shape.factor_type) && shape.k % kRankMultiple != 0 && !shape.has_middle &&
          !shape.is_nonlinear && !shape.has_batched_factors && !shape.is_down_only() &&
-         padding_pays(shape, device);
+         !shape.factor[kUp].column_major && padding_pays(shape, device);
 }
 
 // With many ranks and many vectors the arithmetic counts, and one launch that rounds float32
@@ -49,10 +49,15 @@ bool rounding_pays(const Shape& shape, const Device& device) {
 }
 
 // In a stack of experts' adapters, the expert may be the fastest index of a factor. Each element
-// then costs a sector, so a copy is quicker once a third of the stack is in use.
+// then costs a sector, so a copy is quicker once a third of the stack is in use. The backward pass
+// has transposed stacks, whose copies are small beside many vectors.
 bool gathering_pays(const Shape& shape, const Device& device) {
-  const bool is_strided = !shape.factor[kDown].contiguous || !shape.factor[kUp].contiguous;
-  return is_strided && shape.indexed && !shape.is_list && 3 * shape.groups() >= shape.pairs &&
+  const bool has_many_vectors = shape.vectors >= 4 * shape.pairs * shape.k;
+  const bool is_slow = std::ranges::any_of(shape.factor, [&](const Layout& factor) {
+    return !factor.contiguous ||
+           (factor.column_major && has_many_vectors && shape.k > kMaxSmallRank / 2);
+  });
+  return is_slow && shape.indexed && !shape.is_list && 3 * shape.groups() >= shape.pairs &&
          (shape.factor_type == shape.vector_type || shape.vector_type == DType::kBFloat16) &&
          shape.suits_gemm(device) && why_no_plan(shape) == nullptr;
 }

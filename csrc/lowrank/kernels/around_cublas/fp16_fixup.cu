@@ -17,6 +17,8 @@ struct Params {
   Problem problem;
   Operands operands;
   EpilogueParams epilogue;
+  int lanes = kWarpSize;  // That narrow one vector. A small rank leaves a warp room for several.
+  int narrowing_blocks = 0;
   int64_t first_problem = 0;
 };
 
@@ -48,19 +50,27 @@ LOWRANK_DEVICE bool is_small_by_chance(const Params& params, BatchCoord coord, i
   return size * fabsf(scale * problem.nonlinearity.scale) >= kMinNormal;
 }
 
-// By a warp. Lane 0 returns what the vector lost. One that overflows is left out of N as a whole,
-// since its large terms may cancel the others.
+// Over the lanes of one vector.
+LOWRANK_DEVICE float vector_sum(const Params& params, float value) {
+  for (int bit = 1; bit < params.lanes; bit *= 2) value += __shfl_xor_sync(kWholeWarp, value, bit);
+  return value;
+}
+
+// Returns what the vector lost. One that overflows is left out of N as a whole, since its large
+// terms may cancel the others.
 LOWRANK_DEVICE float narrow_vector(const Params& params, BatchCoord coord, int64_t vector) {
   constexpr int kAtOnce = 16;
   constexpr int kNone = -1;
   constexpr int kSeveral = -2;
   const Problem& problem = params.problem;
-  const int k = static_cast<int>(problem.k);
+  const int k = vector < problem.vectors ? static_cast<int>(problem.k) : 0;
+  const int lanes = params.lanes;
+  const int lane = lane_id() & (lanes - 1);
   float* wide = vector_of<float>(problem.saved, coord, vector);
   Float16* narrow = vector_of<Float16>(params.operands.narrow, coord, vector);
   const float scale = scale_of<Float16>(params.epilogue, 0);
   if (problem.middle.data != nullptr) {
-    for (int rank = lane_id(); rank < k; rank += kWarpSize) {
+    for (int rank = lane; rank < k; rank += lanes) {
       wide[rank] *= read<Float16>(problem.middle, coord.offset(problem.middle, rank));
     }
   }
@@ -68,26 +78,26 @@ LOWRANK_DEVICE float narrow_vector(const Params& params, BatchCoord coord, int64
   float lost = 0;
   int losing_rank = kNone;
 #pragma unroll 1
-  for (int first = lane_id(); first < k; first += kAtOnce * kWarpSize) {
+  for (int first = lane; first < k; first += kAtOnce * lanes) {
     float values[kAtOnce];
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i)
-      values[i] = first + i * kWarpSize < k ? wide[first + i * kWarpSize] : 0;
+      values[i] = first + i * lanes < k ? wide[first + i * lanes] : 0;
 #pragma unroll
-    for (int i = 0; i < kAtOnce && first + i * kWarpSize < k; ++i) {
+    for (int i = 0; i < kAtOnce && first + i * lanes < k; ++i) {
       const float value = values[i] * scale;
       const auto rounded = static_cast<Float16>(value);
-      narrow[first + i * kWarpSize] = rounded;
+      narrow[first + i * lanes] = rounded;
       too_large |= fabsf(value) > kLargest && isfinite(value);
       if (!LOWRANK_RARELY(fabsf(value) < kMinNormal && value != static_cast<float>(rounded)))
         continue;
       lost += fabsf(value - static_cast<float>(rounded));
-      losing_rank = losing_rank == kNone ? first + i * kWarpSize : kSeveral;
+      losing_rank = losing_rank == kNone ? first + i * lanes : kSeveral;
     }
   }
-  if (LOWRANK_RARELY(__ballot_sync(kWholeWarp, too_large) != 0)) {
+  if (LOWRANK_RARELY(vector_sum(params, too_large ? 1 : 0) != 0)) {
     lost = 0;
-    for (int rank = lane_id(); rank < k; rank += kWarpSize) {
+    for (int rank = lane; rank < k; rank += lanes) {
       const float value = wide[rank] * scale;
       if (!isfinite(value)) continue;
       narrow[rank] = Float16{};
@@ -96,7 +106,7 @@ LOWRANK_DEVICE float narrow_vector(const Params& params, BatchCoord coord, int64
   } else if (losing_rank >= 0 && is_small_by_chance(params, coord, vector, losing_rank, scale)) {
     lost = 0;
   }
-  return warp_sum(lost);
+  return vector_sum(params, lost);
 }
 
 // The largest of the values that lane 0 of each warp has.
@@ -115,17 +125,14 @@ LOWRANK_DEVICE float* notes_of(const Params& params, int64_t number) {
 __global__ __launch_bounds__(kThreads) void narrow_kernel(const __grid_constant__ Params params) {
   const Problem& problem = params.problem;
   const int64_t number = params.first_problem + blockIdx.y;
-  const int64_t vector = int64_t{blockIdx.x} * kWarps + warp_id();
+  const int64_t vector = (int64_t{blockIdx.x} * kThreads + thread_id()) / params.lanes;
   float* notes = notes_of(params, number);
   ptx::griddepcontrol_wait();
   ptx::griddepcontrol_launch_dependents();
-  float lost = 0;
-  if (vector < problem.vectors) {
-    lost = narrow_vector(params, batch_coord(number, problem.batch[1]), vector);
-    if (lane_id() == 0) notes[vector] = lost;
-  }
-  lost = block_max(lost);
-  if (thread_id() == 0) notes[problem.vectors + blockIdx.x] = lost;
+  const float lost = narrow_vector(params, batch_coord(number, problem.batch[1]), vector);
+  if (vector < problem.vectors && thread_id() % params.lanes == 0) notes[vector] = lost;
+  const float most_lost = block_max(warp_max(lost));
+  if (thread_id() == 0) notes[problem.vectors + blockIdx.x] = most_lost;
 }
 
 // By a warp, for a few rows of A from `top` on.
@@ -181,8 +188,8 @@ __global__ __launch_bounds__(kThreads) void mend_kernel(const __grid_constant__ 
   ptx::griddepcontrol_launch_dependents();
   float most_lost = 0;
 #pragma unroll 2
-  for (int64_t at = problem.vectors + thread_id(); at < notes_for(problem.vectors); at += kThreads)
-    most_lost = max(most_lost, lost[at]);
+  for (int block = thread_id(); block < params.narrowing_blocks; block += kThreads)
+    most_lost = max(most_lost, lost[problem.vectors + block]);
   most_lost = block_max(warp_max(most_lost));
   if (most_lost == 0) return;
 #pragma unroll 1
@@ -192,10 +199,14 @@ __global__ __launch_bounds__(kThreads) void mend_kernel(const __grid_constant__ 
   }
 }
 
-void launch(const Kernel& kernel, int64_t blocks, const Problem& problem, const Operands& operands,
-            const Context& context) {
-  const int64_t problems = problem.batch[0] * problem.batch[1];
-  Params params{problem, operands, epilogue_params(problem)};
+Params params_of(const Problem& problem, const Operands& operands) {
+  const int lanes = power_of_2_within(problem.k / 2, 1, kWarpSize);
+  return {problem, operands, epilogue_params(problem), lanes,
+          static_cast<int>(ceil_div<int64_t>(problem.vectors * lanes, kThreads))};
+}
+
+void launch(const Kernel& kernel, int64_t blocks, Params params, const Context& context) {
+  const int64_t problems = params.problem.batch[0] * params.problem.batch[1];
   for (; params.first_problem < problems; params.first_problem += kMaxGridYZ) {
     const dim3 grid(blocks, std::min(kMaxGridYZ, problems - params.first_problem));
     launch_kernel(
@@ -214,14 +225,15 @@ std::span<const Kernel> kernels() {
 }  // namespace
 
 void launch_narrow(const Problem& problem, const Operands& operands, const Context& context) {
-  launch(kernels()[0], ceil_div<int64_t>(problem.vectors, kWarps), problem, operands, context);
+  const Params params = params_of(problem, operands);
+  launch(kernels()[0], params.narrowing_blocks, params, context);
 }
 
 void launch_mend(const Problem& problem, const Operands& operands, const Context& context) {
   const int64_t one_wave =
       ceil_div<int64_t>(2 * int64_t{context.device.sms}, problem.batch[0] * problem.batch[1]);
   const int64_t blocks = ceil_div<int64_t>(problem.n, int64_t{kWarps} * kRowsPerWarp);
-  launch(kernels()[1], std::min(blocks, one_wave), problem, operands, context);
+  launch(kernels()[1], std::min(blocks, one_wave), params_of(problem, operands), context);
 }
 
 }  // namespace lowrank::fp16_fixup

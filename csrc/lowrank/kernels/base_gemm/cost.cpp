@@ -33,7 +33,7 @@ constexpr Tuning<Costs> kTunings[] = {{90,
                                         .turn_of_ring = 1.38,
                                         .bytes = 1.2,
                                         .store = 2.1,
-                                        .adapter_step = 0.45,
+                                        .adapter_step = 0.6,
                                         .float16_step = 0.39,
                                         .adapter_columns = 0.41}}};
 

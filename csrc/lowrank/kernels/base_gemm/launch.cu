@@ -22,8 +22,9 @@ Problem pack_operands(Problem problem, const Plan& plan, const Context& context)
                           static_cast<int>(problem.k),
                           static_cast<int>(plan.packed_rank / kRankMultiple),
                           context.workspace};
+  const int64_t threads = round_up<int64_t>(params.rows, kPackRows) * params.row_fragments;
   launch_kernel(kernels[type == DType::kFloat32],
-                {.grid = dim3(ceil_div<int64_t>(params.rows, kPackThreads), params.row_fragments),
+                {.grid = dim3(ceil_div<int64_t>(threads, kPackThreads)),
                  .block = dim3(kPackThreads),
                  .dependent = true,
                  .shared_percent = 100},

@@ -6,6 +6,7 @@
 namespace lowrank::base_gemm {
 
 inline constexpr int kPackThreads = 256;
+inline constexpr int kPackRows = 8;
 
 // The rows of T are followed by those of A.
 struct PackParams {
@@ -18,13 +19,15 @@ struct PackParams {
   void* packed = nullptr;
 };
 
-// A thread writes kRankMultiple elements. Neighbours take neighbouring rows, since the A of the
-// backward pass is a transposed B.
+// A thread writes kRankMultiple elements. Eight neighbours take neighbouring rows, since the A of
+// the backward pass is a transposed B, and the next eight take those rows' next elements.
 template <class Packed>
 __global__ __launch_bounds__(kPackThreads) void pack_kernel(
     const __grid_constant__ PackParams params) {
-  const int64_t row = int64_t{blockIdx.x} * kPackThreads + thread_id();
-  const int first = static_cast<int>(blockIdx.y * kRankMultiple);
+  const unsigned eight = (blockIdx.x * kPackThreads + thread_id()) / kPackRows;
+  const int64_t row = eight / params.row_fragments * kPackRows + thread_id() % kPackRows;
+  const int fragment = static_cast<int>(eight % params.row_fragments);
+  const int first = static_cast<int>(fragment * kRankMultiple);
   ptx::griddepcontrol_wait();
   ptx::griddepcontrol_launch_dependents();
   if (row >= params.rows) return;
@@ -42,7 +45,7 @@ __global__ __launch_bounds__(kPackThreads) void pack_kernel(
 #pragma unroll
   for (int i = 0; i < kRankMultiple; ++i) values[i] = first + i < params.rank ? values[i] : 0;
   using Ranks = Fragment<Packed, kRankMultiple>;
-  static_cast<Ranks*>(params.packed)[row * params.row_fragments + blockIdx.y] = Ranks::of(values);
+  static_cast<Ranks*>(params.packed)[row * params.row_fragments + fragment] = Ranks::of(values);
 }
 
 }  // namespace lowrank::base_gemm

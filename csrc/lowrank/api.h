@@ -164,13 +164,8 @@ LOWRANK_API void launch(std::span<const Copy> copies, const Context& context);
 //   mend     Y += A (what N lost), where that could show
 namespace fp16_fixup {
 
-// A block narrows at least one vector with each of its warps.
-inline constexpr int kWarps = 8;
-
 // The floats of `lost` that one problem needs.
-constexpr int64_t notes_for(int64_t vectors) {
-  return vectors + ceil_div<int64_t>(vectors, kWarps);
-}
+constexpr int64_t notes_for(int64_t vectors) { return 2 * vectors; }
 
 // These go with a problem whose `saved` is T. The ranks of a vector are adjacent in both T and N.
 struct Operands {

@@ -84,7 +84,9 @@ Result guarded_product(const Call& call, const Tensor& out, const Context& conte
   TORCH_INTERNAL_ASSERT(!problem.is_irregular);
   const Tensor lost =
       t.new_empty({problem.batch[0] * problem.batch[1], fp16_fixup::notes_for(problem.vectors)});
-  const bool is_plain = x_rows.dim() == 2 && problem.vectors == x_rows.size(0) &&
+  const bool is_same_batch = x_rows.dim() == 2 || (x_rows.dim() == 3 && t.dim() == 3 &&
+                                                   problem.batch[1] == x_rows.size(0));
+  const bool is_plain = is_same_batch && problem.vectors == x_rows.size(-2) &&
                         !call.middle.defined() && !call.norm_weight.defined();
   const fp16_fixup::Operands operands{problem.x, is_plain ? transposed(view_of(x_rows)) : Matrix{},
                                       lost.data_ptr<float>()};

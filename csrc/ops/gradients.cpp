@@ -2,6 +2,7 @@
 
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/core/grad_mode.h>
+#include <ATen/ops/_unsafe_index_put.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/eye.h>
 #include <ATen/ops/where.h>
@@ -50,8 +51,8 @@ Tensor sum_by_pair(const Call& call, const Tensor& index, const Tensor& values) 
   c10::SymDimVector sizes(values.sym_sizes().begin(), values.sym_sizes().end());
   sizes[0] = call.pairs() + 2;
   const Tensor places = index.to(at::kLong).clamp(-1, call.pairs()).add(1);
-  return values.new_zeros_symint(sizes)
-      .index_put(c10::List<OptionalTensor>({places}), values, true)
+  return at::_unsafe_index_put(values.new_zeros_symint(sizes), c10::List<OptionalTensor>({places}),
+                               values, true)
       .slice(0, 1, -1);
 }
 

@@ -16,15 +16,15 @@ TEST_F(Float16Fixup, RestoresWhatOverflowedOrUnderflowed) {
   struct Range {
     double a;
     double t;
-    int rank;  // It decides how many vectors a warp takes.
+    int rank;  // It decides how many threads take a vector.
   };
   for (const auto [a_value, t_value, rank] : {Range{1, 1, 37},
                                               {0x1p-14, 0x1p20, 3},
                                               {0x1p-14, 0x1p20, 37},
-                                              {0x1p-14, 0x1p20, 70},
+                                              {0x1p-14, 0x1p20, 256},
                                               {0x1p14, 0x1p-27, 3},
-                                              {0x1p14, 0x1p-27, 70}}) {
-    constexpr int kVectors = 290;
+                                              {0x1p14, 0x1p-27, 300}}) {
+    constexpr int kVectors = 41;
     DeviceMatrix a(DType::kFloat16, 1, kRows, rank, {});
     DeviceMatrix t(DType::kFloat32, 1, rank, kVectors, {true});
     DeviceMatrix narrow(DType::kFloat16, 1, rank, kVectors, {true});

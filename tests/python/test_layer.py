@@ -177,7 +177,11 @@ def test_slices_share_their_launches(rows, has_weight):
         y = lowrank.packed_linear(x, A, B, **terms)
         torch.cuda.synchronize()
     kernels = [event.name for event in profile.events() if event.device_type.name == "CUDA"]
-    launches = 2 if has_weight and rows <= 64 else 1
+    launches = (
+        1
+        if kernel_of(lowrank.explain_linear(x, A, B, **terms, packed=True)) == "aten"
+        else 1 + has_weight
+    )
     assert sum("lowrank" in name for name in kernels) == launches
     assert_within_bound(y, plain_packed, x, A, B, **terms)
 

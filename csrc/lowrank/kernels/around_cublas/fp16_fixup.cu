@@ -6,6 +6,7 @@
 namespace lowrank::fp16_fixup {
 namespace {
 
+constexpr int kWarps = 8;
 constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kRowsPerWarp = 2;
 constexpr float kLargest = 65504;
@@ -17,7 +18,7 @@ struct Params {
   Problem problem;
   Operands operands;
   EpilogueParams epilogue;
-  int lanes = kWarpSize;  // That narrow one vector. A small rank leaves a warp room for several.
+  int lanes = kWarpSize;  // The threads that narrow one vector, from one to a whole block.
   int narrowing_blocks = 0;
   int64_t first_problem = 0;
 };
@@ -52,20 +53,29 @@ LOWRANK_DEVICE bool is_small_by_chance(const Params& params, BatchCoord coord, i
 
 // Over the lanes of one vector.
 LOWRANK_DEVICE float vector_sum(const Params& params, float value) {
-  for (int bit = 1; bit < params.lanes; bit *= 2) value += __shfl_xor_sync(kWholeWarp, value, bit);
+  for (int bit = 1; bit < min(params.lanes, kWarpSize); bit *= 2)
+    value += __shfl_xor_sync(kWholeWarp, value, bit);
+  if (params.lanes <= kWarpSize) return value;
+  float* by_warp = shared_at<float>(0);
+  if (lane_id() == 0) by_warp[warp_id()] = value;
+  __syncthreads();
+  const int warps = params.lanes / kWarpSize;
+  value = 0;
+  for (int warp = 0; warp < warps; ++warp) value += by_warp[(warp_id() & -warps) + warp];
+  __syncthreads();
   return value;
 }
 
 // Returns what the vector lost. One that overflows is left out of N as a whole, since its large
 // terms may cancel the others.
 LOWRANK_DEVICE float narrow_vector(const Params& params, BatchCoord coord, int64_t vector) {
-  constexpr int kAtOnce = 16;
+  constexpr int kAtOnce = 4;
   constexpr int kNone = -1;
   constexpr int kSeveral = -2;
   const Problem& problem = params.problem;
   const int k = vector < problem.vectors ? static_cast<int>(problem.k) : 0;
   const int lanes = params.lanes;
-  const int lane = lane_id() & (lanes - 1);
+  const int lane = thread_id() & (lanes - 1);
   float* wide = vector_of<float>(problem.saved, coord, vector);
   Float16* narrow = vector_of<Float16>(params.operands.narrow, coord, vector);
   const float scale = scale_of<Float16>(params.epilogue, 0);
@@ -200,7 +210,11 @@ __global__ __launch_bounds__(kThreads) void mend_kernel(const __grid_constant__ 
 }
 
 Params params_of(const Problem& problem, const Operands& operands) {
-  const int lanes = power_of_2_within(problem.k / 2, 1, kWarpSize);
+  // With many vectors a thread takes more ranks, so that the blocks are about one wave.
+  constexpr int64_t kWaveThreads = 1 << 18;
+  const int64_t vectors = problem.vectors * problem.batch[0] * problem.batch[1];
+  const int64_t most = std::max(problem.k / 8, kWaveThreads / vectors);
+  const int lanes = power_of_2_within(std::min(problem.k / 2, most), 1, kThreads);
   return {problem, operands, epilogue_params(problem), lanes,
           static_cast<int>(ceil_div<int64_t>(problem.vectors * lanes, kThreads))};
 }

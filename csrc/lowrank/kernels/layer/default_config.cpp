@@ -219,8 +219,6 @@ GemmConfig down_config(const Shape& shape, const Device& device, bool in_one_par
   const int64_t least_cols = tiles() == 1 ? 128 : 256;
   int split = power_of_2_within(std::min(device.sms / tiles(), shape.m / least_cols), 1,
                                 shape.m >= 8192 && !in_one_part ? 16 : 8);
-  // With a cluster of 8 for each of many pairs, W's blocks would start late.
-  if (searches && 3 * tiles() * split > device.sms) split = std::min(split, 4);
   // Large clusters that nearly fill the GPU put two blocks on some SMs, where W's block then has to
   // wait. Without them, every block of the second launch adds up the parts of T.
   const bool is_crowded = split > 2 && 4 * tiles() * split > 3 * int64_t{device.sms};

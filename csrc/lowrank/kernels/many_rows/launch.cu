@@ -68,7 +68,10 @@ void Family::launch(const Problem& problem, const Shape& shape, const Plan& plan
               .saved = problem.saved,
               .saved_rows = static_cast<int>(problem.saved_rows()),
               .epilogue = epilogue_params(problem)};
-  int up_blocks = shape.is_down_only() ? table.slices : 0;
+  // A thread that only saves T takes two fragments of four ranks.
+  const int64_t saving_parts =
+      ceil_div<int64_t>(up.tiling.tile_vectors * std::max<int64_t>(1, shape.k), 8 * kGemmThreads);
+  int up_blocks = shape.is_down_only() ? table.slices * static_cast<int>(saving_parts) : 0;
   for (const FactorTable::Span& span : std::span(table.span).first(table.slices)) {
     up_blocks += ceil_div(span.rows, up.tiling.tile_rows) << up.tiling.split_k_log2;
   }

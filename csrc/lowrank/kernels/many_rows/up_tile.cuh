@@ -31,19 +31,22 @@ struct UpTile {
   }
 };
 
-// So many of T's rows from `first` on, for a pair of that rank.
+// So many of T's rows from `first` on, for a pair of that rank. The tile's blocks each take a part.
 template <class F>
 LOWRANK_DEVICE void save_down(const UpParams& params, const VectorTile& tile, int first, int rows,
-                              int rank) {
+                              int rank, int part, int parts) {
   const int fragments = ceil_div(rows, 4);
+  ptx::griddepcontrol_wait();
 #pragma unroll 1
-  for (int item = fresh_thread_id(); item < tile.count * fragments; item += kGemmThreads) {
+  for (int item = part * kGemmThreads + fresh_thread_id(); item < tile.count * fragments;
+       item += parts * kGemmThreads) {
     save_fragment<F>(params.t, params.saved, params.saved_rows, tile[item / fragments],
                      first + item % fragments * 4, first + rank);
   }
 }
 
-// It takes the up kernel's place where only T is wanted. blockIdx.x counts the slices.
+// It takes the up kernel's place where only T is wanted. blockIdx.x counts the slices, and then
+// the parts of a tile.
 template <class F, class X>
 __global__ __launch_bounds__(kGemmThreads) void save_kernel(
     const __grid_constant__ UpParams params, const __grid_constant__ TileParams tiles,
@@ -51,9 +54,11 @@ __global__ __launch_bounds__(kGemmThreads) void save_kernel(
   ptx::griddepcontrol_wait();
   ptx::griddepcontrol_launch_dependents();
   for_each_vector_tile(tiles.vectors, table.index, tiles.sorted, [&](const VectorTile& tile) {
-    const auto slice = static_cast<int>(blockIdx.x);
+    const int slice = static_cast<int>(blockIdx.x) % table.slices;
     save_down<F>(params, tile, table.span[slice].first_rank, table.span[slice].padded_rank,
-                 find_factor(table, slice, tile.pair, kDown).rank);
+                 find_factor(table, slice, tile.pair, kDown).rank,
+                 static_cast<int>(blockIdx.x) / table.slices,
+                 static_cast<int>(gridDim.x) / table.slices);
   });
 }
 
@@ -64,8 +69,9 @@ LOWRANK_DEVICE void for_each_up_tile(const UpParams& params, const TileParams& t
   ptx::griddepcontrol_launch_dependents();
   for_each_vector_tile(tiles.vectors, table.index, tiles.sorted, [&](const VectorTile& tile) {
     multiply(tile, UpTile(params.tiling, table, tile.pair));
-    if (LOWRANK_RARELY(params.saved.data != nullptr && blockIdx.x == 0)) {
-      save_down<F>(params, tile, 0, params.saved_rows, find_factor(table, 0, tile.pair, kUp).rank);
+    if (LOWRANK_RARELY(params.saved.data != nullptr)) {
+      save_down<F>(params, tile, 0, params.saved_rows, find_factor(table, 0, tile.pair, kUp).rank,
+                   static_cast<int>(blockIdx.x), static_cast<int>(gridDim.x));
     }
   });
   // A block without a tile waits too, so that the kernel after this one waits for both.

@@ -2,7 +2,7 @@
 
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/core/grad_mode.h>
-#include <ATen/ops/_unsafe_index_put.h>
+#include <ATen/ops/_index_put_impl.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/eye.h>
 #include <ATen/ops/where.h>
@@ -50,9 +50,12 @@ int64_t long_run(const Call& call) {
 Tensor sum_by_pair(const Call& call, const Tensor& index, const Tensor& values) {
   c10::SymDimVector sizes(values.sym_sizes().begin(), values.sym_sizes().end());
   sizes[0] = call.pairs() + 2;
-  const Tensor places = index.to(at::kLong).clamp(-1, call.pairs()).add(1);
-  return at::_unsafe_index_put(values.new_zeros_symint(sizes), c10::List<OptionalTensor>({places}),
-                               values, true)
+  const c10::List<OptionalTensor> places({index.to(at::kLong).clamp(-1, call.pairs()).add(1)});
+  Tensor sums = values.new_zeros_symint(sizes);
+  // The places are in range, and only the plain op, which cannot be traced, can skip that check.
+  return (at::areAnyTensorSubclassLike({index, values})
+              ? sums.index_put(places, values, true)
+              : at::_index_put_impl_(sums, places, values, true, true))
       .slice(0, 1, -1);
 }
 

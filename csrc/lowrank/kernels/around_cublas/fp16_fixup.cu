@@ -40,13 +40,15 @@ LOWRANK_DEVICE bool is_small_by_chance(const Params& params, BatchCoord coord, i
   if (x.data == nullptr) return false;
   const Float16* xs = vector_of<Float16>(x, coord, vector);
   const Float16* bs = static_cast<const Float16*>(b.data) + coord.offset(b, rank);
+  const int64_t step = (problem.m + kSamples - 1) >> floor_log2(kSamples);
+  // No load is under a condition, so that all are in flight together.
   float size = 0;
 #pragma unroll
   for (int i = 0; i < kSamples; ++i) {
-    const int64_t col = i * ((problem.m + kSamples - 1) >> floor_log2(kSamples));
-    if (col < problem.m)
-      size += fabsf(static_cast<float>(xs[col * x.row_stride]) *
-                    static_cast<float>(bs[col * b.col_stride]));
+    const int64_t col = i * step < problem.m ? i * step : 0;
+    const float term =
+        static_cast<float>(xs[col * x.row_stride]) * static_cast<float>(bs[col * b.col_stride]);
+    size += col == i * step ? fabsf(term) : 0;
   }
   return size * fabsf(scale * problem.nonlinearity.scale) >= kMinNormal;
 }

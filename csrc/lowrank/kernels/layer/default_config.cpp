@@ -251,8 +251,8 @@ std::vector<TmaConfig> staged_candidates(const Shape& shape, const Device& devic
 }
 
 Config default_config(const Shape& shape, const Device& device) {
-  // The direct kernel starts sooner.
-  constexpr double kMinStagedBytes = 12e6;
+  // The direct kernel starts sooner, but its warps take longer over a heavy adapter.
+  const double least_staged_bytes = factor_share(shape) > 4 * kHeavyShare ? 4e6 : 12e6;
   const int vectors = std::clamp(1 << ceil_log2(shape.vectors), kOctet, kTileVectors);
   Config config{.down = down_config(shape, device, false),
                 .direct = direct_config(shape, device, vectors),
@@ -261,7 +261,7 @@ Config default_config(const Shape& shape, const Device& device) {
     config.direct = quantized_direct_config(shape, device, vectors, rows);
     if (plan_of(shape, device, config)) break;
   }
-  if (vectors > kOctet || weight_bytes(shape) >= kMinStagedBytes || shape.is_quantized())
+  if (vectors > kOctet || weight_bytes(shape) >= least_staged_bytes || shape.is_quantized())
     config.staged = staged_config(shape, device, config).value_or(config.staged);
   return config;
 }

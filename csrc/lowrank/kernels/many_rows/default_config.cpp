@@ -182,16 +182,15 @@ bool stages_large_rank(const Shape& shape, const Device& device) {
          (shape.is_down_only() || has_step(Step::kStagedUp, shape));
 }
 
-// Calls visit(config, tiling) for each staged config that fits the device. Those with more stages
-// come first.
-void for_each_staged_config(int64_t cols, int tile_vectors, Rows staged, bool in_clusters,
-                            const Device& device, auto visit) {
+// Calls visit(config, tiling) for each staged config that fits the device, and whose splits a
+// cluster adds up. Those with more stages come first.
+void for_each_staged_config(int64_t cols, int tile_vectors, Rows staged, const Device& device,
+                            auto visit) {
   const WarpShape warp{kBand, std::max(tile_vectors, kWgmmaVectors)};
   for (int stages = 4; stages >= 2; --stages) {
     for (int split = 1; split <= 1 << kMaxClusterLog2; split *= 2) {
       for (int height = kBand; height <= kMaxStagedRows; height += 8) {
-        const GemmConfig config{height, tile_vectors, split, in_clusters ? split : 1,
-                                kBand,  stages};
+        const GemmConfig config{height, tile_vectors, split, split, kBand, stages};
         if (const auto tiling = make_gemm_tiling(config, warp, staged, cols, device))
           visit(config, *tiling);
       }
@@ -222,11 +221,7 @@ void choose_staged(const Shape& shape, const Device& device, Config& config) {
       best = time;
     };
     for (int vectors = most; vectors >= least; vectors /= 2) {
-      // The launch that only saves T can add up its splits too.
-      const bool in_clusters =
-          !shape.is_down_only() ||
-          allows_cluster(shape, device, config, {.tile_vectors = vectors, .cluster = 2});
-      for_each_staged_config(shape.cols(phase), vectors, rows, in_clusters, device, weigh);
+      for_each_staged_config(shape.cols(phase), vectors, rows, device, weigh);
     }
   }
   config.gemm = both;

@@ -88,6 +88,15 @@ def test_the_base_gemm_keeps_a_nan_to_the_rows_of_its_pair(dtype):
     assert y[index == 1, 5].isnan().all() and y[index == 2].isnan().all()
 
 
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+def test_the_base_gemm_keeps_a_nan_to_the_columns_of_its_slice(dtype):
+    x, A, B, terms = gemm_operands(dtype)
+    A, B = [own.contiguous() for own in A.split([1000, 8, 1040], 1)], [B, B * torch.nan, B]
+    assert "base-gemm" in lowrank.explain_linear(x, A, B, **terms, packed=True)
+    is_nan = lowrank.packed_linear(x, A, B, **terms).isnan().any(0)
+    assert is_nan.nonzero().flatten().tolist() == list(range(1000, 1008))
+
+
 def test_the_base_gemm_keeps_float16_ranks_of_any_size_side_by_side():
     x, A, B, terms = gemm_operands(FP16)
     for own in (x, A, B, terms["weight"]):

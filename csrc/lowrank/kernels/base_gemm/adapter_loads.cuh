@@ -83,6 +83,9 @@ class AdapterLoads {
     if (!overlaps(tile_.left) && !overlaps(tile_.other_left)) return;
     const int depth_log2 = params_.has_float32_factors ? 3 : 4;
     const int ranks = step_ranks(params_.has_float32_factors ? DType::kFloat32 : dtype_of<T>());
+    const int col = tile_.left + lane_id() * kOctet - whole.first_col;
+    const uint32_t other_octets =
+        __ballot_sync(kWholeWarp, lane_id() < kCols / kOctet && (col < 0 || col >= whole.cols));
     int own_rank = 0;
     float own_scale = 0;
     if ((used >> lane_id() & 1) != 0) {
@@ -95,6 +98,7 @@ class AdapterLoads {
       const int pair = __popc(~left & (left - 1));
       const int end = __shfl_sync(kWholeWarp, own_rank, pair);
       AdapterStep step = rows_of(overlaps(tile_.left) ? pair : kMaxStackedPairs);
+      step.other_octets = other_octets;
       step.scale = __shfl_sync(kWholeWarp, own_scale, pair);
       const Filler<kCols> filler(tiling_, params_.maps[slice], tile_.top,
                                  params_.maps[params_.slices + (params_.is_list ? pair : slice)],

@@ -12,6 +12,7 @@ struct LaneStep {
   uint32_t a;  // As wgmma addresses it.
   int depth;
   float scale;
+  uint32_t other_octets;
   bool is_for_group;
   bool is_for_row[2];
 
@@ -23,6 +24,7 @@ struct LaneStep {
     const uint64_t rows = reinterpret_cast<const uint64_t*>(step.rows)[warp_id() / kGroupWarps];
     depth = step.depth;
     scale = step.scale;
+    other_octets = step.other_octets;
     is_for_group = rows != 0;
     const auto own = static_cast<uint32_t>(rows >> (warp_id() % kGroupWarps * kBand + quad_id()));
     is_for_row[0] = (own & 1) != 0;
@@ -62,6 +64,13 @@ LOWRANK_DEVICE void add_product(float (&sums)[kOctets][4], HeldRanks<kDepth>& t,
   for (int first = 0; first < kOctets; first += kAtOnce) {
     multiply<F, kDepth>(product, t.ranks, step.a + first * kOctet * kCacheLineBytes / kChunkBytes,
                         step.depth);
+    // A has zeros there, but T may have NaN.
+    if (LOWRANK_RARELY(step.other_octets != 0)) {
+#pragma unroll
+      for (int i = 0; i < 4 * kAtOnce; ++i) {
+        if ((step.other_octets >> (first + i / 4) & 1) != 0) product[i / 4][i % 4] = 0;
+      }
+    }
 #pragma unroll
     for (int i = 0; i < 4 * kAtOnce; ++i) {
       const int half = i % 4 / 2;

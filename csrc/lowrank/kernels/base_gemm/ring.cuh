@@ -48,6 +48,8 @@ struct AdapterStep {
   uint32_t rows[kMaxBlockRows / 32] = {};  // A bit each. In the last step, those with a bad index.
   int depth = 0;                           // How many wgmma it takes. 0 marks the last step.
   float scale = 1;
+  uint32_t other_octets =
+      0;  // A bit for each eight of the tile's columns that are another slice's.
 };
 
 // A place in the ring. A warp takes about six cycles for an instruction, and the step of a narrow

@@ -41,6 +41,13 @@ Tensor part_for(const Call& slice, const c10::SymInt& first, const Tensor& y) {
   return y.narrow_symint(-1, first, slice.a[0].sym_size(-2));
 }
 
+// In a flattened call an entry of the index may stand for a run of rows. ATen needs one for each.
+Call with_index_by_row(Call call) {
+  if (call.index.defined() && call.x.dim() == 2 && call.index.numel() > 0)
+    call.index = call.index.flatten().repeat_interleave(call.x.size(0) / call.index.numel());
+  return call;
+}
+
 Result adapter_step(const Route& route, const Call& call, const Tensor& out,
                     const Context& context) {
   if (route.adapter == Adapter::kRounded) {
@@ -48,7 +55,7 @@ Result adapter_step(const Route& route, const Call& call, const Tensor& out,
     return {y, call.keep ? saved.to(saved_type(call)) : saved};
   }
   if (route.adapter != Adapter::kKernel && route.adapter != Adapter::kSlices)
-    return library_product(route, call, out, context);
+    return library_product(route, with_index_by_row(call), out, context);
   Result result = new_result(call, out);
   if (route.adapter == Adapter::kSlices) {
     for_each_slice(call, [&](const Call& slice, const c10::SymInt& first) {

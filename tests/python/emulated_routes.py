@@ -3,7 +3,7 @@
 import lowrank
 import pytest
 import torch
-from support import assert_near, assert_within_bound, plain_linear, randn
+from support import assert_near, assert_within_bound, plain_linear, plain_packed, randn
 
 BF16, FP16 = torch.bfloat16, torch.float16
 
@@ -70,6 +70,16 @@ def test_a_stack_whose_pairs_are_interleaved_is_copied(n, m):
         for f, t in ((lowrank.linear, BF16), (plain_linear, torch.float64))
     )
     assert_near(ours, exact.double(), 0.02)
+
+
+@pytest.mark.parametrize("widths", [(0,), (5, 0, 3)])
+@pytest.mark.parametrize("run", [0, 6])
+def test_a_slice_without_columns_beside_strided_runs(widths, run):
+    x, B, *A = randn((3, run, 24), (4, 8, 16), *((4, n, 8) for n in widths))
+    operands = x[..., :16], A, [B] * len(A)
+    index = torch.tensor([2, -1, 0])
+    y = lowrank.packed_linear(*operands, index=index)
+    assert_within_bound(y, plain_packed, *operands, index=index)
 
 
 def gemm_operands(dtype):

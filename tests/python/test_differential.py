@@ -196,7 +196,8 @@ class Draw(random.Random):
         if "stack" in form and self.random() < 0.3:
             shape = self.choice([(pairs,), (len(A), pairs)]) if "packed" in form else (pairs,)
             ranks = torch.randint(-1, most_rank // 2 + 2, shape, device=self.device)
-            operands["ranks"] = ranks.int()
+            # A pair that is not read at all need not pass on a NaN of x.
+            operands["ranks"] = (ranks if operands["x"].isfinite().all() else ranks.clamp(1)).int()
         if form not in ("plain", "packed"):
             shape, dtype = (
                 rows[: self.randint(min(1, len(rows)), len(rows))],

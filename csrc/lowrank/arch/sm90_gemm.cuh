@@ -49,6 +49,8 @@ __device__ inline void init_counter(uint64_t* mbarrier, int arrivals) {
   LOWRANK_SM90A(mbarrier_init(mbarrier, arrivals));
 }
 
+__device__ inline void arrive(uint64_t* mbarrier) { LOWRANK_SM90A(mbarrier_arrive(mbarrier)); }
+
 // On that block's copy of an mbarrier. libcu++ has this only with a release at the cluster's scope,
 // which is a fence that a stage's reader does not need.
 __device__ inline void arrive(uint64_t* mbarrier, int block) {

@@ -62,9 +62,11 @@ class Stage {
 
   LOWRANK_DEVICE void wait_until_full() const { tma::wait(full(), turn_); }
   LOWRANK_DEVICE void wait_until_empty() const { tma::wait(&state().empty, turn_ ^ 1); }
-  // Each multiplying warp tells both blocks.
+  // Each multiplying warp tells both blocks. racecheck follows only an arrival by a local address.
   LOWRANK_DEVICE void release() const {
-    if (lane_id() < 2) sm90::arrive(&state().empty, lane_id());
+    if (lane_id() != 0) return;
+    sm90::arrive(&state().empty);
+    sm90::arrive(&state().empty, block_in_cluster() ^ 1);
   }
 
   LOWRANK_DEVICE void advance(const Tiling& tiling) {

@@ -37,6 +37,7 @@ inline void init_counter(uint64_t* mbarrier, int arrivals) {
 }
 
 inline void arrive(uint64_t* mbarrier, int block) { emulator::mbarrier_arrive(block, mbarrier); }
+inline void arrive(uint64_t* mbarrier) { arrive(mbarrier, static_cast<int>(blockIdx.x) % 2); }
 
 inline bool barrier_any(int barrier, int threads, bool vote) {
   return emulator::bar_sync(barrier, threads, vote ? 1 : 0) > 0;

@@ -315,7 +315,9 @@ def check_bottleneck(seed, device):
     of_result = torch.maximum(exact[0].abs(), (t**2 @ A.T**2).sqrt())
     sizes = [of_result, *exact[1:], of_result]
     for result, own, size in zip(results, [*exact, exact[0]], sizes, strict=True):
-        largest = max(size.abs().max().item(), 0.25) if own.numel() else 1
+        # A bias's gradient has the rounding errors of all rows, even where their terms cancel.
+        least = max(0.25, math.prod(y.shape[:-1]) ** 0.5 / 64) if own.dim() == 1 else 0.25
+        largest = max(size.abs().max().item(), least) if own.numel() else 1
         limit = (4 if draw.dtype in HALVES else 64) * torch.finfo(draw.dtype).eps * largest
         torch.testing.assert_close(result.double(), own, rtol=0, atol=limit)
 

@@ -3,6 +3,7 @@
 
 #include "lowrank/blocks/epilogue.cuh"
 #include "lowrank/blocks/nonlinearity_layout.h"
+#include "lowrank/blocks/thread_sums.cuh"
 
 namespace lowrank {
 
@@ -66,13 +67,6 @@ LOWRANK_DEVICE bool has_norm(const Nonlinearity& function) {
   return function.norm_weight.data != nullptr;
 }
 
-// Over each run of so many lanes, a power of 2. A whole warp calls this.
-LOWRANK_DEVICE float sum_over_lanes(float value, int lanes) {
-#pragma unroll 1
-  for (int bit = 1; bit < lanes; bit *= 2) value += __shfl_xor_sync(kWholeWarp, value, bit);
-  return value;
-}
-
 LOWRANK_DEVICE float norm_factor(const Nonlinearity& function, float squares, int ranks) {
   return rsqrtf(squares / static_cast<float>(ranks) + function.eps);
 }
@@ -94,7 +88,9 @@ class BlockNonlinearity {
   LOWRANK_DEVICE void load_operands(int first_rank) const {
     const int thread = fresh_thread_id();
     constexpr int kRanksPerSector = 8;
-    if (const int rank = 2 * kThreads + kRanksPerSector * thread; rank < ranks_)
+    // Before Hopper, some kernels have no register for this.
+    if (const int rank = 2 * kThreads + kRanksPerSector * thread;
+        ptx::kHasClusters && rank < ranks_)
       RankOperands::prefetch(function_, first_rank + rank);
 #pragma unroll 1
     for (int rank = thread; rank < ranks_; rank += 2 * kThreads) {
@@ -148,13 +144,8 @@ class BlockNonlinearity {
  private:
   // A block whose warps share vectors does this only once.
   LOWRANK_DEVICE float sum_over_vector(float value, int threads_log2, auto barrier) const {
-    value = sum_over_lanes(value, kWarpSize);
-    const int warps = 1 << (threads_log2 - 5);
-    if (warps == 1) return value;
     float* by_warp = reinterpret_cast<float*>(operands_) - kWarpSquaresBytes / sizeof(float);
-    if (lane_id() == 0) by_warp[warp_id()] = value;
-    barrier();
-    return sum_over_lanes(by_warp[(warp_id() & -warps) + (lane_id() & (warps - 1))], warps);
+    return sum_over_warps(value, 1 << (threads_log2 - 5), by_warp, barrier);
   }
 
   const Nonlinearity& function_;

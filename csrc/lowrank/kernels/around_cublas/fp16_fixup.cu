@@ -1,6 +1,7 @@
 #include "lowrank/api.h"
 #include "lowrank/arch/collectives.cuh"
 #include "lowrank/blocks/epilogue.cuh"
+#include "lowrank/blocks/thread_sums.cuh"
 #include "lowrank/runtime/launch.h"
 
 namespace lowrank::fp16_fixup {
@@ -55,15 +56,9 @@ LOWRANK_DEVICE bool is_small_by_chance(const Params& params, BatchCoord coord, i
 
 // Over the lanes of one vector.
 LOWRANK_DEVICE float vector_sum(const Params& params, float value) {
-  for (int bit = 1; bit < min(params.lanes, kWarpSize); bit *= 2)
-    value += __shfl_xor_sync(kWholeWarp, value, bit);
-  if (params.lanes <= kWarpSize) return value;
-  float* by_warp = shared_at<float>(0);
-  if (lane_id() == 0) by_warp[warp_id()] = value;
-  __syncthreads();
-  const int warps = params.lanes / kWarpSize;
-  value = 0;
-  for (int warp = 0; warp < warps; ++warp) value += by_warp[(warp_id() & -warps) + warp];
+  if (params.lanes <= kWarpSize) return sum_over_lanes(value, params.lanes);
+  value =
+      sum_over_warps(value, params.lanes / kWarpSize, shared_at<float>(0), [] { __syncthreads(); });
   __syncthreads();
   return value;
 }

@@ -49,11 +49,13 @@ __device__ inline void init_counter(uint64_t* mbarrier, int arrivals) {
   LOWRANK_SM90A(mbarrier_init(mbarrier, arrivals));
 }
 
-__device__ inline void arrive(uint64_t* mbarrier) { LOWRANK_SM90A(mbarrier_arrive(mbarrier)); }
+__device__ inline void arrive(uint64_t* mbarrier, uint32_t times) {
+  LOWRANK_SM90A(mbarrier_arrive(mbarrier, times));
+}
 
 // On that block's copy of an mbarrier. libcu++ has this only with a release at the cluster's scope,
 // which is a fence that a stage's reader does not need.
-__device__ inline void arrive(uint64_t* mbarrier, int block) {
+__device__ inline void arrive_in(int block, uint64_t* mbarrier) {
   LOWRANK_SM90A(asm volatile(
       "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
       " mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(ptx::shared_address(mbarrier)),

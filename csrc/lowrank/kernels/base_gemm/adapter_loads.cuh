@@ -34,13 +34,15 @@ class AdapterLoads {
     take_ring();
     stage_.wait_until_empty();
 #pragma unroll
-    for (int i = 0; i < kCols / kWarpSize; ++i)
-      shared_at<float>(stage_.offset())[i * kWarpSize + lane_id()] = bias.values[i];
-    ptx::fence_proxy_async();
+    for (int i = 0; i < kCols / kWarpSize; ++i) {
+      ptx::st_async<4>(block_in_cluster(),
+                       shared_at<float>(stage_.offset()) + i * kWarpSize + lane_id(),
+                       &bias.values[i], stage_.full());
+    }
     ptx::converge_warp();
     if (ptx::elect()) {
       stage_.step() = last;
-      ptx::mbarrier_expect_tx(stage_.full(), 0);
+      ptx::mbarrier_expect_tx(stage_.full(), kCols * sizeof(float));
       stage_.advance(tiling_);
       stage_.leave_for_other_warp();
     }

@@ -179,7 +179,7 @@ LOWRANK_DEVICE void add_adapters(const Params& params, Stage& stage, float (&sum
       }
     }
     ptx::converge_warp();
-    stage.release();
+    stage.release(true);
   }
 }
 

@@ -50,11 +50,11 @@ LOWRANK_DEVICE void multiply_base(const Tiling& tiling, Stage& stage, float (&su
                                    matrix + offset + i * kMatrixAdvance);
     }
     sm90::wgmma_commit_and_wait_for_earlier();
-    if (col > 0) before.release();
+    if (col > 0) before.release(false);
     before = stage;
   }
   sm90::wgmma_wait(sums);
-  before.release();
+  before.release(false);
 }
 
 // Each warp stores its own band, through its boxes in turn. Their lines are swizzled.

@@ -62,11 +62,12 @@ class Stage {
 
   LOWRANK_DEVICE void wait_until_full() const { tma::wait(full(), turn_); }
   LOWRANK_DEVICE void wait_until_empty() const { tma::wait(&state().empty, turn_ ^ 1); }
-  // Each multiplying warp tells both blocks. racecheck follows only an arrival by a local address.
-  LOWRANK_DEVICE void release() const {
-    if (lane_id() != 0) return;
-    sm90::arrive(&state().empty);
-    sm90::arrive(&state().empty, block_in_cluster() ^ 1);
+  // Each multiplying lane tells its own block, and each warp the other. Where only wgmma has read
+  // the stage, one lane speaks for all.
+  LOWRANK_DEVICE void release(bool lanes_have_read) const {
+    if (lanes_have_read || lane_id() == 0)
+      sm90::arrive(&state().empty, lanes_have_read ? 1 : kWarpSize);
+    if (lane_id() == 0) sm90::arrive_in(block_in_cluster() ^ 1, &state().empty);
   }
 
   LOWRANK_DEVICE void advance(const Tiling& tiling) {
@@ -84,7 +85,7 @@ class Stage {
   static LOWRANK_DEVICE void open_ring(const Tiling& tiling) {
     if (thread_id() < tiling.stages) {
       State& own = shared_at<State>(0)[thread_id()];
-      sm90::init_counter(&own.empty, 2 * tiling.math_warps);
+      sm90::init_counter(&own.empty, (kWarpSize + 1) * tiling.math_warps);
       ptx::mbarrier_init(&own.full);
       if (thread_id() == 0) Stage().leave_for_other_warp();
     }

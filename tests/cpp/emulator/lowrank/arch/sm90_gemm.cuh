@@ -36,8 +36,11 @@ inline void init_counter(uint64_t* mbarrier, int arrivals) {
   emulator::mbarrier_init(mbarrier, arrivals);
 }
 
-inline void arrive(uint64_t* mbarrier, int block) { emulator::mbarrier_arrive(block, mbarrier); }
-inline void arrive(uint64_t* mbarrier) { arrive(mbarrier, static_cast<int>(blockIdx.x) % 2); }
+inline void arrive_in(int block, uint64_t* mbarrier) { emulator::mbarrier_arrive(block, mbarrier); }
+
+inline void arrive(uint64_t* mbarrier, uint32_t times) {
+  for (uint32_t i = 0; i < times; ++i) arrive_in(static_cast<int>(blockIdx.x) % 2, mbarrier);
+}
 
 inline bool barrier_any(int barrier, int threads, bool vote) {
   return emulator::bar_sync(barrier, threads, vote ? 1 : 0) > 0;

@@ -21,20 +21,20 @@ PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
 CUtensorMap make_map(const MappedStack& stack, int dimensions, int box_rows, int box_cols,
                      CUtensorMapSwizzle swizzle) {
   static const auto encoder = find_encoder();
-  const auto& [matrix, element_bytes, matrices, matrix_stride] = stack;
+  const MappedMatrix& matrix = stack.matrix;
   const std::array sizes{static_cast<cuuint64_t>(matrix.cols), static_cast<cuuint64_t>(matrix.rows),
-                         static_cast<cuuint64_t>(matrices)};
+                         static_cast<cuuint64_t>(stack.matrices)};
   // The stride of a single row or matrix may be anything, but the driver checks it.
   const int64_t stride = matrix.rows > 1 ? matrix.row_stride : round_up<int64_t>(matrix.cols, 8);
   const std::array strides{
-      static_cast<cuuint64_t>(stride * element_bytes),
-      static_cast<cuuint64_t>((matrices > 1 ? matrix_stride : matrix.rows * stride) *
-                              element_bytes)};
+      static_cast<cuuint64_t>(stride * stack.element_bytes),
+      static_cast<cuuint64_t>((stack.matrices > 1 ? stack.matrix_stride : matrix.rows * stride) *
+                              stack.element_bytes)};
   const std::array<cuuint32_t, 3> box{static_cast<cuuint32_t>(box_cols),
                                       static_cast<cuuint32_t>(box_rows), 1};
   const std::array<cuuint32_t, 3> steps{1, 1, 1};
   const CUtensorMapDataType type =
-      element_bytes == 4 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
+      stack.element_bytes == 4 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
   CUtensorMap map;
   const auto encode = [&] {
     return encoder(&map, type, dimensions, matrix.data, sizes.data(), strides.data(), box.data(),

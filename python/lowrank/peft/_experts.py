@@ -143,7 +143,7 @@ _WRAPPER_FORWARD = unpatched(ParamWrapper)
 
 
 def _with_adapters(y: Tensor, x: Tensor, deltas: Any, transposed: bool, index: Tensor) -> Tensor:
-    """Adds to y each row's product with its expert's adapters. `transposed` stacks are (in, out)."""
+    """Adds to y each row's product with its expert's adapters. `transposed` means (in, out)."""
     for left, right, scale in deltas:
         A, B = (right.mT, left.mT) if transposed else (left, right)
         if A.dtype != y.dtype and not (A.dtype == torch.float32 and y.dtype in HALVES):

@@ -63,6 +63,15 @@ Tensor bottleneck_product(const Call& call, const Tensor& out, const Context& co
   return expand_rows(call, t, 1, out);
 }
 
+// Whether an element of T is tiny only where its sum is. In the tail of an activation, or after a
+// norm, it may be tiny and still exact, and then float16's guard must mend it.
+bool follows_its_sum(const Call& call) {
+  const Activation activation = call.activation.value_or(Activation::kNone);
+  return !call.middle.defined() && !call.norm_weight.defined() &&
+         (activation == Activation::kNone || activation == Activation::kRelu ||
+          activation == Activation::kTanh);
+}
+
 // B x stays in float32, and fp16_fixup takes it across float16's range.
 Result guarded_product(const Call& call, const Tensor& out, const Context& context) {
   const auto swapped = [&](const Tensor& tensor) { return call.rows ? tensor : tensor.mT(); };
@@ -86,8 +95,8 @@ Result guarded_product(const Call& call, const Tensor& out, const Context& conte
       t.new_empty({problem.batch[0] * problem.batch[1], fp16_fixup::notes_for(problem.vectors)});
   const bool is_same_batch = x_rows.dim() == 2 || (x_rows.dim() == 3 && t.dim() == 3 &&
                                                    problem.batch[1] == x_rows.size(0));
-  const bool is_plain = is_same_batch && problem.vectors == x_rows.size(-2) &&
-                        !call.middle.defined() && !call.norm_weight.defined();
+  const bool is_plain =
+      is_same_batch && problem.vectors == x_rows.size(-2) && follows_its_sum(call);
   const fp16_fixup::Operands operands{problem.x, is_plain ? transposed(view_of(x_rows)) : Matrix{},
                                       lost.data_ptr<float>()};
   fp16_fixup::launch_narrow(problem, operands, context);

@@ -3,7 +3,14 @@
 import lowrank
 import pytest
 import torch
-from support import assert_near, assert_within_bound, plain_linear, plain_packed, randn
+from support import (
+    assert_near,
+    assert_within_bound,
+    plain_bottleneck,
+    plain_linear,
+    plain_packed,
+    randn,
+)
 
 BF16, FP16 = torch.bfloat16, torch.float16
 
@@ -48,6 +55,15 @@ def test_a_call_does_what_explain_says(sizes, dtype, terms, words):
         "cuBLAS" in plan.partition("steps")[2].partition("\n")[0]
     )
     assert_within_bound(lowrank.linear(x, A, B, **given), plain_linear, x, A, B, **given)
+
+
+@pytest.mark.parametrize("rows", [8, 1100])
+@pytest.mark.parametrize(("activation", "value"), [("sigmoid", -16), ("silu", -19)])
+def test_the_tail_of_an_activation_does_not_underflow_float16(rows, activation, value):
+    x, A, B = (torch.zeros(shape, dtype=FP16) for shape in ((rows, 16), (16, 104), (104, 16)))
+    x[:], A[:, 0], B[0] = 1, 2.0**14, value / 16
+    exact = plain_bottleneck(x.double(), A.double(), B.double(), activation=activation)
+    assert_near(lowrank.bottleneck(x, A, B, activation=activation), exact, 2.0**-9)
 
 
 def test_rounded_factors_give_the_bits_of_bfloat16_ones():

@@ -43,7 +43,7 @@ Tensor part_for(const Call& slice, const c10::SymInt& first, const Tensor& y) {
 
 // In a flattened call an entry of the index may stand for a run of rows. ATen needs one for each.
 Call with_index_by_row(Call call) {
-  if (call.index.defined() && call.x.dim() == 2 && call.index.numel() > 0)
+  if (call.x.dim() == 2 && call.index.numel() > 0)
     call.index = call.index.flatten().repeat_interleave(call.x.size(0) / call.index.numel());
   return call;
 }
@@ -54,8 +54,10 @@ Result adapter_step(const Route& route, const Call& call, const Tensor& out,
     const auto [y, saved] = gpu_product(with_rounded_factors(call, &context), out);
     return {y, call.keep ? saved.to(saved_type(call)) : saved};
   }
-  if (route.adapter != Adapter::kKernel && route.adapter != Adapter::kSlices)
+  if (route.adapter == Adapter::kAten && call.index.defined())
     return library_product(route, with_index_by_row(call), out, context);
+  if (route.adapter != Adapter::kKernel && route.adapter != Adapter::kSlices)
+    return library_product(route, call, out, context);
   Result result = new_result(call, out);
   if (route.adapter == Adapter::kSlices) {
     for_each_slice(call, [&](const Call& slice, const c10::SymInt& first) {

@@ -52,7 +52,6 @@ struct BackwardShape {
   DType t_type = DType::kFloat32;
   bool indexed = false;
   bool drops = false;
-  bool has_scales = false;
   bool has_weight = false;
   std::array<bool, 2> wants_gradient{};  // By phase.
   bool wants_dx = false;
@@ -81,7 +80,6 @@ inline BackwardShape shape_of(const BackwardProblem& problem) {
           .t_type = problem.t.type,
           .indexed = problem.indexed,
           .drops = problem.dropout.seed != nullptr,
-          .has_scales = problem.scales.data != nullptr,
           .has_weight = problem.weight.data != nullptr,
           .wants_gradient = {problem.gradient[kDown] != nullptr, problem.gradient[kUp] != nullptr},
           .wants_dx = problem.dx != nullptr};

@@ -140,7 +140,6 @@ Shape shape_of(const Problem& problem) {
   shape.has_middle = problem.middle.data != nullptr;
   shape.has_diagonal = problem.diagonal.data != nullptr || problem.shift != 0;
   shape.has_bias = problem.bias.data != nullptr;
-  shape.has_scales = problem.scales.data != nullptr;
   shape.saves = problem.saved.data != nullptr;
   shape.is_callers_y = problem.is_callers_y;
   shape.has_batched_factors = problem.has_batched_factors;

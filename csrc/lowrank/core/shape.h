@@ -70,7 +70,6 @@ struct Shape {
   bool has_activation = false;
   bool has_diagonal = false;  // Or a `shift`.
   bool has_bias = false;
-  bool has_scales = false;
   bool saves = false;  // B X is wanted too.
   bool is_callers_y = false;
   bool has_batched_factors = false;

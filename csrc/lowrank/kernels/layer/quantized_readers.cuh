@@ -99,12 +99,7 @@ class DirectCodes {
 };
 
 // From stages. A stage has a swizzled line of each row: 256 codes, in four panels of two chunks.
-// wgmma fixes the order of the columns, so all lanes of a quad read the same chunks:
-//
-//   chunk:   [ word 0 | word 1 | word 2 | word 3 ]     Two words are one wgmma's 16 columns.
-//   word:    [ byte 0 | byte 1 | byte 2 | byte 3 ]     Lane i of the quad takes byte i.
-//
-// Lane i also loads the scales of panel i, one stage ahead, and shares them with its quad.
+// Lane i of a quad loads the scales of panel i, one stage ahead.
 //
 // One warp on each scheduler would leave the look-ups idle half of the time. So a tile has two
 // warpgroups even if one covers its rows, and they then take the stages in turns.
@@ -119,6 +114,10 @@ class StagedCodes {
       : tiling_(params.tiling),
         dequantizer_(params.quantized),
         takes_turns_(tiling_.tile_rows <= kWgmmaRows),
+        has_rows_(TmaMainloop<kLoop>::first_thread_of_warp() / 2 %
+                      (takes_turns_ ? kWgmmaRows : kMaxTmaRows) <
+                  min(tiling_.tile_rows, tiling_.rows - tile.top)),
+        has_vector_(quad_id() < tile.vectors),
         sits_out_(takes_turns_ && TmaMainloop<kLoop>::first_thread_of_warp() >= kWgmmaThreads),
         col_((tile.first_step + sits_out_) * kLoop.step_cols() +
              lane_in_quad() * kLoop.panel_cols()) {
@@ -134,11 +133,85 @@ class StagedCodes {
 
   // `vectors` is wgmma's address of the stage.
   LOWRANK_DEVICE void add_stage(Sums& sums, const char* stage, uint32_t vectors) {
-    if (std::exchange(sits_out_, takes_turns_ && !sits_out_)) return;
+    if (std::exchange(sits_out_, takes_turns_ && !sits_out_) || (kByMma && !has_rows_)) return;
     const uint32_t scales =
         narrow_pair<T>(dequantizer_.scale(scales_[0]), dequantizer_.scale(scales_[1]));
     col_ += kLoop.step_cols() << takes_turns_;
     load_scales();
+    if constexpr (kByMma) {
+      add_by_mma(sums[0], stage, scales);
+    } else {
+      add_by_wgmma(sums, stage, vectors, scales);
+    }
+  }
+
+  // After turns, the first warpgroup gets the second one's sums, by way of the table's memory.
+  static LOWRANK_DEVICE void join_turns(const StagedParams& params, Sums& sums) {
+    if (params.tiling.tile_rows > kWgmmaRows) return;
+    auto* place = shared_at<uint4>(params.quantized.table_offset) + thread_id() % kWgmmaThreads;
+    gemm_barrier();
+    if (thread_id() >= kWgmmaThreads) {
+#pragma unroll
+      for (int octet = 0; octet < kLoop.vectors / kOctet; ++octet)
+        place[octet * kWgmmaThreads] = pack(sums[octet]);
+    }
+    gemm_barrier();
+#pragma unroll
+    for (int octet = 0; octet < kLoop.vectors / kOctet; ++octet)
+      add_chunk(sums[octet], place[octet * kWgmmaThreads]);
+  }
+
+ private:
+  static constexpr int kPanels = kLoop.step_cols() / kLoop.panel_cols();
+  static constexpr bool kByMma = kLoop.vectors == kOctet;
+  static constexpr int kOtherRow =
+      kCacheLineBytes | kChunkBytes;  // It flips these bits of a place.
+  // With more sums, the registers hold only one panel.
+  static constexpr bool kOverlaps = kLoop.vectors <= 32;
+
+  LOWRANK_DEVICE void load_scales() {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) scales_[i] = dequantizer_.load_scale(row_ ^ i, col_);
+  }
+
+  // mma allows any order of the columns, so lane i takes all of panel i, and no code is read twice.
+  // Each lane goes through its panel's quarters in another order, which keeps their banks apart.
+  LOWRANK_DEVICE void add_by_mma(float (&sums)[4], const char* stage, uint32_t scales) const {
+    const uint32_t own[] = {__byte_perm(scales, 0, 0x1010), __byte_perm(scales, 0, 0x3232)};
+    const int panel = lane_in_quad();
+    const int codes_at = first_ ^ (4 * panel + panel) * int{sizeof(uint2)};
+    const int x_at =
+        (panel * kOctet + quad_id()) * kCacheLineBytes + (2 * panel ^ quad_id()) * kChunkBytes;
+    float others[4] = {};
+#pragma unroll
+    for (int quarter = 0; quarter < 4; ++quarter) {
+      const int at = codes_at ^ quarter * int{sizeof(uint2)};
+      const uint2 rows[] = {*reinterpret_cast<const uint2*>(stage + at),
+                            *reinterpret_cast<const uint2*>(stage + (at ^ kOtherRow))};
+#pragma unroll
+      for (int word = 0; word < 2; ++word) {
+        const auto* from =
+            reinterpret_cast<const uint4*>(stage + (x_at ^ (2 * quarter + word) * kChunkBytes));
+        const uint4 x = has_vector_ ? *from : uint4{};
+        const auto pair = [&](int row, int byte) {
+          return dequantizer_.pair(word == 0 ? rows[row].x : rows[row].y,
+                                   dequantizer_.selector(byte), own[row]);
+        };
+        ptx::mma<T>(sums, {pair(0, 0), pair(1, 0), pair(0, 1), pair(1, 1)}, x.x, x.y);
+        ptx::mma<T>(others, {pair(0, 2), pair(1, 2), pair(0, 3), pair(1, 3)}, x.z, x.w);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) sums[i] += others[i];
+  }
+
+  // wgmma fixes the order of the columns, so the lanes of a quad read the same chunks, and share
+  // their scales:
+  //
+  //   chunk:   [ word 0 | word 1 | word 2 | word 3 ]     Two words are one wgmma's 16 columns.
+  //   word:    [ byte 0 | byte 1 | byte 2 | byte 3 ]     Lane i of the quad takes byte i.
+  LOWRANK_DEVICE void add_by_wgmma(Sums& sums, const char* stage, uint32_t vectors,
+                                   uint32_t scales) const {
     const int panel_chunks = tiling_.tile_vectors * kCacheLineBytes / kChunkBytes;
     uint4 held[2][4];
     read(stage, 0, scales, held[0]);
@@ -161,32 +234,6 @@ class StagedCodes {
     }
   }
 
-  // After turns, the first warpgroup gets the second one's sums, by way of the table's memory.
-  static LOWRANK_DEVICE void join_turns(const StagedParams& params, Sums& sums) {
-    if (params.tiling.tile_rows > kWgmmaRows) return;
-    auto* place = shared_at<uint4>(params.quantized.table_offset) + thread_id() % kWgmmaThreads;
-    gemm_barrier();
-    if (thread_id() >= kWgmmaThreads) {
-#pragma unroll
-      for (int octet = 0; octet < kLoop.vectors / kOctet; ++octet)
-        place[octet * kWgmmaThreads] = pack(sums[octet]);
-    }
-    gemm_barrier();
-#pragma unroll
-    for (int octet = 0; octet < kLoop.vectors / kOctet; ++octet)
-      add_chunk(sums[octet], place[octet * kWgmmaThreads]);
-  }
-
- private:
-  static constexpr int kPanels = kLoop.step_cols() / kLoop.panel_cols();
-  // With more sums, the registers hold only one panel.
-  static constexpr bool kOverlaps = kLoop.vectors <= 32;
-
-  LOWRANK_DEVICE void load_scales() {
-#pragma unroll
-    for (int i = 0; i < 2; ++i) scales_[i] = dequantizer_.load_scale(row_ ^ i, col_);
-  }
-
   LOWRANK_DEVICE void read(const char* stage, int panel, uint32_t scales, uint4 (&held)[4]) const {
     const uint32_t both = __shfl_sync(kWholeWarp, scales, lane_id() / 4 * 4 + panel);
     const uint32_t own[] = {__byte_perm(both, 0, 0x1010), __byte_perm(both, 0, 0x3232)};
@@ -196,8 +243,7 @@ class StagedCodes {
       if (!kOverlaps) ptx::hold_back_reads();
       const int at = first_ ^ (2 * panel + chunk) * kChunkBytes;
       const uint4 first = *reinterpret_cast<const uint4*>(stage + at);
-      const uint4 second =
-          *reinterpret_cast<const uint4*>(stage + (at ^ (kCacheLineBytes | kChunkBytes)));
+      const uint4 second = *reinterpret_cast<const uint4*>(stage + (at ^ kOtherRow));
       const auto pair = [&](uint32_t word, int row) {
         return dequantizer_.pair(word, selector, own[row]);
       };
@@ -210,6 +256,8 @@ class StagedCodes {
   const TmaTiling& tiling_;
   const Dequantizer<T> dequantizer_;
   const bool takes_turns_;
+  const bool has_rows_;
+  const bool has_vector_;
   bool sits_out_;  // Whether the next stage is the other warpgroup's.
   int col_;
   int row_;    // The one that the quad takes first. The other differs in the lowest bit.

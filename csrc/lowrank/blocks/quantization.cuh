@@ -8,7 +8,7 @@ namespace lowrank {
 // A block's scale, in two steps, so that other work can be done while its loads are in flight.
 struct LoadedScale {
   uint32_t bits = 0;
-  float of_group = 0;
+  float of_group = 1;
 
   static LOWRANK_DEVICE LoadedScale load(const Quantization& format, int64_t block) {
     if (format.scale_table == nullptr) return {load_coherent<uint32_t>(format.scales, block)};
@@ -20,8 +20,8 @@ struct LoadedScale {
   // bitsandbytes and ATen round it.
   LOWRANK_DEVICE float value(const Quantization& format, const float* scale_table,
                              float offset) const {
-    if (format.scale_table == nullptr) return __uint_as_float(bits);
-    return __fmul_rn(scale_table[bits], of_group) + offset;
+    const float own = format.scale_table == nullptr ? __uint_as_float(bits) : scale_table[bits];
+    return __fmul_rn(own, of_group) + offset;
   }
 };
 

@@ -117,7 +117,6 @@ class StagedCodes {
         has_rows_(TmaMainloop<kLoop>::first_thread_of_warp() / 2 %
                       (takes_turns_ ? kWgmmaRows : kMaxTmaRows) <
                   min(tiling_.tile_rows, tiling_.rows - tile.top)),
-        has_vector_(quad_id() < tile.vectors),
         sits_out_(takes_turns_ && TmaMainloop<kLoop>::first_thread_of_warp() >= kWgmmaThreads),
         col_((tile.first_step + sits_out_) * kLoop.step_cols() +
              lane_in_quad() * kLoop.panel_cols()) {
@@ -131,17 +130,18 @@ class StagedCodes {
                          min(tiling_.tile_rows, tiling_.rows - tile.top));
   }
 
+  // After that barrier. Where the registers allow it, the scales are also worked out a stage ahead.
+  LOWRANK_DEVICE void begin() {
+    if (kByMma) ready_scales_ = next_scales();
+  }
+
   // `vectors` is wgmma's address of the stage.
   LOWRANK_DEVICE void add_stage(Sums& sums, const char* stage, uint32_t vectors) {
     if (std::exchange(sits_out_, takes_turns_ && !sits_out_) || (kByMma && !has_rows_)) return;
-    const uint32_t scales =
-        narrow_pair<T>(dequantizer_.scale(scales_[0]), dequantizer_.scale(scales_[1]));
-    col_ += kLoop.step_cols() << takes_turns_;
-    load_scales();
     if constexpr (kByMma) {
-      add_by_mma(sums[0], stage, scales);
+      add_by_mma(sums[0], stage, std::exchange(ready_scales_, next_scales()));
     } else {
-      add_by_wgmma(sums, stage, vectors, scales);
+      add_by_wgmma(sums, stage, vectors, next_scales());
     }
   }
 
@@ -174,6 +174,15 @@ class StagedCodes {
     for (int i = 0; i < 2; ++i) scales_[i] = dequantizer_.load_scale(row_ ^ i, col_);
   }
 
+  // Those of the quad's two rows.
+  LOWRANK_DEVICE uint32_t next_scales() {
+    const uint32_t scales =
+        narrow_pair<T>(dequantizer_.scale(scales_[0]), dequantizer_.scale(scales_[1]));
+    col_ += kLoop.step_cols() << takes_turns_;
+    load_scales();
+    return scales;
+  }
+
   // mma allows any order of the columns, so lane i takes all of panel i, and no code is read twice.
   // Each lane goes through its panel's quarters in another order, which keeps their banks apart.
   LOWRANK_DEVICE void add_by_mma(float (&sums)[4], const char* stage, uint32_t scales) const {
@@ -190,9 +199,8 @@ class StagedCodes {
                             *reinterpret_cast<const uint2*>(stage + (at ^ kOtherRow))};
 #pragma unroll
       for (int word = 0; word < 2; ++word) {
-        const auto* from =
-            reinterpret_cast<const uint4*>(stage + (x_at ^ (2 * quarter + word) * kChunkBytes));
-        const uint4 x = has_vector_ ? *from : uint4{};
+        const uint4 x =
+            *reinterpret_cast<const uint4*>(stage + (x_at ^ (2 * quarter + word) * kChunkBytes));
         const auto pair = [&](int row, int byte) {
           return dequantizer_.pair(word == 0 ? rows[row].x : rows[row].y,
                                    dequantizer_.selector(byte), own[row]);
@@ -257,12 +265,12 @@ class StagedCodes {
   const Dequantizer<T> dequantizer_;
   const bool takes_turns_;
   const bool has_rows_;
-  const bool has_vector_;
   bool sits_out_;  // Whether the next stage is the other warpgroup's.
   int col_;
   int row_;    // The one that the quad takes first. The other differs in the lowest bit.
   int first_;  // Where that row's first chunk lies in a stage.
   LoadedScale scales_[2];
+  uint32_t ready_scales_ = 0;
 };
 
 }  // namespace lowrank::layer

@@ -1,4 +1,5 @@
 // The planner's choice among the configs.
+#include <cmath>
 #include <utility>
 
 #include "lowrank/blocks/library_cost.h"
@@ -45,7 +46,12 @@ struct Tiles {
     const int64_t pairs = counts_index(shape) ? std::max<int64_t>(1, shape.groups()) : 1;
     const int64_t group = ceil_div(run, pairs);
     const int64_t per_group = ceil_div<int64_t>(group, tile_vectors);
-    count = ceil_div(shape.vectors, run) * pairs * per_group * std::max<int64_t>(1, shape.slices);
+    // By chance about half of the groups are larger, and one tile more may take another wave.
+    const auto chance = static_cast<int64_t>(pairs > 1 ? std::sqrt(static_cast<double>(group)) : 0);
+    const int64_t per_run =
+        pairs * per_group +
+        (pairs + 1) / 2 * (ceil_div<int64_t>(group + chance, tile_vectors) - per_group);
+    count = ceil_div(shape.vectors, run) * per_run * std::max<int64_t>(1, shape.slices);
     vectors = std::min<int64_t>(tile_vectors, counts_index(shape)
                                                   ? round_up<int64_t>(ceil_div(group, per_group), 8)
                                                   : group);

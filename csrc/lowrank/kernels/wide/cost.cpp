@@ -24,8 +24,9 @@ struct Costs {
   double first_launch;
   double no_overlap;
   double blocks;  // The share of the blocks' own time.
-  // The shares of the time to move each operand. Y is stored in short runs, so its are the dearest.
-  double b, a, x, y;
+  // The shares of the time to move each operand. Y and `add` go in short runs, so theirs are the
+  // dearest.
+  double b, a, x, y, add;
 };
 
 constexpr Tuning<Costs> kTunings[] = {
@@ -39,7 +40,8 @@ constexpr Tuning<Costs> kTunings[] = {
       .b = 0.67,
       .a = 0.35,
       .x = 0.4,
-      .y = 1.4}}};
+      .y = 1.4,
+      .add = 4}}};
 
 // What one launch costs, and takes of an SM.
 struct Launch {
@@ -131,9 +133,10 @@ double kernel_microseconds(const Shape& shape, const Device& device, const Plan&
     return device.microseconds_to_move(2 * static_cast<double>(rows * cols));
   };
   const Costs& costs = tuned_for(device, kTunings);
-  const double moving = costs.b * at_peak(shape.k, shape.m) + costs.a * at_peak(shape.n, shape.k) +
-                        costs.x * at_peak(shape.m, shape.vectors) +
-                        costs.y * at_peak(shape.n, shape.vectors);
+  const double moving =
+      costs.b * at_peak(shape.k, shape.m) + costs.a * at_peak(shape.n, shape.k) +
+      costs.x * at_peak(shape.m, shape.vectors) +
+      (costs.y + (shape.has_add ? costs.add : 0)) * at_peak(shape.n, shape.vectors);
   const Launch down(shape, device, kDown, plan.tiling[kDown]);
   if (shape.is_down_only()) return costs.first_launch + moving + costs.blocks * down.microseconds;
   return costs.launches + moving +

@@ -11,8 +11,8 @@ namespace lowrank {
 
 // For the bytes of one problem, at the memory's peak.
 inline double floor_microseconds(const Shape& shape, const Device& device) {
-  const int64_t factors =
-      shape.groups() * shape.k * (shape.n + shape.m * std::max<int64_t>(1, shape.slices));
+  const int64_t factors = shape.groups() * expected_rank(shape) *
+                          (shape.n + shape.m * std::max<int64_t>(1, shape.slices));
   const int64_t vectors = shape.vectors * (shape.m + shape.n * (shape.has_add ? 2 : 1));
   return device.microseconds_to_move(static_cast<double>(factors) * size_of(shape.factor_type) +
                                      static_cast<double>(vectors) * size_of(shape.vector_type));
@@ -69,7 +69,7 @@ inline constexpr Tuning<LibraryCosts> kLibraryTunings[] = {{90,
                                                              .large_rank_launches = 1.3,
                                                              .large_rank_floor = 0.86,
                                                              .large_rank_flops = 6.5e6,
-                                                             .large_rank_guard = 3,
+                                                             .large_rank_guard = 5,
                                                              .large_rank_guarded = 1.09,
                                                              .padding = 2,
                                                              .unpadded_vectors = 128,

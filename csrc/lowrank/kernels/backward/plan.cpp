@@ -50,9 +50,13 @@ Pass staged_pass(const BackwardShape& shape, int64_t cols, int rank_size, bool g
 
 // The thresholds were measured on an H100 and an H200.
 bool beats_cublas(const BackwardShape& shape, const Device& device) {
-  return shape.k <= (has_stages(shape.vectors, device) ? 2 : 1) * int64_t{kRankStep} ||
-         shape.k % kRankMultiple != 0 || shape.vectors < 256 ||
-         shape.factor_type != DType::kBFloat16 || shape.drops || shape.indexed;
+  const bool is_staged = has_stages(shape.vectors, device);
+  // With float16 factors, cuBLAS needs several more launches to keep their range.
+  const bool suits_cublas = shape.factor_type == DType::kFloat16
+                                ? !is_staged && shape.vectors * (shape.n + shape.m) >= 16 << 20
+                                : shape.factor_type == DType::kBFloat16 && shape.vectors >= 256;
+  return shape.k <= (is_staged ? 2 : 1) * int64_t{kRankStep} || shape.k % kRankMultiple != 0 ||
+         !suits_cublas || shape.drops || shape.indexed;
 }
 
 std::optional<Plan> plan(const BackwardShape& shape, const Device& device) {

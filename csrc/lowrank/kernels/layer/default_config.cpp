@@ -26,6 +26,8 @@ struct Costs {
   // For a dense W, the shares that make up the whole time: of the time to move W, the factors, and
   // W once more, and of the time that depends on the tiles.
   double weight, factors, reread, tiles;
+  double hidden_adapter;  // So much of the adapter's time hides, within this share of W's.
+  double hiding_weight;
   double flops;  // What an SM does in a microsecond, under cuBLAS.
 };
 
@@ -48,6 +50,8 @@ constexpr Tuning<Costs> kTunings[] = {{90,
                                         .factors = 0.67,
                                         .reread = 0.43,
                                         .tiles = 0.81,
+                                        .hidden_adapter = 1.2,
+                                        .hiding_weight = 0.25,
                                         .flops = 5.6e6}}};
 
 // With few vectors, x is cheap to read again, and so a block has few rows and all of their columns.
@@ -220,8 +224,10 @@ GemmConfig down_config(const Shape& shape, const Device& device, bool in_one_par
   int split = power_of_2_within(std::min(device.sms / tiles(), shape.m / least_cols), 1,
                                 shape.m >= 8192 && !in_one_part ? 16 : 8);
   // Large clusters that nearly fill the GPU put two blocks on some SMs, where W's block then has to
-  // wait. Without them, every block of the second launch adds up the parts of T.
-  const bool is_crowded = split > 2 && 4 * tiles() * split > 3 * int64_t{device.sms};
+  // wait, which a second wave evens out. Without them, every block of the second launch adds up the
+  // parts of T.
+  const bool is_one_wave = shape.n <= int64_t{kMaxTmaRows} * device.sms;
+  const bool is_crowded = is_one_wave && split > 2 && 4 * tiles() * split > 3 * int64_t{device.sms};
   const bool has_small_t = !in_one_part && shape.vectors <= kOctet && split <= 8 &&
                            shape.vectors * expected_rank(shape) * split <= 4096;
   if (is_crowded && !has_small_t && !grow()) split /= 2;
@@ -284,8 +290,10 @@ double kernel_microseconds(const Shape& shape, const Device& device, const Plan&
   const Costs& costs = tuned_for(device, kTunings);
   const double weight = costs.weight + costs.factors * factor_share(shape) +
                         costs.reread * (plan.staged.vector_tiles() - 1);
-  return weight * device.microseconds_to_move(weight_bytes(shape)) +
-         costs.tiles * staged_microseconds(shape, device, plan);
+  const double moving = device.microseconds_to_move(weight_bytes(shape));
+  const double hidden = std::min(costs.hidden_adapter * adapter_microseconds(shape, device, plan),
+                                 costs.hiding_weight * moving);
+  return weight * moving + costs.tiles * staged_microseconds(shape, device, plan) - hidden;
 }
 
 // Not where a block has next to nothing to read, nor where there are too many adapters to hide.

@@ -1,6 +1,8 @@
 // How each of the two mainloops is fed from a 4-bit W.
 #pragma once
 
+#include <climits>
+
 #include "lowrank/blocks/gemm.cuh"
 #include "lowrank/blocks/sm90_mainloop.cuh"
 #include "lowrank/kernels/layer/dequantizer.cuh"
@@ -98,11 +100,34 @@ class DirectCodes {
   LoadedScale scales_[Gemm::kRows];
 };
 
-// From stages. A stage has a swizzled line of each row: 256 codes, in four panels of two chunks.
-// Lane i of a quad loads the scales of panel i, one stage ahead.
+// Two warps on each scheduler keep the look-ups busy, so a tile has two warpgroups whatever its
+// rows. The warps that are left over share a band with others, and they take the stages in turns:
 //
-// One warp on each scheduler would leave the look-ups idle half of the time. So a tile has two
-// warpgroups even if one covers its rows, and they then take the stages in turns.
+//   warp        0  1  2  3  4  5  6  7
+//   4 bands     0  1  2  3  0  1  2  3
+//   5 bands     0  1  2  3  4  4  4  4      Only with mma, since wgmma ties four warps together.
+//   6 bands     0  1  2  3  4  5  4  5
+struct WarpTurns {
+  int band;
+  int own;  // The first stage that is this warp's.
+  int count_log2;
+  int distance;  // Between the warps of a band.
+
+  LOWRANK_DEVICE WarpTurns(const TmaTiling& tiling, int warp, bool by_mma) {
+    constexpr int kWarps = kWgmmaThreads / kWarpSize;
+    const int rest = tiling.tile_rows - kWgmmaRows;
+    const bool splits_group = by_mma && rest > 0 && warp >= kWarps && rest <= 2 * kBand;
+    const int first = splits_group ? kWarps : 0;
+    const int distance_log2 = splits_group ? (rest > kBand ? 1 : 0) : rest > 0 ? 3 : 2;
+    distance = 1 << distance_log2;
+    band = first + (warp & (distance - 1));
+    own = (warp - first) >> distance_log2;
+    count_log2 = (splits_group ? 2 : 3) - distance_log2;
+  }
+};
+
+// From stages. A stage has a swizzled line of each row: 256 codes, in four panels of two chunks.
+// Lane i of a quad loads the scales of panel i, one turn ahead.
 template <TmaLoop kLoop>
 class StagedCodes {
   using T = ElementOf<kLoop.type>;
@@ -111,33 +136,30 @@ class StagedCodes {
  public:
   // A barrier must follow.
   LOWRANK_DEVICE StagedCodes(const StagedParams& params, const TmaTile& tile)
-      : tiling_(params.tiling),
-        dequantizer_(params.quantized),
-        takes_turns_(tiling_.tile_rows <= kWgmmaRows),
-        has_rows_(TmaMainloop<kLoop>::first_thread_of_warp() / 2 %
-                      (takes_turns_ ? kWgmmaRows : kMaxTmaRows) <
-                  min(tiling_.tile_rows, tiling_.rows - tile.top)),
-        sits_out_(takes_turns_ && TmaMainloop<kLoop>::first_thread_of_warp() >= kWgmmaThreads),
-        col_((tile.first_step + sits_out_) * kLoop.step_cols() +
-             lane_in_quad() * kLoop.panel_cols()) {
-    const int thread = thread_id() - (sits_out_ ? kWgmmaThreads : 0);
-    const int own = first_row_of<Rows::kAligned>(thread / 4) + takes_second_row_first();
+      : tiling_(params.tiling), dequantizer_(params.quantized) {
+    const WarpTurns turns = turns_of(tiling_);
+    const int rows = min(tiling_.tile_rows, tiling_.rows - tile.top);
+    turns_log2_ = turns.count_log2;
+    skipped_ = kByMma && turns.band * kBand >= rows ? INT_MAX : turns.own;
+    col_ = (tile.first_step + turns.own) * kLoop.step_cols() + lane_in_quad() * kLoop.panel_cols();
+    const int own =
+        turns.band * kBand + first_row_of<Rows::kAligned>(quad_id()) + takes_second_row_first();
     const int row = own < tiling_.tile_rows ? own : own % 8;
     row_ = tile.top + row;
     first_ = tiling_.matrix_offset + row * kCacheLineBytes + row % 8 * kChunkBytes;
     load_scales();
-    dequantizer_.prepare(tiling_.threads, tile.top,
-                         min(tiling_.tile_rows, tiling_.rows - tile.top));
+    dequantizer_.prepare(tiling_.threads, tile.top, rows);
   }
 
-  // After that barrier. Where the registers allow it, the scales are also worked out a stage ahead.
+  // After that barrier. Where the registers allow it, the scales are also worked out a turn ahead.
   LOWRANK_DEVICE void begin() {
     if (kByMma) ready_scales_ = next_scales();
   }
 
   // `vectors` is wgmma's address of the stage.
   LOWRANK_DEVICE void add_stage(Sums& sums, const char* stage, uint32_t vectors) {
-    if (std::exchange(sits_out_, takes_turns_ && !sits_out_) || (kByMma && !has_rows_)) return;
+    if (skipped_-- > 0) return;
+    skipped_ = (1 << turns_log2_) - 1;
     if constexpr (kByMma) {
       add_by_mma(sums[0], stage, std::exchange(ready_scales_, next_scales()));
     } else {
@@ -145,20 +167,25 @@ class StagedCodes {
     }
   }
 
-  // After turns, the first warpgroup gets the second one's sums, by way of the table's memory.
+  // The first warp of each band gets the others' sums, by way of the table's memory.
   static LOWRANK_DEVICE void join_turns(const StagedParams& params, Sums& sums) {
-    if (params.tiling.tile_rows > kWgmmaRows) return;
-    auto* place = shared_at<uint4>(params.quantized.table_offset) + thread_id() % kWgmmaThreads;
+    if (params.tiling.tile_rows > kWgmmaRows + (kByMma ? 2 * kBand : 0)) return;
+    const WarpTurns turns = turns_of(params.tiling);
+    auto* place = shared_at<uint4>(params.quantized.table_offset) + thread_id();
     gemm_barrier();
-    if (thread_id() >= kWgmmaThreads) {
+    if (turns.own > 0) {
 #pragma unroll
       for (int octet = 0; octet < kLoop.vectors / kOctet; ++octet)
-        place[octet * kWgmmaThreads] = pack(sums[octet]);
+        place[octet * kGemmThreads] = pack(sums[octet]);
     }
     gemm_barrier();
+#pragma unroll 1
+    for (int turn = 1; turns.own == 0 && turn < 1 << turns.count_log2; ++turn) {
+      place += turns.distance * kWarpSize;
 #pragma unroll
-    for (int octet = 0; octet < kLoop.vectors / kOctet; ++octet)
-      add_chunk(sums[octet], place[octet * kWgmmaThreads]);
+      for (int octet = 0; octet < kLoop.vectors / kOctet; ++octet)
+        add_chunk(sums[octet], place[octet * kGemmThreads]);
+    }
   }
 
  private:
@@ -169,6 +196,10 @@ class StagedCodes {
   // With more sums, the registers hold only one panel.
   static constexpr bool kOverlaps = kLoop.vectors <= 32;
 
+  static LOWRANK_DEVICE WarpTurns turns_of(const TmaTiling& tiling) {
+    return {tiling, TmaMainloop<kLoop>::first_thread_of_warp() >> floor_log2(kWarpSize), kByMma};
+  }
+
   LOWRANK_DEVICE void load_scales() {
 #pragma unroll
     for (int i = 0; i < 2; ++i) scales_[i] = dequantizer_.load_scale(row_ ^ i, col_);
@@ -178,7 +209,7 @@ class StagedCodes {
   LOWRANK_DEVICE uint32_t next_scales() {
     const uint32_t scales =
         narrow_pair<T>(dequantizer_.scale(scales_[0]), dequantizer_.scale(scales_[1]));
-    col_ += kLoop.step_cols() << takes_turns_;
+    col_ += kLoop.step_cols() << turns_log2_;
     load_scales();
     return scales;
   }
@@ -263,9 +294,8 @@ class StagedCodes {
 
   const TmaTiling& tiling_;
   const Dequantizer<T> dequantizer_;
-  const bool takes_turns_;
-  const bool has_rows_;
-  bool sits_out_;  // Whether the next stage is the other warpgroup's.
+  int turns_log2_;
+  int skipped_;  // The stages before this warp's next.
   int col_;
   int row_;    // The one that the quad takes first. The other differs in the lowest bit.
   int first_;  // Where that row's first chunk lies in a stage.

@@ -27,6 +27,7 @@ struct Costs {
   double direct_floor;  // The share of the floor, and for each 16 ranks these two more.
   double bfloat16_ranks;
   double split_ranks;
+  double searched_vector;       // One block takes all that it finds of its pair.
   double direct_large_rank;     // How many times as long its up kernel makes it.
   double gigabytes_per_second;  // The memory that those shares are for.
 };
@@ -46,6 +47,7 @@ constexpr Tuning<Costs> kTunings[] = {{90,
                                         .direct_floor = 1.4,
                                         .bfloat16_ranks = 0.25,
                                         .split_ranks = 0.4,
+                                        .searched_vector = 0.06,
                                         .direct_large_rank = 2,
                                         .gigabytes_per_second = 3352}}};
 
@@ -268,8 +270,10 @@ double kernel_microseconds(const Shape& shape, const Device& device, const Confi
   // What it takes beyond the floor is instructions and waits, which a faster memory does not save.
   const double beyond = (costs.direct_floor - 1 + per_step * steps) *
                         std::max(1.0, device.gigabytes_per_second / costs.gigabytes_per_second);
+  const int64_t searched = config.grouping == Grouping::kSearch ? group_size(shape, config) : 0;
   const double time = (shape.indexed ? costs.direct_indexed_launches : costs.direct_launches) +
-                      sweeps + (1 + beyond) * floor;
+                      sweeps + costs.searched_vector * static_cast<double>(searched) +
+                      (1 + beyond) * floor;
   return shape.k > kMaxSmallRank && !shape.is_down_only() ? costs.direct_large_rank * time : time;
 }
 

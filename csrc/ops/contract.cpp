@@ -31,7 +31,9 @@ Tensor contract(const Tensor& vectors, const Tensor& ranks, bool flip, bool for_
     return flip ? product(other.transpose(-1, -2), own) : product(own.transpose(-1, -2), other);
   };
   const at::ScalarType half = vectors.scalar_type();
-  const bool is_small = half == ranks.scalar_type() ? has_few_rows(ranks.sym_size(-2))
+  // A short sum that ends in half precision anyway saves a launch for the conversion.
+  const bool is_short = for_half && ranks.sym_size(-2).maybe_as_int().value_or(kLongSum) < kLongSum;
+  const bool is_small = half == ranks.scalar_type() ? is_short || has_few_rows(ranks.sym_size(-2))
                                                     : is_small_product(vectors, ranks);
   if (!at::isReducedFloatingType(half) || !vectors.is_cuda() || is_small ||
       at::GradMode::is_enabled() || needs_composite({.x = vectors, .middle = ranks})) {

@@ -97,8 +97,10 @@ Tensor row_norms_on_gpu(const Tensor& weight, const Tensor& a, const Tensor& b, 
   check_row_norms(weight, a, b);
   const c10::DeviceGuard device(weight.device());
   const Context context = context_on(weight.device());
+  // At a large rank the arithmetic is cuBLAS's, and the kernel takes only the weight.
+  const bool is_large = a.size(1) > kMaxSmallRank;
   const Problem problem{.n = a.size(0),
-                        .k = a.size(1),
+                        .k = is_large ? 0 : a.size(1),
                         .m = b.size(1),
                         .factor = {view_of(b), view_of(a)},
                         .scale = scale,
@@ -107,7 +109,7 @@ Tensor row_norms_on_gpu(const Tensor& weight, const Tensor& a, const Tensor& b, 
   if (!count) return squared_row_norms(weight, a, b, scale);
   const Tensor parts = weight.new_empty({*count, problem.n}, weight.options().dtype(at::kFloat));
   row_norms::launch(problem, parts.data_ptr<float>(), context);
-  return parts.sum(0);
+  return is_large ? with_adapter(parts.sum(0), weight, a, b, scale) : parts.sum(0);
 }
 
 void implement_training(torch::Library& library) {

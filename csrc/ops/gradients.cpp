@@ -131,8 +131,8 @@ Tensors factor_gradients(const Call& call, const Tensor& vectors, const Tensor& 
       own[own.size() - 2] = tensor.sym_size(-2);
       return as_rows(call, tensor.expand_symint(own), merge);
     };
-    const Tensor sum =
-        contract(full(vectors), full(weights), down, call.a[0].scalar_type() == at::kHalf);
+    const Tensor sum = contract(full(vectors), full(weights), down,
+                                call.a[0].scalar_type() == vectors.scalar_type());
     if (!merge || batch.empty()) return {sum};
     batch.append({sum.sym_size(0), sum.sym_size(1)});
     return {sum.reshape_symint(batch)};
@@ -167,16 +167,16 @@ Tensor down_without_middle(Call call) {
 }
 
 // A float32 product would be several times slower. The gradients for the factors are still float32.
-Call rounded_gradients(Call call, const Tensor& t, const Tensor& gradient, const Needs& needs) {
-  for (Tensor* factor : {call.a.data(), call.b.data()}) *factor = factor->to(at::kBFloat16);
-  return composite_gradients(call, t.defined() ? t.to(at::kBFloat16) : t, gradient, needs);
-}
-
 bool suits_rounding(const Call& call, const Tensor& gradient) {
   return call.rows && !call.index.defined() && call.a[0].scalar_type() == at::kFloat &&
          gradient.scalar_type() == at::kBFloat16 && has_kernels(gradient.device()) &&
          !has_small_rank(call.a[0]) && !has_few_rows(row_count(gradient)) &&
          !at::GradMode::is_enabled();
+}
+
+Call with_rounded_factors(Call call) {
+  for (Tensor* factor : {call.a.data(), call.b.data()}) *factor = factor->to(at::kBFloat16);
+  return call;
 }
 
 Tensor down_of(const Call& call) { return compute(down_projection(call)).saved; }
@@ -232,8 +232,7 @@ Call gradients_of(const Call& call, const Tensor& t, const Tensor& gradient, con
                 : call.activation ? bottleneck_gradients(call, gradient, needs)
                 : suits_backward_op(call, gradient, needs) && long_run(call) == 0
                     ? call_backward_op(call, t, gradient, needs)
-                : suits_rounding(call, gradient) ? rounded_gradients(call, t, gradient, needs)
-                                                 : composite_gradients(call, t, gradient, needs);
+                    : composite_gradients(call, t, gradient, needs);
   if (needs.weight) result.weight = as_matrix(gradient).t().mm(as_matrix(call.x));
   if (needs.bias) result.bias = as_rows(call, gradient, true).sum(0, false, saved_type(call));
   if (needs.add) result.add = gradient;
@@ -245,9 +244,10 @@ Call composite_gradients(const Call& call, const Tensor& t, const Tensor& gradie
   // u is diag(middle) A^T times the gradient. Where ATen would have to convert A or to mask, our op
   // is cheaper. For a second derivative ATen is, unless it would keep a masked copy for each pair.
   const bool needs_u = needs.b || needs.scales;
-  const at::ScalarType type = saved_type(call);
+  const bool rounds = suits_rounding(call, gradient);
+  const at::ScalarType type = rounds ? at::kBFloat16 : saved_type(call);
   const Call rescaled = with_dropout_in_scale(call);
-  Call back = transposed(rescaled, gradient);
+  Call back = transposed(rounds ? with_rounded_factors(rescaled) : rescaled, gradient);
   back.keep = needs_u && (call.index.defined() || (!at::GradMode::is_enabled() &&
                                                    (needs.x || type != gradient.scalar_type())));
   auto [x_gradient, u] = needs.x     ? compute(back)
@@ -256,7 +256,9 @@ Call composite_gradients(const Call& call, const Tensor& t, const Tensor& gradie
   if (needs_u && !back.keep) u = aten_down(back);
 
   Call result;
-  if (needs.a) result.a = factor_gradients(call, gradient, t, false, gradient.sym_sizes());
+  if (needs.a)
+    result.a =
+        factor_gradients(call, gradient, rounds ? t.to(type) : t, false, gradient.sym_sizes());
   if (needs.b)
     result.b = factor_gradients(rescaled, masked(call, call.x), u, true, gradient.sym_sizes());
   if (needs.x) result.x = masked(call, x_gradient);

@@ -48,7 +48,6 @@ Tensor by_cublas(const Tensor& left, const Tensor& right) {
 // the last whole tile of it: 3 of 9731 terms on an H100. So that rest gets a product of its own.
 Tensor float_product(const Tensor& left, const Tensor& right) {
   constexpr int64_t kTile = 64;
-  constexpr int64_t kLongSum = 2048;
   if (!has_float_result(left)) return left.to(at::kFloat).matmul(right.to(at::kFloat)).contiguous();
   const int64_t terms = left.size(-1);
   const int64_t whole = terms - terms % kTile;

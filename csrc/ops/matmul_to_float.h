@@ -7,6 +7,9 @@
 
 namespace lowrank::op {
 
+// cuBLAS may split a sum of so many terms between blocks.
+inline constexpr int64_t kLongSum = 2048;
+
 Tensor matmul_to_float(const Tensor& left, const Tensor& right);
 
 }  // namespace lowrank::op

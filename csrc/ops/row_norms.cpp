@@ -7,12 +7,22 @@
 
 #include "ops/checks.h"
 #include "ops/contract.h"
+#include "ops/matmul_to_float.h"
 
 namespace lowrank::op {
 namespace {
 
 at::ScalarType norm_type(const Tensor& weight) {
   return at::promote_types(weight.scalar_type(), at::kFloat);
+}
+
+// Joins function(rows) for parts of a weight that the CPU would convert as a whole.
+Tensor by_parts(const Tensor& weight, auto function) {
+  constexpr int64_t kParts = 16;
+  if (weight.is_cuda() || weight.scalar_type() == norm_type(weight)) return function(weight);
+  std::vector<Tensor> parts;
+  for (const Tensor& rows : weight.chunk(kParts)) parts.push_back(function(rows));
+  return at::cat(parts);
 }
 
 Tensor norm_shapes(const Tensor& weight, const Tensor& a, const Tensor& b, double /*scale*/) {
@@ -27,25 +37,29 @@ void check_row_norms(const Tensor& weight, const Tensor& a, const Tensor& b) {
   check({.a = {a}, .b = {b}, .x = weight, .weight = weight, .rows = true});
 }
 
-// |w + s a B|^2 = |w|^2 + a . (2 s w B^T + s^2 a B B^T). The CPU would convert a narrower weight,
-// so it gets that in parts.
-Tensor squared_row_norms(const Tensor& weight, const Tensor& a, const Tensor& b, double scale) {
-  constexpr int64_t kParts = 16;
-  check_row_norms(weight, a, b);
+// |w + s a B|^2 = |w|^2 + a . (2 s w B^T + s^2 a B B^T). Beside a bfloat16 weight on a GPU, B is
+// rounded once, so that each of the two long sums is one product on the tensor cores.
+Tensor with_adapter(const Tensor& squares, const Tensor& weight, const Tensor& a, const Tensor& b,
+                    double scale) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const at::NoGradGuard no_gradients;
-  const at::ScalarType type = norm_type(weight);
-  const Tensor up = a.to(type);
-  const Tensor down = b.to(type);
-  std::vector<Tensor> own;
-  std::vector<Tensor> cross;
-  const bool is_whole = weight.is_cuda() || weight.scalar_type() == type;
-  for (const Tensor& rows : weight.chunk(is_whole ? 1 : kParts)) {
-    own.push_back(at::linalg_vector_norm(rows, 2, 1, false, type));
-    cross.push_back(contract(rows.t(), down.t(), false));
-  }
-  const Tensor sums = at::cat(cross).addmm_(up, down.mm(down.t()), 2 * scale, scale * scale);
-  return at::cat(own).square_().add_(sums.mul_(up).sum(1)).clamp_min_(0);
+  const bool rounds = weight.is_cuda() && weight.scalar_type() == at::kBFloat16;
+  const Tensor up = a.to(norm_type(weight));
+  const Tensor down = b.to(rounds ? at::kBFloat16 : norm_type(weight));
+  const auto times_down = [&](const Tensor& rows) {
+    return rounds ? matmul_to_float(rows, down.t()) : contract(rows.t(), down.t(), false);
+  };
+  const Tensor sums =
+      by_parts(weight, times_down).addmm_(up, times_down(down), 2 * scale, scale * scale);
+  return sums.mul_(up).sum(1).add_(squares).clamp_min_(0);
+}
+
+Tensor squared_row_norms(const Tensor& weight, const Tensor& a, const Tensor& b, double scale) {
+  check_row_norms(weight, a, b);
+  const Tensor norms = by_parts(weight.detach(), [&](const Tensor& rows) {
+    return at::linalg_vector_norm(rows, 2, 1, false, norm_type(weight));
+  });
+  return with_adapter(norms.square_(), weight, a, b, scale);
 }
 
 TORCH_LIBRARY_IMPL(lowrank, CompositeExplicitAutograd, library) {

@@ -11,4 +11,8 @@ void check_row_norms(const Tensor& weight, const Tensor& a, const Tensor& b);
 // In ATen's ops.
 Tensor squared_row_norms(const Tensor& weight, const Tensor& a, const Tensor& b, double scale);
 
+// The same, given the squared norms of the weight's own rows.
+Tensor with_adapter(const Tensor& squares, const Tensor& weight, const Tensor& a, const Tensor& b,
+                    double scale);
+
 }  // namespace lowrank::op

@@ -103,7 +103,9 @@ def test_row_norms_need_no_dense_temporary(device, dtype, k):
         )
         < W.nbytes / 2
     )
-    assert_near(squares, (W.double() + 0.5 * A.double() @ B.double()).square().sum(1), 1e-4)
+    rounds_b = W.is_cuda and dtype == torch.bfloat16 and k > 64
+    exact = (W.double() + 0.5 * A.double() @ B.double()).square().sum(1)
+    assert_near(squares, exact, 1e-3 if rounds_b else 1e-4)
 
 
 @needs_gpu

@@ -2,6 +2,7 @@
 // anything else may change in place before the backward pass, as with F.linear.
 #include "ops/autograd.h"
 
+#include <ATen/SavedTensorHooks.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 
@@ -9,6 +10,7 @@
 #include "ops/dequantize.h"
 #include "ops/entry.h"
 #include "ops/gradients.h"
+#include "ops/late_gemm.h"
 
 namespace lowrank::op {
 namespace {
@@ -128,6 +130,7 @@ Result below_autograd(const Call& call) {
 struct Forward {
   const Call& call;
   Tensor t;
+  LateGemm gemm;
 };
 
 // Its second output is t. A second derivative reaches x and B through it, so the gradient for A
@@ -142,7 +145,9 @@ struct Product : torch::autograd::Function<Product> {
     Call call = given->call;
     const Needs needs = needs_of(call);
     call.keep = call.keep || (needs.reads_t() && !call.activation);
-    const auto [y, t] = below_autograd(call);
+    const auto run = [&] { return below_autograd(call); };
+    const bool may_stop = !at::SavedTensorDefaultHooks::get_tls_state().stack.empty();
+    const auto [y, t] = may_stop && is_unwatched(call) ? given->gemm.hold_back(run) : run();
     given->t = t;
     variable_list saved{needs.reads_t() ? t : Tensor()};
     for (const auto& [tensor, read] : saved_operands(call, needs))
@@ -217,6 +222,7 @@ Result with_autograd(const Call& call) {
   Forward forward{call};
   try {
     const variable_list results = Product::apply(at::TensorList(inputs), &forward);
+    forward.gemm.finish();
     return {results[0], call.keep ? results[1] : Tensor()};
   } catch (...) {
     // Checkpointing ends a recomputation by raising while tensors are saved. The node then still

@@ -132,8 +132,8 @@ bool is_plain(const Tensor& tensor) {
   return (tensor.key_set() & at::kTensorSubclassLike).empty() && !tensor._is_zerotensor();
 }
 
-// Whether the dispatcher would only pass the call on to the device's kernel. Every tracer, mode and
-// transform includes a key of its own.
+}  // namespace
+
 bool is_unwatched(const Call& call) {
   return c10::default_included_set.isSupersetOf(
              c10::impl::tls_local_dispatch_key_set().included_) &&
@@ -141,8 +141,6 @@ bool is_unwatched(const Call& call) {
            return !is_plain(tensor) || tensor.is_neg() || tensor.is_conj();
          });
 }
-
-}  // namespace
 
 PythonHooks& python_hooks() {
   static PythonHooks hooks;

@@ -15,6 +15,10 @@ Result compute(const Call& call);
 
 bool needs_composite(const Call& call);
 
+// Whether the dispatcher would only pass the call on to the device's kernel. Every tracer, mode and
+// transform includes a key of its own.
+bool is_unwatched(const Call& call);
+
 // The exporter knows only ATen's ops.
 bool is_traced_for_onnx(const Call& call);
 

@@ -14,6 +14,7 @@
 #include "ops/dequantize.h"
 #include "ops/dropout.h"
 #include "ops/factor_copies.h"
+#include "ops/late_gemm.h"
 
 namespace lowrank::op {
 namespace {
@@ -70,6 +71,28 @@ Result adapter_step(const Route& route, const Call& call, const Tensor& out,
   return result;
 }
 
+void last_gemm(const Route& route, const Call& call, const Result& result, const Context& context) {
+  if (route.base == Base::kGemm)
+    return launch(launch_base_gemm, route.base_workspace_bytes, BoundProblem(call, result), route,
+                  context);
+  as_matrix(result.y).addmm_(as_matrix(call.x), call.weight.t());
+}
+
+// It will run outside of the op, and so needs the op's guards and its answer to a refusal.
+void hold_last_gemm(const Route& route, const Call& call, const Result& result,
+                    const Context& context) {
+  LateGemm::hold([=] {
+    const c10::DeviceGuard device(call.x.device());
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    try {
+      last_gemm(route, call, result, context);
+    } catch (const LaunchRefused&) {
+      result.y.copy_(gpu_product(call).y);
+    }
+  });
+}
+
 // All steps of a route that has several.
 Result follow(const Route& route, const Call& call, const Tensor& out, const Context& context) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
@@ -101,13 +124,9 @@ Result follow(const Route& route, const Call& call, const Tensor& out, const Con
     result = adapter_step(route, rest, target, context);
   }
 
-  if (route.base == Base::kGemm) {
-    result.y = allocate(call, false);
-    launch(launch_base_gemm, route.base_workspace_bytes, BoundProblem(call, result), route,
-           context);
-  }
-  if (route.base == Base::kCublasLast)
-    as_matrix(result.y).addmm_(as_matrix(call.x), call.weight.t());
+  if (route.base == Base::kGemm) result.y = allocate(call, false);
+  if (route.base == Base::kGemm || route.base == Base::kCublasLast)
+    (LateGemm::is_wanted() ? hold_last_gemm : last_gemm)(route, call, result, context);
   return {result.y, call.keep ? result.saved : Tensor()};
 }
 

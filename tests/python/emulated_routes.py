@@ -168,3 +168,22 @@ def test_a_training_step_with_dropout_or_the_base_gemm(rows, m, k):
         results.append([y, *torch.autograd.grad(y, leaves, dy.to(dtype))])
     for ours, exact in zip(*results, strict=True):
         assert_near(ours, exact, 0.02)
+
+
+@pytest.mark.parametrize("has_add", [False, True])
+def test_a_gemm_that_waits_for_the_saved_tensors_gives_the_same(has_add):
+    rows, n, m = (1100, 64, 64) if has_add else (2048, 512, 256)
+    x, W, add = randn((rows, m), (n, m), (rows, n), dtype=BF16)
+    A, B = randn((n, 8), (8, m), dtype=BF16, grad=True)
+    terms = {"weight": W, "add": add if has_add else None}
+    assert "then the base layer" in lowrank.explain_linear(x, A, B, **terms)
+    expected, inner = lowrank.linear(x, A, B, **terms), []
+
+    def pack(tensor):
+        if not inner:  # A call inside a hook must not wait too.
+            inner.append(lowrank.linear(x, A.detach(), B.detach(), **terms).clone())
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        y = lowrank.linear(x, A, B, **terms)
+    assert torch.equal(y, expected) and torch.equal(inner[0], expected)

@@ -177,12 +177,7 @@ def test_slices_share_their_launches(rows, has_weight):
         y = lowrank.packed_linear(x, A, B, **terms)
         torch.cuda.synchronize()
     kernels = [event.name for event in profile.events() if event.device_type.name == "CUDA"]
-    launches = (
-        1
-        if kernel_of(lowrank.explain_linear(x, A, B, **terms, packed=True)) == "aten"
-        else 1 + has_weight
-    )
-    assert sum("lowrank" in name for name in kernels) == launches
+    assert sum("lowrank" in name for name in kernels) == 1 + has_weight
     assert_within_bound(y, plain_packed, x, A, B, **terms)
 
 

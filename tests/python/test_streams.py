@@ -239,6 +239,24 @@ def test_a_green_context_too_small_for_the_largest_clusters(tmp_path, sms):
     assert run_script(script, tmp_path, timeout=90).stdout.split() == ["True"] * 2
 
 
+def test_a_held_back_gemm_in_a_green_context(tmp_path):
+    script = """
+        import torch, lowrank
+        options = {"device": "cuda", "dtype": torch.bfloat16}
+        A, B = torch.ones(1024, 16, **options), torch.ones(16, 16384, **options)
+        W = torch.ones(1024, 16384, **options) * 16
+        A.requires_grad_()
+        green = torch.cuda.green_contexts.GreenContext.create(num_sms=8, device_id=0)
+        green.set_context()
+        for rows in (160, 256, 2048):
+            x = torch.ones(rows, 16384, **options)
+            with torch.autograd.graph.saved_tensors_hooks(torch.detach, torch.detach):
+                print(lowrank.linear(x, A, B, weight=W).eq(32 * 16384).all().item())
+        green.pop_context()
+    """
+    assert run_script(script, tmp_path, timeout=90).stdout.split() == ["True"] * 3
+
+
 def test_soak_of_a_million_calls():
     shapes = [(64, 8, 64), (4096, 16, 4096), (333, 41, 777), (1000, 100, 900, 3), (50, 7, 33, 9)]
     problems = [exact_problem(*shape) for shape in shapes]

@@ -154,6 +154,20 @@ def test_checkpointing_frees_what_it_computed_again(device):
     assert [storage.expired() for storage in storages] == [True, True]
 
 
+@needs_hopper
+def test_checkpointing_stops_before_the_last_layers_gemm():
+    x, W = randn((4096, 2048), (2048, 2048), device="cuda", dtype=torch.bfloat16)
+    A, B = randn((2048, 16), (16, 2048), device="cuda", grad=True)
+    plain = lowrank.linear(x, A, B, weight=W)
+    with torch.profiler.profile() as profile:
+        y = checkpoint(lambda x: lowrank.linear(x, A, B, weight=W), x, use_reentrant=False)
+        gradients = torch.autograd.grad(y, (A, B), y)
+        torch.cuda.synchronize()
+    assert sum("base_gemm::gemm_kernel" in event.name for event in profile.events()) == 1
+    assert torch.equal(y, plain)
+    assert all(map(torch.equal, gradients, torch.autograd.grad(plain, (A, B), y)))
+
+
 def test_a_step_saves_only_x_and_b_x(device):
     x, W = randn((512, 256), (128, 256), device=device, dtype=torch.bfloat16)
     A, B = randn((128, 8), (8, 256), device=device, grad=True)

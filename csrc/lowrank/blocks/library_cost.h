@@ -50,6 +50,10 @@ struct LibraryCosts {
   double unpadded_vectors;  // With no more, and with factors of this many bytes or more,
   double unpadded_bytes;    // padding takes longer than it saves.
   double large_result;      // Elements. Past L2, cuBLAS adds to a result more cheaply than we do.
+  double base_launch;       // For a dense base layer.
+  double base_step;         // For each 4096 columns of W.
+  double base_bytes;        // The share of the time to move them.
+  double base_flops;
 };
 
 inline constexpr Tuning<LibraryCosts> kLibraryTunings[] = {{90,
@@ -74,7 +78,22 @@ inline constexpr Tuning<LibraryCosts> kLibraryTunings[] = {{90,
                                                              .padding = 2,
                                                              .unpadded_vectors = 128,
                                                              .unpadded_bytes = 24e6,
-                                                             .large_result = 32 << 20}}};
+                                                             .large_result = 32 << 20,
+                                                             .base_launch = 2.8,
+                                                             .base_step = 1.9,
+                                                             .base_bytes = 1.1,
+                                                             .base_flops = 5.6e6}}};
+
+// For W X with a dense half-precision W.
+inline double cublas_base_microseconds(const Shape& shape, const Device& device) {
+  const auto real = [](int64_t value) { return static_cast<double>(value); };
+  const LibraryCosts& costs = tuned_for(device, kLibraryTunings);
+  const double elements = real(shape.n) * real(shape.m);
+  const double bytes = 2 * (elements + real(shape.vectors) * real(shape.n + shape.m));
+  return costs.base_launch + costs.base_step * real(shape.m) / 4096 +
+         slowest_of({costs.base_bytes * device.microseconds_to_move(bytes),
+                     2 * elements * real(shape.vectors) / (costs.base_flops * device.sms)});
+}
 
 // Whether cuBLAS is quicker on copies of half-precision factors that pad an odd rank.
 inline bool padding_pays(const Shape& shape, const Device& device) {

@@ -7,10 +7,6 @@ namespace {
 
 // In microseconds, unless they are shares or say otherwise.
 struct Costs {
-  double cublas_launch;
-  double cublas_bytes;  // The share of the time to move them.
-  double cublas_flops;  // What an SM does in a microsecond.
-  double cublas_step;   // For each 4096 columns of W.
   // No launch of the adapter's overlaps cuBLAS. That adds this, and takes this share of its time.
   double second_launch;
   double second_call;
@@ -26,11 +22,7 @@ struct Costs {
 
 constexpr Tuning<Costs> kTunings[] = {{90,
                                        "H200",
-                                       {.cublas_launch = 2.8,
-                                        .cublas_bytes = 1.1,
-                                        .cublas_flops = 5.6e6,
-                                        .cublas_step = 1.9,
-                                        .second_launch = 2,
+                                       {.second_launch = 2,
                                         .second_call = 1.15,
                                         .cublas_down = 3.6,
                                         .cublas_down_bytes = 1.6,
@@ -41,15 +33,6 @@ constexpr Tuning<Costs> kTunings[] = {{90,
                                         .few_vectors_layer = 0.93}}};
 
 double real(int64_t value) { return static_cast<double>(value); }
-
-double cublas_base_microseconds(const Shape& whole, const Device& device) {
-  const Costs& costs = tuned_for(device, kTunings);
-  const double elements = real(whole.n) * real(whole.m);
-  const double bytes = 2 * (elements + real(whole.vectors) * real(whole.n + whole.m));
-  return costs.cublas_launch + costs.cublas_step * real(whole.m) / 4096 +
-         slowest_of({costs.cublas_bytes * device.microseconds_to_move(bytes),
-                     2 * elements * real(whole.vectors) / (costs.cublas_flops * device.sms)});
-}
 
 // Whichever of the two products runs second adds to the first one's result. The adapter's alone
 // could overflow float16, so it goes first only if it must, or to save time in bfloat16.

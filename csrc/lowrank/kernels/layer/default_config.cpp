@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "lowrank/blocks/down_params.h"
+#include "lowrank/blocks/library_cost.h"
 #include "lowrank/blocks/tuning.h"
 #include "lowrank/kernels/layer/plan.h"
 
@@ -22,13 +23,14 @@ struct Costs {
   double second_call;  // What a call for the adapter adds to the base layer's.
   double code_step;    // For a 4-bit W: a step of 64 rows, and what each 64 vectors add to that.
   double code_vectors;
+  double mma_step;  // With up to 8 vectors: a step, and what each 64 rows add to that.
+  double mma_rows;
   double code_copy;  // The time to dequantize W, as a multiple of that of the bytes.
   // For a dense W, the shares that make up the whole time: of the time to move W, the factors, and
   // W once more, and of the time that depends on the tiles.
   double weight, factors, reread, tiles;
   double hidden_adapter;  // So much of the adapter's time hides, within this share of W's.
   double hiding_weight;
-  double flops;  // What an SM does in a microsecond, under cuBLAS.
 };
 
 constexpr Tuning<Costs> kTunings[] = {{90,
@@ -45,14 +47,15 @@ constexpr Tuning<Costs> kTunings[] = {{90,
                                         .second_call = 4,
                                         .code_step = 0.42,
                                         .code_vectors = 0.38,
+                                        .mma_step = 0.2,
+                                        .mma_rows = 0.3,
                                         .code_copy = 1.6,
                                         .weight = 0.97,
                                         .factors = 0.67,
                                         .reread = 0.43,
                                         .tiles = 0.81,
                                         .hidden_adapter = 1.2,
-                                        .hiding_weight = 0.25,
-                                        .flops = 5.6e6}}};
+                                        .hiding_weight = 0.25}}};
 
 // With few vectors, x is cheap to read again, and so a block has few rows and all of their columns.
 GemmConfig direct_config(const Shape& shape, const Device& device, int vectors) {
@@ -136,14 +139,16 @@ double staged_microseconds(const Shape& shape, const Device& device, const Plan&
   const Costs& costs = tuned_for(device, kTunings);
   const double steps = tiling.block_steps();
   // The codes come quicker than they are used, given one stage more than are in use.
-  const int enough = tiling.tile_rows > kWgmmaRows ? 2 : 3;
+  const int vectors = kInstances[plan.base_instance].warp.vectors;
+  const int groups = ceil_div(tiling.tile_rows, kWgmmaRows);
+  const int enough = groups > 1 && vectors > kOctet ? 2 : 3;
   const double refills =
       shape.is_quantized() && tiling.stages >= enough ? 0 : steps / tiling.stages - 1;
-  const int vectors = kInstances[plan.base_instance].warp.vectors;
-  const double step = shape.is_quantized()
-                          ? (costs.code_step + costs.code_vectors * vectors / kTileVectors) *
-                                (tiling.tile_rows > kWgmmaRows ? 2 : 1)
-                          : costs.step;
+  const double step =
+      !shape.is_quantized() ? costs.step
+      : vectors == kOctet
+          ? costs.mma_step + costs.mma_rows * tiling.tile_rows / kWgmmaRows
+          : (costs.code_step + costs.code_vectors * vectors / kTileVectors) * groups;
   // B waits behind all of W that has been asked for.
   const double megabytes_ahead =
       1e-6 * tiling.stages * (tiling.stage_bytes - tiling.matrix_offset) *
@@ -152,7 +157,7 @@ double staged_microseconds(const Shape& shape, const Device& device, const Plan&
              (costs.wave + step * steps + costs.refill * refills) +
          costs.megabyte_ahead * megabytes_ahead *
              (factor_share(shape) > 2 * kHeavyShare ? costs.heavy_ahead : 1) +
-         (tiling.tile_rows > kWgmmaRows && !shape.is_quantized() ? costs.tall_tile : 0) +
+         (groups > 1 && !shape.is_quantized() ? costs.tall_tile : 0) +
          (tiling.split_log2 == kMaxClusterLog2 ? costs.largest_cluster : 0) +
          costs.adapter * adapter_microseconds(shape, device, plan);
 }
@@ -182,12 +187,9 @@ bool tiles_beat_cublas(const Shape& shape, const Device& device, const Plan& pla
   }
   const Costs& costs = tuned_for(device, kTunings);
   const auto elements = static_cast<double>(shape.n * shape.m);
-  const double gemm =
-      std::max(device.microseconds_to_move(2 * elements),
-               2 * elements * static_cast<double>(shape.vectors) / (costs.flops * device.sms));
   const double copy = costs.code_copy * device.microseconds_to_move(2.5 * elements);
   return staged_microseconds(shape, device, plan) <
-         2 * costs.wave + copy + gemm + costs.second_call;
+         costs.wave + copy + cublas_base_microseconds(shape, device) + costs.second_call;
 }
 
 }  // namespace

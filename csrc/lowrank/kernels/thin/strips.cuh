@@ -26,6 +26,10 @@ LOWRANK_DEVICE int line_swizzle(int line) {
   return (line & 1) * (sizeof(T) == 2 ? 4 : 1) * kChunkBytes;
 }
 
+// Beside bfloat16 vectors, float32 factors are rounded to one limb.
+template <class X>
+inline constexpr bool kSplitsFactors = !std::is_same_v<X, BFloat16>;
+
 // A warp's part of T = B X. Vectors past the last and rows past the rank may be anything.
 template <class F, class X, int kRanks, int kBands>
 class DownSums {
@@ -75,8 +79,8 @@ class DownSums {
   }
 
  private:
-  static constexpr bool kSplit = sizeof(F) == 4;
-  using Mma = std::conditional_t<kSplit, BFloat16, F>;
+  static constexpr bool kSplit = sizeof(F) == 4 && kSplitsFactors<X>;
+  using Mma = std::conditional_t<sizeof(F) == 4, BFloat16, F>;
 
   float sums_[kBands][kRanks / 8][4] = {};
 };
@@ -137,7 +141,7 @@ LOWRANK_DEVICE uint4 as_limbs(const float (&values)[kLaneRanks], int first, int 
 }
 
 // Y = A T. A warp holds the T of its vectors in registers.
-template <class F, int kRanks, int kBands>
+template <class F, class Y, int kRanks, int kBands>
 class UpProduct {
  public:
   // t_of(octet) is the T of the lane's vector of that octet, from the lane's first rank on.
@@ -172,7 +176,8 @@ class UpProduct {
         const int within = further % kCacheLineBytes;
         const uint4 ranks =
             read_bytes<kLaneRanks * sizeof(F)>(strip + (lane ^ within) + (further - within));
-        const Limbs<F, true> a[] = {Limbs<F, true>::at(&ranks, 0), Limbs<F, true>::at(&ranks, 1)};
+        using Pair = Limbs<F, kSplitsFactors<Y>>;
+        const Pair a[] = {Pair::at(&ranks, 0), Pair::at(&ranks, 1)};
 #pragma unroll
         for (int band = 0; band < kOctets / 2; ++band)
           mma_limbs<BFloat16>(sums[band][pair], t_[band][step], a);

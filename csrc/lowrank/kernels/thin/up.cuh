@@ -79,7 +79,7 @@ class UpSteps {
     }
   }
 
-  const UpProduct<F, kRanks, kBands> product_;
+  const UpProduct<F, Y, kRanks, kBands> product_;
 };
 
 // For a tile whose vectors have no pair, or one of rank 0. The warps of the cluster share them.

@@ -2,7 +2,10 @@
 
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/cat.h>
+#include <ATen/ops/div.h>
 #include <ATen/ops/linalg_vector_norm.h>
+#include <ATen/ops/mul.h>
+#include <ATen/ops/rsub.h>
 
 #include "ops/entry.h"
 #include "ops/matmul_to_float.h"
@@ -16,6 +19,17 @@ bool is_small_product(const Tensor& vectors, const Tensor& ranks) {
   constexpr int64_t kMostProducts = 1 << 27;
   const std::optional<int64_t> count = (ranks.sym_numel() * vectors.sym_size(-1)).maybe_as_int();
   return has_few_rows(ranks.sym_size(-2)) || (count && *count <= kMostProducts);
+}
+
+bool is_short_sum(const Tensor& ranks) {
+  return ranks.sym_size(-2).maybe_as_int().value_or(kLongSum) < kLongSum;
+}
+
+// What each rank must be divided by, for its largest value to be 2^15. ATen gives a few blocks all
+// of a short column, so those become rows first.
+Tensor float16_excess(const Tensor& ranks) {
+  const Tensor columns = is_short_sum(ranks) ? ranks.mT().contiguous().mT() : ranks;
+  return at::rsub(at::linalg_vector_norm(columns, INFINITY, -2, true), 0x1p-100, -0x1p-15);
 }
 
 }  // namespace
@@ -32,7 +46,7 @@ Tensor contract(const Tensor& vectors, const Tensor& ranks, bool flip, bool for_
   };
   const at::ScalarType half = vectors.scalar_type();
   // A short sum that ends in half precision anyway saves a launch for the conversion.
-  const bool is_short = for_half && ranks.sym_size(-2).maybe_as_int().value_or(kLongSum) < kLongSum;
+  const bool is_short = for_half && is_short_sum(ranks);
   const bool is_small = half == ranks.scalar_type() ? is_short || has_few_rows(ranks.sym_size(-2))
                                                     : is_small_product(vectors, ranks);
   if (!at::isReducedFloatingType(half) || !vectors.is_cuda() || is_small ||
@@ -42,21 +56,22 @@ Tensor contract(const Tensor& vectors, const Tensor& ranks, bool flip, bool for_
   if (half == ranks.scalar_type()) return multiply(vectors, ranks, matmul_to_float);
   // For float16, float32 ranks are first brought to the top of its range, and the product is
   // brought back.
-  const Tensor excess =
-      half == at::kHalf
-          ? at::linalg_vector_norm(ranks, INFINITY, -2, true).mul(0x1p-15).clamp_min(0x1p-100)
-          : Tensor();
+  const Tensor excess = half == at::kHalf ? float16_excess(ranks) : Tensor();
+  const auto for_sum = [&] { return flip ? excess.mT() : excess; };
+  if (for_half && excess.defined()) {  // Each conversion shares a launch with its scaling.
+    Tensor fitted = vectors.new_empty_symint(ranks.sym_sizes());
+    const Tensor sum = multiply(vectors, at::div_out(fitted, ranks, excess), matmul_to_float);
+    Tensor result = vectors.new_empty_symint(sum.sym_sizes());
+    return at::mul_out(result, sum, for_sum());
+  }
   const Tensor fitted = excess.defined() ? ranks.div(excess) : ranks;
   const Tensor high = fitted.to(half);
-  const auto by_two_limbs = [&] {
-    const Tensor both =
-        multiply(vectors, at::cat({high, fitted.sub(high).to(half)}, -1), matmul_to_float);
-    const c10::SymInt rank = ranks.sym_size(-1);
-    const int64_t dim = flip ? -2 : -1;
-    return both.narrow_symint(dim, 0, rank).add(both.narrow_symint(dim, rank, rank));
-  };
-  const Tensor sum = for_half ? multiply(vectors, high, matmul_to_float) : by_two_limbs();
-  return excess.defined() ? sum.mul(flip ? excess.transpose(-1, -2) : excess) : sum;
+  const Tensor both =
+      multiply(vectors, at::cat({high, fitted.sub(high).to(half)}, -1), matmul_to_float);
+  const c10::SymInt rank = ranks.sym_size(-1);
+  const int64_t dim = flip ? -2 : -1;
+  const Tensor sum = both.narrow_symint(dim, 0, rank).add(both.narrow_symint(dim, rank, rank));
+  return excess.defined() ? sum.mul(for_sum()) : sum;
 }
 
 }  // namespace lowrank::op

@@ -9,7 +9,7 @@ bool has_few_rows(const c10::SymInt& rows);
 
 // The sum over the rows of `vectors` (..., n) times `ranks` (..., k): (n, k), or (k, n) if `flip`.
 // It is as exact as `ranks`' type allows, and uses the tensor cores for half-precision vectors.
-// With `for_half` it need only be as exact as the vectors' type.
+// With `for_half` it may be rounded to the vectors' type, and need only be as exact as that.
 Tensor contract(const Tensor& vectors, const Tensor& ranks, bool flip, bool for_half = false);
 
 }  // namespace lowrank::op

@@ -84,9 +84,8 @@ Tensor contract_runs(const Call& call, const Tensor& vectors, const Tensor& rank
   const auto runs = [&](const Tensor& rows) {
     return rows.unflatten_symint(0, {rows.sym_size(0) / run, run});
   };
-  return sum_by_pair(
-      call, runs(pair_of_each_row(call)).select(1, 0),
-      contract(runs(vectors), runs(ranks), flip, call.a[0].scalar_type() == at::kHalf));
+  return sum_by_pair(call, runs(pair_of_each_row(call)).select(1, 0),
+                     contract(runs(vectors), runs(ranks), flip));
 }
 
 // contract() over the rows of each pair, with its scale, as a stack.
@@ -131,8 +130,11 @@ Tensors factor_gradients(const Call& call, const Tensor& vectors, const Tensor& 
       own[own.size() - 2] = tensor.sym_size(-2);
       return as_rows(call, tensor.expand_symint(own), merge);
     };
+    // Or else autograd still has to add up several.
+    const bool is_final = merge || TORCH_GUARD_OR_FALSE(c10::multiply_integers(batch).sym_eq(
+                                       c10::multiply_integers(sizes.slice(0, sizes.size() - 2))));
     const Tensor sum = contract(full(vectors), full(weights), down,
-                                call.a[0].scalar_type() == vectors.scalar_type());
+                                is_final && call.a[0].scalar_type() == vectors.scalar_type());
     if (!merge || batch.empty()) return {sum};
     batch.append({sum.sym_size(0), sum.sym_size(1)});
     return {sum.reshape_symint(batch)};

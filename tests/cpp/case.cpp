@@ -241,9 +241,11 @@ void Case::verify_vector(int problem, int vector) const {
   }
 }
 
-// Two bfloat16 terms stand for a float32 factor beside half-precision vectors.
+// Two bfloat16 limbs stand for a float32 factor beside float16 vectors, and beside bfloat16 ones it
+// may be only one.
 double Case::unit() const {
-  return factor_type_ != type_ ? 0x1p-18 : traits_of(traits_of(type_).accumulator).epsilon;
+  if (factor_type_ == type_) return traits_of(traits_of(type_).accumulator).epsilon;
+  return type_ == DType::kBFloat16 ? 0x1p-10 : 0x1p-18;
 }
 
 // Adds the product of that entry of factors_ to the sums from `top` on.

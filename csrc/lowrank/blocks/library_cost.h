@@ -67,7 +67,7 @@ inline constexpr Tuning<LibraryCosts> kLibraryTunings[] = {{90,
                                                              .casts = 4,
                                                              .unaligned = 1.7,
                                                              .unaligned_batch = 1.3,
-                                                             .float16_guard = 2.7,
+                                                             .float16_guard = 4.5,
                                                              .at_worst = 1.3,
                                                              .host = 2,
                                                              .large_rank_launches = 1.3,
@@ -177,7 +177,7 @@ inline bool suits_streaming(const Shape& shape, const Device& device) {
                         shape.factor[kDown].aligned && shape.factor[kUp].aligned && shape.x.aligned;
   if (is_plain && shape.k > kMaxSmallRank / 2 && shape.vectors > 256) return false;
   const bool in_rows = shape.factor[kDown].has_rows() && shape.x.has_rows() &&
-                       (shape.factor[kUp].has_rows() || shape.factor[kUp].aligned);
+                       (shape.factor[kUp].has_rows() || shape.factor[kUp].aligned || shape.k == 1);
   return shape.k <= kMaxSmallRank && (in_rows || shape.factor_type != shape.vector_type);
 }
 

@@ -48,10 +48,17 @@ DenseLayer by_two_calls(const Shape& whole, const Device& device) {
   DenseLayer steps{.base = place_of_cublas(whole, device), .rest = without_weight(whole)};
   steps.rest.has_add |= steps.base == Base::kCublasFirst;
   steps.adapter = make_plan(steps.rest, device);
-  const double adapter = !is_handed_over(steps.adapter) ? expected_microseconds(steps.adapter)
-                         : is_half(whole.factor_type)
+  const double library = is_half(whole.factor_type)
                              ? large_rank_library_microseconds(steps.rest, device)
                              : library_microseconds(steps.rest, device);
+  // Here cuBLAS adds in place, which the families could not count on.
+  const bool adds_in_place = steps.base == Base::kCublasFirst && !whole.is_callers_y &&
+                             whole.factor_type == DType::kBFloat16 && steps.rest.is_one_product() &&
+                             !whole.indexed;
+  if (adds_in_place && costs.second_call * library < expected_microseconds(steps.adapter))
+    steps.adapter = HandOver{"cuBLAS is faster for this many vectors"};
+  const double adapter =
+      is_handed_over(steps.adapter) ? library : expected_microseconds(steps.adapter);
   steps.microseconds =
       cublas_base_microseconds(whole, device) + costs.second_launch + costs.second_call * adapter;
   return steps;

@@ -35,7 +35,8 @@ double optimism(const Shape& shape, const Plan& plan) {
     return 0.55 + 0.5 * static_cast<double>(turns);
   }
   const bool is_unaligned = plan.is_unaligned();
-  if (shape.vectors > kTensorVectors) return is_unaligned ? 1.35 : 1.1;
+  if (shape.vectors > kTensorVectors)
+    return (is_unaligned ? 1.35 : 1.1) * (shape.has_add ? 1.15 : 1);
   // With aligned rows it is left a small edge, since one launch costs the host less than two.
   const bool has_large_rank =
       shape.k > kMaxSmallRank && is_half(shape.factor_type) && shape.vectors > 1;

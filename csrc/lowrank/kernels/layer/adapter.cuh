@@ -160,13 +160,6 @@ template <class F>
 LOWRANK_DEVICE void prefetch_rows(const AdapterParams& params, const FoundFactor& a, int rows) {
   if (adapter_thread(params) >= rows) return;
   const char* row = a.data + times(adapter_thread(params), a.row_bytes);
-  const int bytes = a.rank * int{sizeof(F)};
-  // Half of each line, or more, may be the zeros that pad a rank.
-  if (ptx::kHasClusters && LOWRANK_RARELY(2 * bytes <= a.row_bytes && bytes < kCacheLineBytes) &&
-      a.col_bytes == sizeof(F) && (misalignment(row) | bytes) % kChunkBytes == 0) {
-    if (bytes > 0) ptx::prefetch_bulk_l2(row, bytes);
-    return;
-  }
 #pragma unroll 1
   for (int rank = a.rank - 1; rank >= 0; rank -= kCacheLineBytes / int{sizeof(F)})
     ptx::prefetch_l2(row + times(rank, a.col_bytes));

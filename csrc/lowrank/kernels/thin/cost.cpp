@@ -94,8 +94,8 @@ double kernel_microseconds(const Shape& shape, const Device& device, const Plan&
   const double down_steps = real(ceil_div<int64_t>(shape.m, cols << tiling.cluster_log2));
   const double up_steps = real(ceil_div<int64_t>(shape.widest, cols << tiling.cluster_log2));
   // How many mma a product takes, once its operands are split into limbs.
-  const bool splits = shape.vector_type == DType::kFloat16;
-  const int down_mmas = splits && shape.factor_type == DType::kFloat32 ? 3 : 1;
+  const bool splits = shape.factor_type == DType::kFloat32 && shape.vector_type == DType::kFloat16;
+  const int down_mmas = splits ? 3 : 1;
   const int up_mmas = splits ? 3 : 2;
   const double products = real(round_up<int64_t>(tiles.vectors, 16) * cols * ranks) *
                           (down_steps * down_mmas + up_steps * up_mmas);

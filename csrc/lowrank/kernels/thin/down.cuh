@@ -80,7 +80,7 @@ LOWRANK_DEVICE void add_up(const Params& params) {
                     tile.vectors[chunk * kLaneRanks / kRanks], tile.first_rank + first,
                     tile.first_rank + tile.b.rank, total);
     }
-    return as_limbs(total, first, tile.b.rank);
+    return as_operand<F>(total, first, tile.b.rank);
   };
   __syncthreads();
   if (tiling.cluster_log2 == 0) {

@@ -129,14 +129,21 @@ struct StagedA {
   }
 };
 
+// float16 is exact in TF32, and far quicker widened to that than split into limbs.
+template <class F>
+inline constexpr bool kUpIsTf32 = std::is_same_v<F, Float16>;
+
 // Four neighbouring ranks of T from `first` on, as they wait in shared memory for UpProduct: both
-// bfloat16 terms of each pair, and zeros past the rank.
-LOWRANK_DEVICE uint4 as_limbs(const float (&values)[kLaneRanks], int first, int rank) {
-  const auto pair = [&](int i) {
-    return Limbs<float, true>::of(
-        {first + i < rank ? values[i] : 0, first + i + 1 < rank ? values[i + 1] : 0});
-  };
-  const auto [front, back] = std::array{pair(0), pair(2)};
+// bfloat16 limbs of each pair or else TF32, and zeros past the rank.
+template <class F>
+LOWRANK_DEVICE uint4 as_operand(const float (&values)[kLaneRanks], int first, int rank) {
+  float own[kLaneRanks];
+#pragma unroll
+  for (int i = 0; i < kLaneRanks; ++i)
+    own[i] = first + i >= rank ? 0 : kUpIsTf32<F> ? ptx::cvt_tf32(values[i]) : values[i];
+  if constexpr (kUpIsTf32<F>) return pack(own);
+  const auto front = Limbs<float, true>::of({own[0], own[1]});
+  const auto back = Limbs<float, true>::of({own[2], own[3]});
   return {front.high, front.low, back.high, back.low};
 }
 
@@ -176,11 +183,8 @@ class UpProduct {
         const int within = further % kCacheLineBytes;
         const uint4 ranks =
             read_bytes<kLaneRanks * sizeof(F)>(strip + (lane ^ within) + (further - within));
-        using Pair = Limbs<F, kSplitsFactors<Y>>;
-        const Pair a[] = {Pair::at(&ranks, 0), Pair::at(&ranks, 1)};
 #pragma unroll
-        for (int band = 0; band < kOctets / 2; ++band)
-          mma_limbs<BFloat16>(sums[band][pair], t_[band][step], a);
+        for (int band = 0; band < kOctets / 2; ++band) add(sums[band][pair], t_[band][step], ranks);
       }
     }
 #pragma unroll
@@ -192,6 +196,20 @@ class UpProduct {
 
  private:
   static constexpr int kSteps = kRanks / kStepRanks;
+
+  // For a lane's four ranks of A. In TF32, `high` has T's even ranks, and `low` its odd ones.
+  static LOWRANK_DEVICE void add(float (&sums)[4], const Limbs<float, true> (&t)[4], uint4 ranks) {
+    if constexpr (kUpIsTf32<F>) {
+      const float2 front = widen_pair<F>(ranks.x);
+      const float2 back = widen_pair<F>(ranks.y);
+      ptx::mma<ptx::Tf32>(sums, high_limbs(t), __float_as_uint(front.x), __float_as_uint(back.x));
+      ptx::mma<ptx::Tf32>(sums, low_limbs(t), __float_as_uint(front.y), __float_as_uint(back.y));
+    } else {
+      using Pair = Limbs<F, kSplitsFactors<Y>>;
+      const Pair a[] = {Pair::at(&ranks, 0), Pair::at(&ranks, 1)};
+      mma_limbs<BFloat16>(sums, t, a);
+    }
+  }
 
   Limbs<float, true> t_[kBands][kSteps][4];
 };

@@ -17,7 +17,7 @@ struct Costs {
   double strip_of_wave;  // For each 16 ranks, and once more.
   double strip_of_sm;    // For each 16 ranks.
   double thousand_sums_sent;
-  double split_strip;  // The share of a strip that must be split into limbs.
+  double float32_strip;  // How many times as long it takes.
 };
 
 constexpr Tuning<Costs> kTunings[] = {{90,
@@ -29,7 +29,7 @@ constexpr Tuning<Costs> kTunings[] = {{90,
                                         .strip_of_wave = 0.045,
                                         .strip_of_sm = 0.026,
                                         .thousand_sums_sent = 0.16,
-                                        .split_strip = 1.5}}};
+                                        .float32_strip = 1.5}}};
 
 }  // namespace
 
@@ -64,10 +64,9 @@ double kernel_microseconds(const Shape& shape, const Device& device, const Plan&
   const double waves = static_cast<double>(ceil_div<int64_t>(per_sm, resident)) * turns;
   const double turns_of_sm = static_cast<double>(per_sm) * turns;
 
-  // A warp's strips, of which those that it must split into terms take longer.
   const double strips = (ceil_div(tiling.block_cols, kThreads) +
                          ceil_div(plan.part_rows >> tiling.cluster_log2, kThreads)) *
-                        (shape.factor_type == DType::kBFloat16 ? 1 : costs.split_strip);
+                        (is_half(shape.factor_type) ? 1 : costs.float32_strip);
   const double steps = kInstances[plan.instance].ranks / 16.0;
   const auto sums_sent = static_cast<double>(std::min<int64_t>(group, tiling.tile_vectors) * shape.k
                                              << tiling.cluster_log2);

@@ -110,7 +110,7 @@ class Turn {
     if (LOWRANK_RARELY(params_.is_nonlinear)) apply_nonlinearity(thread * 4 % kRanks, total);
     if (thread < chunks) {
       const int first = thread * 4 % kRanks;
-      sums[kWarps * pitch] = as_limbs(total, first, rank_);
+      sums[kWarps * pitch] = as_operand<F>(total, first, rank_);
       if (LOWRANK_RARELY(params_.saved_rows > 0 && blockIdx.x + blockIdx.z == 0)) {
         save_ranks<F>(params_.saved, params_.saved_rows,
                       Search::vector(tiling, first_ + thread * 4 / kRanks), first, rank_, total);

@@ -10,9 +10,12 @@ struct LoadedScale {
   uint32_t bits = 0;
   float of_group = 1;
 
-  static LOWRANK_DEVICE LoadedScale load(const Quantization& format, int64_t block) {
-    if (format.scale_table == nullptr) return {load_coherent<uint32_t>(format.scales, block)};
-    return {load_coherent<uint8_t>(format.scales, block),
+  static LOWRANK_DEVICE LoadedScale load(const Quantization& format, auto block) {
+    const bool is_nested = format.scale_table != nullptr;
+    const char* own =
+        static_cast<const char*>(format.scales) + uint64_t{is_nested ? 1U : 4U} * block;
+    if (!is_nested) return {load_coherent<uint32_t>(own, 0)};
+    return {load_coherent<uint8_t>(own, 0),
             load_coherent<float>(format.group_scales, block >> format.group_log2)};
   }
 

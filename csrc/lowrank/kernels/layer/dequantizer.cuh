@@ -14,6 +14,8 @@ namespace lowrank::layer {
 template <class T>
 class Dequantizer {
  public:
+  static constexpr int kRunLog2 = 5;
+
   LOWRANK_DEVICE explicit Dequantizer(const QuantizedParams& params)
       : params_(params), own_copy_(params.table_offset + lane_id() * kWordBytes) {}
 
@@ -29,8 +31,8 @@ class Dequantizer {
       scales = {load_coherent<float>(format.scale_table, 2 * thread_id()),
                 load_coherent<float>(format.scale_table, 2 * thread_id() + 1)};
     }
-    const uint32_t first = block_of(top, 0);
-    const uint32_t last = block_of(top + rows - 1, params_.cols - 1);
+    const uint32_t first = block_of(run_at(top, 0));
+    const uint32_t last = block_of(run_at(top + rows - 1, params_.cols));
     prefetch(threads, format.scales, is_nested ? 1 : 4, first, last);
     if (is_nested)
       prefetch(threads, format.group_scales, 4, first >> format.group_log2,
@@ -46,10 +48,15 @@ class Dequantizer {
     if (thread_id() == 0) scale_table()[256] = offset;
   }
 
-  // Past the last row or column it is the last one's, which x's zeros or the store leave out.
-  LOWRANK_DEVICE LoadedScale load_scale(int row, int col) const {
-    return LoadedScale::load(params_.format,
-                             block_of(min(row, params_.rows - 1), min(col, params_.cols - 1)));
+  // It counts W's runs of 32 codes. Past the last row or column it is the last one's, which x's
+  // zeros or the store leave out.
+  LOWRANK_DEVICE uint32_t run_at(int row, int col) const {
+    return static_cast<uint32_t>(min(row, params_.rows - 1)) * (params_.cols >> kRunLog2) +
+           (min(col, params_.cols - 1) >> kRunLog2);
+  }
+
+  LOWRANK_DEVICE LoadedScale load_scale(uint32_t run) const {
+    return LoadedScale::load(params_.format, block_of(run));
   }
 
   LOWRANK_DEVICE float scale(const LoadedScale& loaded) const {
@@ -72,8 +79,8 @@ class Dequantizer {
     return shared_at<float>(params_.table_offset + 256 * kCacheLineBytes);
   }
 
-  LOWRANK_DEVICE uint32_t block_of(uint32_t row, uint32_t col) const {
-    return (row * (params_.cols >> 5) + (col >> 5)) >> (params_.format.block_log2 - 5);
+  LOWRANK_DEVICE uint32_t block_of(uint32_t run) const {
+    return run >> (params_.format.block_log2 - kRunLog2);
   }
 
   // Asks L2 for the elements of that size from `first` to `last`.

@@ -87,7 +87,7 @@ class DirectCodes {
     for (int i = 0; i < Gemm::kRows; ++i) {
       const int row = min(row_ + 8 * i, weight.rows - 1);
       codes_[i] = ptx::ld_streaming(weight.data + times(row, weight.row_bytes) + col_ / 2);
-      scales_[i] = dequantizer_.load_scale(row, col_);
+      scales_[i] = dequantizer_.load_scale(dequantizer_.run_at(row, col_));
     }
   }
 
@@ -141,11 +141,14 @@ class StagedCodes {
     const int rows = min(tiling_.tile_rows, tiling_.rows - tile.top);
     turns_log2_ = turns.count_log2;
     skipped_ = kByMma && turns.band * kBand >= rows ? INT_MAX : turns.own;
-    col_ = (tile.first_step + turns.own) * kLoop.step_cols() + lane_in_quad() * kLoop.panel_cols();
+    const int col =
+        (tile.first_step + turns.own) * kLoop.step_cols() + lane_in_quad() * kLoop.panel_cols();
     const int own =
         turns.band * kBand + first_row_of<Rows::kAligned>(quad_id()) + takes_second_row_first();
     const int row = own < tiling_.tile_rows ? own : own % 8;
-    row_ = tile.top + row;
+    run_ = dequantizer_.run_at(tile.top + row, col);
+    last_run_ = dequantizer_.run_at(tile.top + row, tiling_.cols);
+    to_other_row_ = dequantizer_.run_at(tile.top + (row ^ 1), col) - run_;
     first_ = tiling_.matrix_offset + row * kCacheLineBytes + row % 8 * kChunkBytes;
     load_scales();
     dequantizer_.prepare(tiling_.threads, tile.top, rows);
@@ -191,8 +194,8 @@ class StagedCodes {
  private:
   static constexpr int kPanels = kLoop.step_cols() / kLoop.panel_cols();
   static constexpr bool kByMma = kLoop.vectors == kOctet;
-  static constexpr int kOtherRow =
-      kCacheLineBytes | kChunkBytes;  // It flips these bits of a place.
+  // These bits of a place lead to the quad's other row.
+  static constexpr int kOtherRow = kCacheLineBytes | kChunkBytes;
   // With more sums, the registers hold only one panel.
   static constexpr bool kOverlaps = kLoop.vectors <= 32;
 
@@ -202,14 +205,14 @@ class StagedCodes {
 
   LOWRANK_DEVICE void load_scales() {
 #pragma unroll
-    for (int i = 0; i < 2; ++i) scales_[i] = dequantizer_.load_scale(row_ ^ i, col_);
+    for (int i = 0; i < 2; ++i) scales_[i] = dequantizer_.load_scale(run_ + i * to_other_row_);
   }
 
   // Those of the quad's two rows.
   LOWRANK_DEVICE uint32_t next_scales() {
     const uint32_t scales =
         narrow_pair<T>(dequantizer_.scale(scales_[0]), dequantizer_.scale(scales_[1]));
-    col_ += kLoop.step_cols() << turns_log2_;
+    run_ = min(last_run_, run_ + (kLoop.step_cols() >> Dequantizer<T>::kRunLog2 << turns_log2_));
     load_scales();
     return scales;
   }
@@ -222,7 +225,6 @@ class StagedCodes {
     const int codes_at = first_ ^ (4 * panel + panel) * int{sizeof(uint2)};
     const int x_at =
         (panel * kOctet + quad_id()) * kCacheLineBytes + (2 * panel ^ quad_id()) * kChunkBytes;
-    float others[4] = {};
 #pragma unroll
     for (int quarter = 0; quarter < 4; ++quarter) {
       const int at = codes_at ^ quarter * int{sizeof(uint2)};
@@ -237,11 +239,9 @@ class StagedCodes {
                                    dequantizer_.selector(byte), own[row]);
         };
         ptx::mma<T>(sums, {pair(0, 0), pair(1, 0), pair(0, 1), pair(1, 1)}, x.x, x.y);
-        ptx::mma<T>(others, {pair(0, 2), pair(1, 2), pair(0, 3), pair(1, 3)}, x.z, x.w);
+        ptx::mma<T>(sums, {pair(0, 2), pair(1, 2), pair(0, 3), pair(1, 3)}, x.z, x.w);
       }
     }
-#pragma unroll
-    for (int i = 0; i < 4; ++i) sums[i] += others[i];
   }
 
   // wgmma fixes the order of the columns, so the lanes of a quad read the same chunks, and share
@@ -296,8 +296,10 @@ class StagedCodes {
   const Dequantizer<T> dequantizer_;
   int turns_log2_;
   int skipped_;  // The stages before this warp's next.
-  int col_;
-  int row_;    // The one that the quad takes first. The other differs in the lowest bit.
+  // These are of the row that the quad takes first. The other differs in the lowest bit.
+  uint32_t run_;
+  uint32_t last_run_;
+  uint32_t to_other_row_;
   int first_;  // Where that row's first chunk lies in a stage.
   LoadedScale scales_[2];
   uint32_t ready_scales_ = 0;

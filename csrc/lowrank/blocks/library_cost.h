@@ -177,7 +177,8 @@ inline bool suits_streaming(const Shape& shape, const Device& device) {
                         shape.factor[kDown].aligned && shape.factor[kUp].aligned && shape.x.aligned;
   if (is_plain && shape.k > kMaxSmallRank / 2 && shape.vectors > 256) return false;
   const bool in_rows = shape.factor[kDown].has_rows() && shape.x.has_rows() &&
-                       (shape.factor[kUp].has_rows() || shape.factor[kUp].aligned || shape.k == 1);
+                       (shape.factor[kUp].has_rows() || shape.factor[kUp].aligned ||
+                        (shape.k == 1 && shape.aligned_result));
   return shape.k <= kMaxSmallRank && (in_rows || shape.factor_type != shape.vector_type);
 }
 

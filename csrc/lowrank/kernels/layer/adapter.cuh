@@ -94,22 +94,23 @@ LOWRANK_DEVICE int slice_of(const FactorTable& table, int row) {
   return slice;
 }
 
-// Sets the terms to add + bias. A thread keeps to four rows.
+// Sets the terms to add + bias. A thread keeps to four rows. The first warp has other work.
 template <class T>
 LOWRANK_DEVICE void start_terms(const AdapterParams& params, TileVectors vectors, int top,
                                 int rows) {
   constexpr int kCount = 4;
   const int lanes_log2 = 32 - __clz((rows - 1) / kCount);
-  const int row = (adapter_thread(params) & ((1 << lanes_log2) - 1)) * kCount;
-  if (row >= rows) return;
+  const int thread = adapter_thread(params) - kWarpSize;
+  const int row = (thread & ((1 << lanes_log2) - 1)) * kCount;
+  if (thread < 0 || row >= rows) return;
   int own[kCount];
 #pragma unroll
   for (int i = 0; i < kCount; ++i) own[i] = top + min(row + i, rows - 1);
   const auto bias = read_rows<float>(params.epilogue.bias, {}, own);
   float* to = shared_at<float>(params.terms_offset) + row;
 #pragma unroll 1
-  for (int vector = adapter_thread(params) >> lanes_log2; vector < vectors.count;
-       vector += params.threads >> lanes_log2) {
+  for (int vector = thread >> lanes_log2; vector < vectors.count;
+       vector += (params.threads - kWarpSize) >> lanes_log2) {
     const bool bad = Groups::get().pair_of_vector[vector] == kOutOfRange;
     const auto scale = bad ? Scale<float>::out_of_range() : Scale<float>::missing();
     auto terms = read_rows<T>(params.epilogue.add, {}, own, vectors.first + vector);

@@ -225,6 +225,7 @@ class StagedCodes {
     const int codes_at = first_ ^ (4 * panel + panel) * int{sizeof(uint2)};
     const int x_at =
         (panel * kOctet + quad_id()) * kCacheLineBytes + (2 * panel ^ quad_id()) * kChunkBytes;
+    float others[4] = {};  // So that no mma waits for the one before it.
 #pragma unroll
     for (int quarter = 0; quarter < 4; ++quarter) {
       const int at = codes_at ^ quarter * int{sizeof(uint2)};
@@ -239,9 +240,11 @@ class StagedCodes {
                                    dequantizer_.selector(byte), own[row]);
         };
         ptx::mma<T>(sums, {pair(0, 0), pair(1, 0), pair(0, 1), pair(1, 1)}, x.x, x.y);
-        ptx::mma<T>(sums, {pair(0, 2), pair(1, 2), pair(0, 3), pair(1, 3)}, x.z, x.w);
+        ptx::mma<T>(others, {pair(0, 2), pair(1, 2), pair(0, 3), pair(1, 3)}, x.z, x.w);
       }
     }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) sums[i] += others[i];
   }
 
   // wgmma fixes the order of the columns, so the lanes of a quad read the same chunks, and share

@@ -165,7 +165,6 @@ LOWRANK_DEVICE ClusterSums<Rows::kAligned> multiply_staged(
   if constexpr (kLoop.quantized) {
     StagedCodes<kLoop> codes(params, tile);
     mainloop.begin();
-    codes.begin();
     mainloop.multiply(
         sums, [&](const char* stage, uint32_t vectors) { codes.add_stage(sums, stage, vectors); });
     StagedCodes<kLoop>::join_turns(params, sums);

@@ -154,19 +154,18 @@ class StagedCodes {
     dequantizer_.prepare(tiling_.threads, tile.top, rows);
   }
 
-  // After that barrier. Where the registers allow it, the scales are also worked out a turn ahead.
-  LOWRANK_DEVICE void begin() {
-    if (kByMma) ready_scales_ = next_scales();
-  }
-
   // `vectors` is wgmma's address of the stage.
   LOWRANK_DEVICE void add_stage(Sums& sums, const char* stage, uint32_t vectors) {
     if (skipped_-- > 0) return;
     skipped_ = (1 << turns_log2_) - 1;
+    const uint32_t scales =
+        narrow_pair<T>(dequantizer_.scale(scales_[0]), dequantizer_.scale(scales_[1]));
+    run_ = min(last_run_, run_ + (kLoop.step_cols() >> Dequantizer<T>::kRunLog2 << turns_log2_));
+    load_scales();
     if constexpr (kByMma) {
-      add_by_mma(sums[0], stage, std::exchange(ready_scales_, next_scales()));
+      add_by_mma(sums[0], stage, scales);
     } else {
-      add_by_wgmma(sums, stage, vectors, next_scales());
+      add_by_wgmma(sums, stage, vectors, scales);
     }
   }
 
@@ -206,15 +205,6 @@ class StagedCodes {
   LOWRANK_DEVICE void load_scales() {
 #pragma unroll
     for (int i = 0; i < 2; ++i) scales_[i] = dequantizer_.load_scale(run_ + i * to_other_row_);
-  }
-
-  // Those of the quad's two rows.
-  LOWRANK_DEVICE uint32_t next_scales() {
-    const uint32_t scales =
-        narrow_pair<T>(dequantizer_.scale(scales_[0]), dequantizer_.scale(scales_[1]));
-    run_ = min(last_run_, run_ + (kLoop.step_cols() >> Dequantizer<T>::kRunLog2 << turns_log2_));
-    load_scales();
-    return scales;
   }
 
   // mma allows any order of the columns, so lane i takes all of panel i, and no code is read twice.
@@ -305,7 +295,6 @@ class StagedCodes {
   uint32_t to_other_row_;
   int first_;  // Where that row's first chunk lies in a stage.
   LoadedScale scales_[2];
-  uint32_t ready_scales_ = 0;
 };
 
 }  // namespace lowrank::layer

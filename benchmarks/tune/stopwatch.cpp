@@ -3,6 +3,7 @@
 #include <random>
 
 #include "floor.h"
+#include "lowrank/api.h"
 #include "lowrank/runtime/query.h"
 
 namespace lowrank::tune {
@@ -21,7 +22,7 @@ T* allocate(int64_t bytes) {
 }  // namespace
 
 Stopwatch::Stopwatch()
-    : context_{query_device(0), Schedule::kPdl, nullptr, allocate<char>(kFlushBytes)},
+    : context_{device_facts(0), Schedule::kPdl, nullptr, allocate<char>(kFlushBytes)},
       pool_(allocate<char>(kPoolBytes)),
       sink_(allocate<unsigned>(8)),
       index_(allocate<int64_t>(1 << 20)) {

@@ -176,7 +176,7 @@ bool suits_rounding(const Call& call, const Tensor& gradient) {
          !at::GradMode::is_enabled();
 }
 
-Call with_rounded_factors(Call call) {
+Call with_bfloat16_factors(Call call) {
   for (Tensor* factor : {call.a.data(), call.b.data()}) *factor = factor->to(at::kBFloat16);
   return call;
 }
@@ -249,7 +249,7 @@ Call composite_gradients(const Call& call, const Tensor& t, const Tensor& gradie
   const bool rounds = suits_rounding(call, gradient);
   const at::ScalarType type = rounds ? at::kBFloat16 : saved_type(call);
   const Call rescaled = with_dropout_in_scale(call);
-  Call back = transposed(rounds ? with_rounded_factors(rescaled) : rescaled, gradient);
+  Call back = transposed(rounds ? with_bfloat16_factors(rescaled) : rescaled, gradient);
   back.keep = needs_u && (call.index.defined() || (!at::GradMode::is_enabled() &&
                                                    (needs.x || type != gradient.scalar_type())));
   auto [x_gradient, u] = needs.x     ? compute(back)

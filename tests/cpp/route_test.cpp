@@ -177,6 +177,33 @@ TEST(Route, ALargeRankLeavesTheLayerKernelWhereItCannotHide) {
   EXPECT_FALSE(is_inside(256, 64, 1) || is_inside(256, 8, 8));
 }
 
+// Two waves of blocks stream such a weight, and each has long enough to hide its adapters.
+TEST(Route, ManyAdaptersStayInsideALargeLayer) {
+  const Device h200 = std::ranges::find(kCards, "H200", &Card::name)->device;
+  for (const auto& [vectors, pairs] : {std::pair{8, 8}, {32, 16}, {64, 16}}) {
+    Problem problem = lora_call(28672, 16, 4096, vectors);
+    problem.index = {&aligned, 1, 1, pairs};
+    for (const Device& device : {kH100, h200})
+      EXPECT_EQ(route(problem, device).base, Base::kInKernel);
+  }
+}
+
+TEST(Route, AnOddRankIsPaddedOnlyWhereThatAlignsAProduct) {
+  const auto pads = [](int64_t n, int64_t m) {
+    return route(dense_problem(n, 143, m, 2000, DType::kBFloat16), kH100).pads_rank;
+  };
+  EXPECT_TRUE(pads(1232, 5125) && pads(1229, 5128));
+  EXPECT_FALSE(pads(1229, 5125));
+}
+
+TEST(Route, ARankOf1StreamsOnlyIntoAlignedRows) {
+  const auto adapter = [](int64_t n) {
+    return route(dense_problem(n, 1, 3336, 398, DType::kBFloat16), kH100).adapter;
+  };
+  EXPECT_EQ(adapter(24488), Adapter::kKernel);
+  EXPECT_EQ(adapter(24484), Adapter::kCublas);
+}
+
 TEST(Route, ALayerMayHaveAnySizeOf0) {
   for (int sizes = 1; sizes < 16; ++sizes) {
     const auto size = [&](int bit) { return (sizes >> bit & 1) != 0 ? 0 : 64; };
@@ -233,36 +260,36 @@ TEST(Route, Float32FactorsAreRoundedForManyVectorsOfALargeRank) {
   EXPECT_FALSE(rounds(128, 512, 0, DType::kFloat16));
 }
 
+bool has_backward_kernels(int64_t n, int64_t k, int64_t vectors, DType half = DType::kBFloat16,
+                          const Device& device = kH100) {
+  const BackwardProblem problem{.n = n,
+                                .k = k,
+                                .m = 4096,
+                                .vectors = vectors,
+                                .factor = {rows_of(4096, half), rows_of(k, half)},
+                                .dy = transposed(rows_of(n, half)),
+                                .dx = &aligned};
+  return route(problem, device).by_kernels;
+}
+
 TEST(Route, ABackwardWorkspaceHasAtMost128PartsOfEachSum) {
-  const auto by_kernels = [](int64_t n) {
-    const DType half = DType::kBFloat16;
-    const BackwardProblem problem{.n = n,
-                                  .k = 16,
-                                  .m = 4096,
-                                  .vectors = 8192,
-                                  .factor = {rows_of(4096, half), rows_of(16, half)},
-                                  .dy = transposed(rows_of(n, half)),
-                                  .dx = &aligned};
-    return route(problem, kH100).by_kernels;
-  };
-  EXPECT_TRUE(by_kernels(32768));
-  EXPECT_FALSE(by_kernels(32776));
+  EXPECT_TRUE(has_backward_kernels(32768, 16, 8192));
+  EXPECT_FALSE(has_backward_kernels(32776, 16, 8192));
 }
 
 TEST(Route, CublasTakesPlainGradientsAboveRank32From256Rows) {
-  const auto by_kernels = [](int64_t k, int64_t vectors) {
-    const DType half = DType::kBFloat16;
-    const BackwardProblem problem{.n = 4096,
-                                  .k = k,
-                                  .m = 4096,
-                                  .vectors = vectors,
-                                  .factor = {rows_of(4096, half), rows_of(k, half)},
-                                  .dy = transposed(rows_of(4096, half)),
-                                  .dx = &aligned};
-    return route(problem, kH100).by_kernels;
+  EXPECT_TRUE(has_backward_kernels(4096, 32, 1000) && has_backward_kernels(4096, 40, 255));
+  EXPECT_FALSE(has_backward_kernels(4096, 40, 256));
+}
+
+TEST(Route, WithoutWgmmaCublasTakesLargeFloat16GradientsAboveRank16) {
+  const Device a100 = std::ranges::find(kCards, "A100", &Card::name)->device;
+  const auto by_kernels = [](int64_t k, int64_t vectors, const Device& device) {
+    return has_backward_kernels(4096, k, vectors, DType::kFloat16, device);
   };
-  EXPECT_TRUE(by_kernels(32, 1000) && by_kernels(40, 255));
-  EXPECT_FALSE(by_kernels(40, 256));
+  EXPECT_TRUE(by_kernels(16, 2048, a100) && by_kernels(24, 2047, a100) &&
+              by_kernels(64, 2048, kH100));
+  EXPECT_FALSE(by_kernels(24, 2048, a100));
 }
 
 TEST(Route, ACardBeforeTuringGetsAten) {

@@ -103,12 +103,29 @@ def test_gradients_for_an_index_of_long_runs(device, dtype, wide_factors, k, run
 
 
 @needs_gpu
-@pytest.mark.parametrize("rows", [128, 129])
-def test_float16_gradients_on_each_side_of_the_float32_product(rows):
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize("rows", [128, 129, 2047, 2048])
+def test_half_gradients_on_each_side_of_the_float32_product_and_the_long_sum(rows, dtype):
     shapes = (rows, 8192), (8192, 128), (128, 8192), (rows, 8192)
-    *leaves, dy = (own / 8 for own in randn(*shapes, device="cuda", dtype=torch.float16))
+    *leaves, dy = (own / 8 for own in randn(*shapes, device="cuda", dtype=dtype))
     results = lowrank.linear(*(own.requires_grad_() for own in leaves)), plain_linear(*wide(leaves))
     both = (torch.autograd.grad(y, leaves, dy.to(y.dtype)) for y in results)
+    for gradient, expected in zip(*both, strict=True):
+        assert_near(gradient, expected.double(), 2 * torch.finfo(dy.dtype).eps)
+
+
+@needs_gpu
+@pytest.mark.parametrize("compiled", [False, True])
+def test_float16_gradients_of_a_large_rank_survive_a_large_b_x(compiled):
+    shapes = (600, 4096), (4096, 128), (128, 4096), (600, 4096)
+    sizes = 2.0**8, 2.0**-12, 2.0**4, 2.0**-12
+    operands = randn(*shapes, device="cuda")
+    x, A, B, dy = ((own * size).half() for own, size in zip(operands, sizes, strict=True))
+    leaves = A.requires_grad_(), B.requires_grad_()
+    linear = torch.compile(lowrank.linear, fullgraph=True) if compiled else lowrank.linear
+    results = linear(x, A, B), plain_linear(*wide([x, A, B]))
+    both = (torch.autograd.grad(y, leaves, dy.to(y.dtype)) for y in results)
+    assert (x @ B.T).isinf().any()
     for gradient, expected in zip(*both, strict=True):
         assert_near(gradient, expected.double(), 2 * torch.finfo(dy.dtype).eps)
 

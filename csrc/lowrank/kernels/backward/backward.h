@@ -41,7 +41,7 @@ struct Plan {
 };
 
 // The parts of u grow with the rank, and without stages the kernels pass over dy again for every 16
-// ranks. That loses where cuBLAS has nothing to convert, pad, drop or group.
+// ranks. That loses where cuBLAS has nothing to convert, pad, drop or group, and enough to do.
 bool beats_cublas(const BackwardShape& shape, const Device& device);
 
 // Empty unless the kernels can compute it. They leave the weight out.

@@ -79,14 +79,19 @@ class DirectCodes {
  private:
   static constexpr int kLaneCodes = 2 * kChunkBytes;
   static constexpr int kRoundCols = 4 * kLaneCodes;
+  // The registers hold one round ahead, which is too little to hide DRAM. L2 holds these.
+  static constexpr int kRoundsAhead = 3;
 
   LOWRANK_DEVICE void load() {
     if (col_ >= end_) return;
     const Weight& weight = params_.weight;
+    const int ahead = kRoundsAhead * kRoundCols << params_.tiling.col_warps_log2;
 #pragma unroll
     for (int i = 0; i < Gemm::kRows; ++i) {
       const int row = min(row_ + 8 * i, weight.rows - 1);
-      codes_[i] = ptx::ld_streaming(weight.data + times(row, weight.row_bytes) + col_ / 2);
+      const char* from = weight.data + times(row, weight.row_bytes) + col_ / 2;
+      codes_[i] = ptx::ld_streaming(from);
+      if (i == lane_in_quad() && col_ + ahead < end_) ptx::prefetch_l2(from + ahead / 2);
       scales_[i] = dequantizer_.load_scale(dequantizer_.run_at(row, col_));
     }
   }

@@ -25,11 +25,25 @@ bool is_short_sum(const Tensor& ranks) {
   return ranks.sym_size(-2).maybe_as_int().value_or(kLongSum) < kLongSum;
 }
 
-// What each rank must be divided by, for its largest value to be 2^15. ATen gives a few blocks all
-// of a short column, so those become rows first.
+// Each rank is divided by this, which brings its largest value to the top of float16's range, and
+// the product is multiplied by it. ATen is slow to reduce short columns, so those become rows
+// first.
 Tensor float16_excess(const Tensor& ranks) {
   const Tensor columns = is_short_sum(ranks) ? ranks.mT().contiguous().mT() : ranks;
   return at::rsub(at::linalg_vector_norm(columns, INFINITY, -2, true), 0x1p-100, -0x1p-15);
+}
+
+Tensor multiply(const Tensor& vectors, const Tensor& ranks, bool flip) {
+  return flip ? matmul_to_float(ranks.mT(), vectors) : matmul_to_float(vectors.mT(), ranks);
+}
+
+// Each conversion shares a launch with its scaling.
+Tensor contract_to_float16(const Tensor& vectors, const Tensor& ranks, bool flip) {
+  const Tensor excess = float16_excess(ranks);
+  Tensor fitted = vectors.new_empty_symint(ranks.sym_sizes());
+  const Tensor sum = multiply(vectors, at::div_out(fitted, ranks, excess), flip);
+  Tensor result = vectors.new_empty_symint(sum.sym_sizes());
+  return at::mul_out(result, sum, flip ? excess.mT() : excess);
 }
 
 }  // namespace
@@ -40,38 +54,32 @@ bool has_few_rows(const c10::SymInt& rows) {
   return count && *count <= kFewRows;
 }
 
-Tensor contract(const Tensor& vectors, const Tensor& ranks, bool flip, bool for_half) {
-  const auto multiply = [&](const Tensor& own, const Tensor& other, auto product) {
-    return flip ? product(other.transpose(-1, -2), own) : product(own.transpose(-1, -2), other);
-  };
+Tensor contract_by_limbs(const Tensor& vectors, const Tensor& ranks, bool flip) {
   const at::ScalarType half = vectors.scalar_type();
-  // A short sum that ends in half precision anyway saves a launch for the conversion.
-  const bool is_short = for_half && is_short_sum(ranks);
-  const bool is_small = half == ranks.scalar_type() ? is_short || has_few_rows(ranks.sym_size(-2))
-                                                    : is_small_product(vectors, ranks);
-  if (!at::isReducedFloatingType(half) || !vectors.is_cuda() || is_small ||
-      at::GradMode::is_enabled() || needs_composite({.x = vectors, .middle = ranks})) {
-    return multiply(vectors.to(ranks.scalar_type()), ranks, std::mem_fn(&Tensor::matmul));
-  }
-  if (half == ranks.scalar_type()) return multiply(vectors, ranks, matmul_to_float);
-  // For float16, float32 ranks are first brought to the top of its range, and the product is
-  // brought back.
   const Tensor excess = half == at::kHalf ? float16_excess(ranks) : Tensor();
-  const auto for_sum = [&] { return flip ? excess.mT() : excess; };
-  if (for_half && excess.defined()) {  // Each conversion shares a launch with its scaling.
-    Tensor fitted = vectors.new_empty_symint(ranks.sym_sizes());
-    const Tensor sum = multiply(vectors, at::div_out(fitted, ranks, excess), matmul_to_float);
-    Tensor result = vectors.new_empty_symint(sum.sym_sizes());
-    return at::mul_out(result, sum, for_sum());
-  }
   const Tensor fitted = excess.defined() ? ranks.div(excess) : ranks;
   const Tensor high = fitted.to(half);
-  const Tensor both =
-      multiply(vectors, at::cat({high, fitted.sub(high).to(half)}, -1), matmul_to_float);
+  const Tensor both = multiply(vectors, at::cat({high, fitted.sub(high).to(half)}, -1), flip);
   const c10::SymInt rank = ranks.sym_size(-1);
   const int64_t dim = flip ? -2 : -1;
   const Tensor sum = both.narrow_symint(dim, 0, rank).add(both.narrow_symint(dim, rank, rank));
-  return excess.defined() ? sum.mul(for_sum()) : sum;
+  return excess.defined() ? sum.mul(flip ? excess.mT() : excess) : sum;
+}
+
+Tensor contract(const Tensor& vectors, const Tensor& ranks, bool flip, bool for_half) {
+  const at::ScalarType half = vectors.scalar_type();
+  // A short sum that ends in half precision anyway saves a launch for the conversion.
+  const bool is_small = half == ranks.scalar_type()
+                            ? (for_half && is_short_sum(ranks)) || has_few_rows(ranks.sym_size(-2))
+                            : is_small_product(vectors, ranks);
+  if (!at::isReducedFloatingType(half) || !vectors.is_cuda() || is_small ||
+      at::GradMode::is_enabled() || needs_composite({.x = vectors, .middle = ranks})) {
+    const Tensor own = vectors.to(ranks.scalar_type());
+    return flip ? ranks.mT().matmul(own) : own.mT().matmul(ranks);
+  }
+  if (half == ranks.scalar_type()) return multiply(vectors, ranks, flip);
+  return for_half && half == at::kHalf ? contract_to_float16(vectors, ranks, flip)
+                                       : contract_by_limbs(vectors, ranks, flip);
 }
 
 }  // namespace lowrank::op

@@ -12,4 +12,7 @@ bool has_few_rows(const c10::SymInt& rows);
 // With `for_half` it may be rounded to the vectors' type, and need only be as exact as that.
 Tensor contract(const Tensor& vectors, const Tensor& ranks, bool flip, bool for_half = false);
 
+// The same for float32 ranks, always on the tensor cores, and so without a copy of the vectors.
+Tensor contract_by_limbs(const Tensor& vectors, const Tensor& ranks, bool flip);
+
 }  // namespace lowrank::op

@@ -47,7 +47,10 @@ Tensor with_adapter(const Tensor& squares, const Tensor& weight, const Tensor& a
   const Tensor up = a.to(norm_type(weight));
   const Tensor down = b.to(rounds ? at::kBFloat16 : norm_type(weight));
   const auto times_down = [&](const Tensor& rows) {
-    return rounds ? matmul_to_float(rows, down.t()) : contract(rows.t(), down.t(), false);
+    if (rounds) return matmul_to_float(rows, down.t());
+    return rows.is_cuda() && rows.scalar_type() == at::kHalf && rows.numel() > 0
+               ? contract_by_limbs(rows.t(), down.t(), false)
+               : rows.to(down.scalar_type()).mm(down.t());
   };
   const Tensor sums =
       by_parts(weight, times_down).addmm_(up, times_down(down), 2 * scale, scale * scale);

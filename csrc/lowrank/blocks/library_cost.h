@@ -152,18 +152,25 @@ inline double large_rank_library_microseconds(const Shape& shape, const Device& 
              : costs.unaligned * time;
 }
 
+// cuBLAS takes a launch and three more passes over y to add to another array.
+inline double library_add_microseconds(const Shape& shape, const Device& device) {
+  if (!shape.has_add) return 0;
+  const auto y_bytes = static_cast<double>(shape.vectors * shape.n * size_of(shape.vector_type));
+  return tuned_for(device, kLibraryTunings).launches / 2 + device.microseconds_to_move(3 * y_bytes);
+}
+
 // Whether cuBLAS can do a half-precision product of a small rank, and surely in less than that
-// time. It takes three more passes over y to add to another array.
+// time.
 inline bool is_surely_quicker_by_cublas(const Shape& shape, const Device& device, double ours) {
   if (!shape.suits_gemm(device) || !shape.is_one_product() || shape.indexed || shape.is_nonlinear ||
       shape.factor_type != shape.vector_type || shape.k > kMaxSmallRank || shape.vectors <= 16) {
     return false;
   }
   const LibraryCosts& costs = tuned_for(device, kLibraryTunings);
-  const auto y_bytes = static_cast<double>(shape.vectors * shape.n * size_of(shape.vector_type));
-  const double adding =
-      shape.has_add ? costs.launches / 2 + device.microseconds_to_move(3 * y_bytes) : 0;
-  return costs.at_worst * (library_microseconds(shape, device) + adding) + costs.host < ours;
+  return costs.at_worst *
+                 (library_microseconds(shape, device) + library_add_microseconds(shape, device)) +
+             costs.host <
+         ours;
 }
 
 // Whether x and y can stream past the factors faster than by cuBLAS.

@@ -93,8 +93,9 @@ std::optional<Plan> Family::plan(const Shape& shape, const Device& device) {
       shape.has_norm && shape.factor_type == DType::kFloat16
           ? 2 * device.microseconds_to_move(static_cast<double>(shape.factor_bytes(kUp)))
           : 0;
-  const double theirs =
-      large_rank_library_microseconds(shape, device) + (shape.is_nonlinear ? 5 + rereading : 0);
+  const double theirs = large_rank_library_microseconds(shape, device) +
+                        library_add_microseconds(shape, device) +
+                        (shape.is_nonlinear ? 5 + rereading : 0);
   return plan && plan->microseconds < theirs ? plan : std::nullopt;
 }
 

@@ -1,6 +1,6 @@
-// Checkpointing stops a recomputation as soon as the last tensor is saved. F.linear saves its inputs
-// before it computes, so the last layer of a block costs nothing there. Our call has to save B x,
-// but the base layer's GEMM can wait until that is done.
+// Checkpointing stops a recomputation as soon as the last tensor is saved. F.linear saves its
+// inputs before it computes, so the last layer of a block costs nothing there. Our call has to save
+// B x, but the base layer's GEMM can wait until that is done.
 #pragma once
 
 #include <c10/util/ScopeExit.h>
@@ -12,8 +12,8 @@ namespace lowrank::op {
 
 class LateGemm {
  public:
-  // Returns call(), but holds back the GEMM that it may end with. Nothing may read its result before
-  // finish().
+  // Returns call(), but holds back the GEMM that it may end with. Nothing may read its result
+  // before finish().
   auto hold_back(auto call) {
     const auto reset = c10::make_scope_exit([] { holder() = nullptr; });
     holder() = this;

@@ -196,3 +196,16 @@ def test_a_graph_reads_codes_that_were_just_written(rows):
         return lowrank.linear(x, A, B, weight=weight)
 
     assert torch.equal(eager_or_replayed(call, True), lowrank.linear(x, A, B, weight=other))
+
+
+@needs_hopper
+@pytest.mark.parametrize("tile_rows", [64, 72, 80, 88, 96, 104])
+def test_each_way_for_warps_to_share_a_tile(tile_rows):
+    n = tile_rows * torch.cuda.get_device_properties(0).multi_processor_count
+    options = {"device": "cuda", "dtype": torch.bfloat16}
+    W, A, B = randn((n, 2368), (n, 16), (16, 2368), **options)
+    weight = lowrank.Weight4bit.quantize(W * torch.logspace(-1, 1, 2368, **options))
+    for x in randn((8, 2368), (9, 2368), **options):
+        assert kernel_of(lowrank.explain_linear(x, A, B, weight=weight)) == "layer"
+        y = lowrank.linear(x, A, B, weight=weight)
+        assert_within_bound(y, plain_linear, x, A, B, weight=weight.dequantize())

@@ -10,7 +10,11 @@
 namespace lowrank::testing {
 namespace {
 
-constexpr Device kH100 = std::ranges::find(kCards, "H100", &Card::name)->device;
+constexpr Device card(std::string_view name) {
+  return std::ranges::find(kCards, name, &Card::name)->device;
+}
+
+constexpr Device kH100 = card("H100");
 
 Matrix rows_of(int64_t cols, DType type) { return {&aligned, cols, 1, {}, type}; }
 
@@ -179,13 +183,20 @@ TEST(Route, ALargeRankLeavesTheLayerKernelWhereItCannotHide) {
 
 // Two waves of blocks stream such a weight, and each has long enough to hide its adapters.
 TEST(Route, ManyAdaptersStayInsideALargeLayer) {
-  const Device h200 = std::ranges::find(kCards, "H200", &Card::name)->device;
   for (const auto& [vectors, pairs] : {std::pair{8, 8}, {32, 16}, {64, 16}}) {
     Problem problem = lora_call(28672, 16, 4096, vectors);
     problem.index = {&aligned, 1, 1, pairs};
-    for (const Device& device : {kH100, h200})
+    for (const Device& device : {kH100, card("H200")})
       EXPECT_EQ(route(problem, device).base, Base::kInKernel);
   }
+}
+
+TEST(Route, CublasAddsInPlaceWhereTheFactorsOutweighTheVectors) {
+  const auto adapter = [](int64_t k) {
+    return route(lora_call(14976, k, 5056, 258), card("B200")).adapter;
+  };
+  EXPECT_EQ(adapter(64), Adapter::kCublas);
+  EXPECT_EQ(adapter(16), Adapter::kKernel);
 }
 
 TEST(Route, AnOddRankIsPaddedOnlyWhereThatAlignsAProduct) {
@@ -283,7 +294,7 @@ TEST(Route, CublasTakesPlainGradientsAboveRank32From256Rows) {
 }
 
 TEST(Route, WithoutWgmmaCublasTakesLargeFloat16GradientsAboveRank16) {
-  const Device a100 = std::ranges::find(kCards, "A100", &Card::name)->device;
+  const Device a100 = card("A100");
   const auto by_kernels = [](int64_t k, int64_t vectors, const Device& device) {
     return has_backward_kernels(4096, k, vectors, DType::kFloat16, device);
   };

@@ -55,7 +55,9 @@ DenseLayer by_two_calls(const Shape& whole, const Device& device) {
   const bool adds_in_place = steps.base == Base::kCublasFirst && !whole.is_callers_y &&
                              whole.factor_type == DType::kBFloat16 && steps.rest.is_one_product() &&
                              !whole.indexed;
-  if (adds_in_place && costs.second_call * library < expected_microseconds(steps.adapter))
+  const bool is_aligned = whole.aligned_result && whole.x.aligned && whole.factor[kDown].aligned;
+  if (adds_in_place && is_aligned &&
+      costs.second_call * library < expected_microseconds(steps.adapter))
     steps.adapter = HandOver{"cuBLAS is faster for this many vectors"};
   const double adapter =
       is_handed_over(steps.adapter) ? library : expected_microseconds(steps.adapter);

@@ -1,5 +1,6 @@
 #include "ops/gpu.h"
 
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/cuda/EmptyTensor.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/linear.h>

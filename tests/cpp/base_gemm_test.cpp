@@ -84,7 +84,7 @@ TEST_F(BaseGemm, EveryInstanceIsRight) {
     const int64_t bytes = std::max(plan.workspace_bytes, workspace_bytes(down));
     const std::vector<char> first =
         problem.run(launch_both, bytes, device_, Schedule::kCooperative);
-    problem.verify();
+    problem.verify(down);
     EXPECT_TRUE(first == problem.run(launch_both, bytes, device_, Schedule::kPdl));
   }
 }

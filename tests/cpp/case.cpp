@@ -81,11 +81,11 @@ std::vector<char> Case::run(const Launch& launch, int64_t workspace_bytes, const
   return y_.bytes();
 }
 
-void Case::verify() const {
+void Case::verify(const AnyPlan& plan) const {
   ASSERT_TRUE(y_.surroundings_intact());
   ASSERT_TRUE(!saves_ || saved_.surroundings_intact());
   for (int i = 0; i < sizes_.batch * sizes_.vectors && !::testing::Test::HasFailure(); ++i) {
-    verify_vector(i / sizes_.vectors, i % sizes_.vectors);
+    verify_vector(i / sizes_.vectors, i % sizes_.vectors, unit_of(plan));
   }
 }
 
@@ -199,7 +199,7 @@ void Case::renew_outputs() {
   problem_.saved = saved_.view();
 }
 
-void Case::verify_vector(int problem, int vector) const {
+void Case::verify_vector(int problem, int vector, double unit) const {
   const bool indexed = sizes_.pairs != Pairs::kNone;
   const int64_t pair = indexed ? index_[vector / problem_.index.repeat] : problem;
   if (indexed && (pair < -1 || pair >= problem_.index.pairs)) {
@@ -207,9 +207,9 @@ void Case::verify_vector(int problem, int vector) const {
     return;
   }
   std::vector<Sum> sums(problem_.n);
-  if (!list_.empty()) project(problem, vector, pair, std::max<int64_t>(0, pair), 0, 0, sums);
+  if (!list_.empty()) project(problem, vector, pair, std::max<int64_t>(0, pair), 0, 0, unit, sums);
   for (int entry = 0, top = 0, rank = 0; list_.empty() && entry < std::ssize(factors_); ++entry) {
-    project(problem, vector, pair, entry, top, rank, sums);
+    project(problem, vector, pair, entry, top, rank, unit, sums);
     rank += factors_[entry].rank;
     if (!sizes_.summed) top += factors_[entry].rows;
   }
@@ -236,21 +236,23 @@ void Case::verify_vector(int problem, int vector) const {
                                     : std::max(epsilon, traits_of(DType::kFloat32).epsilon) *
                                           base.size * std::min(1.5, 8 / std::sqrt(sizes_.m));
     ASSERT_NEAR(y_.at(problem, row, vector), sum.value,
-                8 * unit() * sum.size + epsilon * sum.last_size + decoding + least)
+                8 * unit * sum.size + epsilon * sum.last_size + decoding + least)
         << "problem " << problem << ", row " << row << ", vector " << vector;
   }
 }
 
-// Two bfloat16 limbs stand for a float32 factor beside float16 vectors, and beside bfloat16 ones it
-// may be only one.
-double Case::unit() const {
+// The relative error of a product. Two bfloat16 limbs stand for a float32 factor beside
+// half-precision vectors, but `thin` and `few_rows` keep only one beside bfloat16 vectors.
+double Case::unit_of(const AnyPlan& plan) const {
   if (factor_type_ == type_) return traits_of(traits_of(type_).accumulator).epsilon;
-  return type_ == DType::kBFloat16 ? 0x1p-10 : 0x1p-18;
+  const bool rounds = std::holds_alternative<PlanOf<thin::Family>>(plan) ||
+                      std::holds_alternative<PlanOf<few_rows::Family>>(plan);
+  return rounds && type_ == DType::kBFloat16 ? 0x1p-10 : 0x1p-18;
 }
 
 // Adds the product of that entry of factors_ to the sums from `top` on.
 void Case::project(int problem, int vector, int64_t pair, size_t entry, int top, int first_rank,
-                   std::vector<Sum>& sums) const {
+                   double unit, std::vector<Sum>& sums) const {
   const Factors& own = factors_[entry];
   int rank = pair < 0 ? 0 : own.rank;
   if (pair >= 0 && !ranks_.empty())
@@ -277,7 +279,7 @@ void Case::project(int problem, int vector, int64_t pair, size_t entry, int top,
   }
   for (int i = 0; saves_ && i < (slices_.empty() ? sizes_.k : own.rank); ++i) {
     ASSERT_NEAR(saved_.at(problem, first_rank + i, vector), t[i],
-                8 * std::max(unit(), traits_of(factor_type_).epsilon) * t_size[i]);
+                8 * std::max(unit, traits_of(factor_type_).epsilon) * t_size[i]);
   }
   if (nonlinearity_) nonlinearity_->apply(t, t_size);
   for (int row = 0; row < own.rows; ++row) {

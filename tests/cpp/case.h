@@ -52,7 +52,8 @@ class Case {
   std::vector<char> run(const Launch& launch, int64_t workspace_bytes, const Device& device,
                         Schedule schedule);
 
-  void verify() const;
+  // The plan that multiplied by B decides how much rounding is allowed.
+  void verify(const AnyPlan& plan) const;
 
  private:
   // One pair of a list, or the matrices of a batch or a stack.
@@ -85,10 +86,10 @@ class Case {
   void draw_true_ranks(int count);
   void draw_terms();
   void renew_outputs();
-  void verify_vector(int problem, int vector) const;
-  double unit() const;
+  void verify_vector(int problem, int vector, double unit) const;
+  double unit_of(const AnyPlan& plan) const;
   void project(int problem, int vector, int64_t pair, size_t entry, int top, int first_rank,
-               std::vector<Sum>& sums) const;
+               double unit, std::vector<Sum>& sums) const;
 
   Draw& draw_;
   Sizes sizes_;

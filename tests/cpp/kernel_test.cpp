@@ -204,7 +204,7 @@ class Kernels : public OnDevice {
     if (std::holds_alternative<HandOver>(plan)) return;
     SCOPED_TRACE(explain(problem.shape(), plan, {device_}));
     const std::vector<char> first = problem.run(plan, device_, Schedule::kCooperative);
-    problem.verify();
+    problem.verify(plan);
     EXPECT_TRUE(first == problem.run(plan, device_, Schedule::kPdl));
   }
 

@@ -89,7 +89,7 @@ def test_dora_in_half_precision(device, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, *HALVES], ids=str)
-@pytest.mark.parametrize("k", [8, 64, 65, 100])
+@pytest.mark.parametrize("k", [8, 40, 64, 65, 100])
 def test_row_norms_need_no_dense_temporary(device, dtype, k):
     W, A, B = randn((2000, 1024), (2000, k), (k, 1024), device=device)
     W = W.to(dtype)

@@ -96,7 +96,7 @@ void fields(GemmConfig& c, auto visit) {
 }
 
 void fields(thin::Config& c, auto visit) {
-  visit(c.tile_vectors, c.cluster, c.stages, c.loads_ahead);
+  visit(c.tile_vectors, c.cluster, c.stages);
 }
 
 void fields(few_rows::Config& c, auto visit) {

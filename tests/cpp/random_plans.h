@@ -74,8 +74,7 @@ inline std::optional<thin::Plan> random_thin_plan(Draw& draw, const Shape& shape
   return thin::plan_of(shape, device,
                        {.tile_vectors = 8 * draw.size(16),
                         .cluster = 1 << draw.between(0, kMaxClusterLog2),
-                        .stages = draw.between(2, thin::kMaxStages),
-                        .loads_ahead = draw.one_in(2)});
+                        .stages = draw.between(2, thin::kMaxStages)});
 }
 
 inline std::optional<few_rows::Plan> random_few_rows_plan(Draw& draw, const Shape& shape,

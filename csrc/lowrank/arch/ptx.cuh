@@ -252,17 +252,6 @@ __device__ inline void cp_async_cg([[maybe_unused]] void* shared,
 #endif
 }
 
-// The same for one word, which goes through L1.
-__device__ inline void cp_async_word([[maybe_unused]] void* shared,
-                                     [[maybe_unused]] const void* global,
-                                     [[maybe_unused]] int bytes) {
-#if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(shared)),
-               "l"(global), "r"(bytes)
-               : "memory");
-#endif
-}
-
 __device__ inline void cp_async_commit() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.commit_group;" ::: "memory");

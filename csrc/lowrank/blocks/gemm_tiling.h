@@ -17,6 +17,8 @@ inline constexpr int kGemmWarps = kGemmThreads / kWarpSize;
 // mma takes a band of 16 rows and an octet of 8 vectors.
 inline constexpr int kBand = 16;
 inline constexpr int kOctet = 8;
+// A warp of blocks/small_rank_up.cuh takes so many rows of A at a time.
+inline constexpr int kStripRows = 32;
 // Shared memory begins with an mbarrier, and then what blocks/vector_tiles.cuh needs. What follows
 // is aligned as wgmma needs it.
 inline constexpr int kGemmHeaderBytes = 1024;

@@ -21,9 +21,6 @@ Layout layout_of(const Matrix& matrix, int64_t outer, int64_t cols, bool column_
   layout.problems_aligned = reinterpret_cast<uintptr_t>(matrix.data) % kChunkBytes == 0 &&
                             std::ranges::all_of(matrix.batch_stride, on_chunk);
   layout.aligned = layout.problems_aligned && on_chunk(layout.line_stride);
-  const int64_t strides = layout.line_stride | matrix.batch_stride[0] | matrix.batch_stride[1];
-  layout.word_aligned =
-      (reinterpret_cast<intptr_t>(matrix.data) | strides * size_of(matrix.type)) % kWordBytes == 0;
   return layout;
 }
 
@@ -53,7 +50,6 @@ Layout layout_of_list(const Problem& problem, Phase phase) {
                                  phase == kDown ? cols : pair.rank, layout.column_major);
     const int64_t bytes = pair.rank * size_of(problem.factor[phase].type);
     layout.contiguous &= own.contiguous;
-    layout.word_aligned &= own.word_aligned;
     layout.aligned &=
         own.aligned && (phase == kDown || layout.column_major || bytes % kChunkBytes == 0);
     layout.line_stride |= own.line_stride;
@@ -80,7 +76,6 @@ Layout layout_of_slices(const Problem& problem, Phase phase) {
     const Layout own = layout_of(matrix, phase == kDown ? rank : slice.rows,
                                  phase == kDown ? problem.m : rank, false);
     layout.contiguous &= own.contiguous;
-    layout.word_aligned &= own.word_aligned;
     layout.aligned &= own.aligned && (phase == kDown || rank * size_of(type) % kChunkBytes == 0);
     layout.span = std::min(layout.span, own.span + std::max<int64_t>(0, problem.index.pairs - 1) *
                                                        slice.pair_stride[phase]);

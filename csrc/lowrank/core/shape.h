@@ -24,7 +24,6 @@ struct Layout {
   bool column_major = false;  // A line is a column of a factor, or one element of all vectors.
   bool contiguous = true;     // The elements of a line are adjacent.
   bool aligned = true;        // Every line starts on a chunk.
-  bool word_aligned = true;   // Every line starts on 4 bytes.
   bool problems_aligned = true;  // The matrix of every problem does.
 
   bool operator==(const Layout&) const = default;

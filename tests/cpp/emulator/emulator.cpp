@@ -97,7 +97,6 @@ struct Copy {
   void* to;
   const void* from;
   int bytes;
-  int size;
 };
 
 struct Thread {
@@ -316,19 +315,19 @@ void require_aligned(const void* pointer, int bytes) {
   if (reinterpret_cast<uintptr_t>(pointer) % bytes != 0) fail("misaligned address");
 }
 
-void start_copy(void* to, const void* from, int bytes, int size) {
-  require_aligned(to, size);
-  require_aligned(from, size);
-  std::memset(to, 0xff, size);
-  current->open.push_back({to, from, bytes, size});
+void start_copy(void* to, const void* from, int bytes) {
+  require_aligned(to);
+  require_aligned(from);
+  std::memset(to, 0xff, 16);
+  current->open.push_back({to, from, bytes});
 }
 
 void cp_async_commit() { current->committed.push_back(std::exchange(current->open, {})); }
 
 void wait_for_copies(int pending) {
   while (std::ssize(current->committed) > pending) {
-    for (const auto& [to, from, bytes, size] : current->committed.front()) {
-      std::memset(to, 0, size);
+    for (const auto& [to, from, bytes] : current->committed.front()) {
+      std::memset(to, 0, 16);
       std::memcpy(to, from, bytes);
     }
     current->committed.erase(current->committed.begin());

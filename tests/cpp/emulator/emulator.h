@@ -41,8 +41,8 @@ int bar_sync(uint32_t barrier, uint32_t threads, int vote = 0);
 
 const Lanes& exchange(const std::array<uint64_t, 4>& mine);
 
-// A copy lands as late as its wait allows. Zeros follow its bytes, up to its size.
-void start_copy(void* to, const void* from, int bytes, int size = 16);
+// A copy lands as late as its wait allows. Zeros follow its bytes, up to 16.
+void start_copy(void* to, const void* from, int bytes);
 void cp_async_commit();
 void wait_for_copies(int pending);
 

@@ -35,13 +35,14 @@ Step step_for(const Shape& shape, const Config& config, Phase phase) {
                                   : Step::kLargeRankUp;
 }
 
-// Shared memory holds the tile's T, as two bfloat16 limbs.
+// Shared memory holds the tile's T, and then what the warps turn.
 std::optional<GemmTiling> small_rank_up_tiling(const GemmConfig& config, int ranks) {
   if (config.split_k > 1) return std::nullopt;
-  return GemmTiling{
-      .tile_rows = round_up(config.tile_rows, kSweepRows),
-      .tile_vectors = config.tile_vectors,
-      .shared_bytes = kGemmHeaderBytes + round_up(config.tile_vectors, kBand) * ranks * 4};
+  GemmTiling tiling{.tile_rows = round_up(config.tile_rows, kSweepRows),
+                    .tile_vectors = config.tile_vectors};
+  tiling.inbox_offset = kGemmHeaderBytes + round_up(config.tile_vectors, kBand) * ranks * 4;
+  tiling.shared_bytes = tiling.inbox_offset + kGemmWarps * kBand * kTurnedPitch * 4;
+  return tiling;
 }
 
 }  // namespace

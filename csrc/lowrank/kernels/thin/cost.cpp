@@ -74,10 +74,8 @@ std::vector<Config> candidates_for(const Shape& shape, const Device& device) {
       const int64_t waves = Tiles(shape, vectors).waves(device, cluster_log2);
       if (std::exchange(before, waves) <= waves && vectors % 16 != 0) continue;
       for (int stages = kMaxStages; stages >= 2; --stages) {
-        for (const bool ahead : {true, false}) {
-          const Config config{vectors, 1 << cluster_log2, stages, ahead};
-          if (plan_of(shape, device, config)) all.push_back(config);
-        }
+        const Config config{vectors, 1 << cluster_log2, stages};
+        if (plan_of(shape, device, config)) all.push_back(config);
       }
     }
   }
@@ -105,8 +103,7 @@ double kernel_microseconds(const Shape& shape, const Device& device, const Plan&
                                            : costs.step_of_4_stages;
   const double adding_up =
       (tiling.cluster_log2 > 0 ? costs.thousand_cluster_sums * real(tiles.vectors * ranks) / 1024
-                               : 0) +
-      (tiling.loads_ahead ? 0 : costs.late_loads);
+                               : 0);
   const double wave = (tiling.counts ? costs.wave_that_counts : costs.wave) +
                       (down_steps + up_steps) * step + adding_up + costs.multiply_add * products;
   return costs.launch + costs.floor * floor_microseconds(shape, device) +

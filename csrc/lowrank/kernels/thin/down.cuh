@@ -1,52 +1,38 @@
 // T = B X, from a warp's sums to the totals of the cluster.
 #pragma once
 
+#include "lowrank/blocks/small_rank_up.cuh"
 #include "lowrank/kernels/thin/pipeline.cuh"
 
 namespace lowrank::thin {
 
-// A lane clears what is dropped of the chunks that it is about to read, from that one of x on.
-LOWRANK_DEVICE void drop(const Params& params, char* chunks, int octet_bytes, int first_slot,
-                         int col) {
-  const Tile& tile = Tile::get();
-  const DropoutMask mask = tile.dropout;
-#pragma unroll 2
-  for (int slot = first_slot; slot < min(tile.count, first_slot + kWarpVectors);
-       slot += 8, chunks += octet_bytes) {
-    auto& chunk = *reinterpret_cast<uint4*>(chunks);
-    chunk = masked(chunk, mask[(times(tile.vectors[slot], params.cols) + col) / kDrawElements]);
-  }
-}
-
 // For the step that begins at column `first`.
 template <class F, class X, int kRanks>
 LOWRANK_DEVICE void add_step(DownSums<F, X, kRanks, kBands>& sums, const Params& params,
-                             char* stage, int first) {
+                             const char* stage, int first) {
   const WarpPlace place(params.tiling);
   constexpr int kCols = Pipeline<F, X, kRanks>::kCols;
   using Vectors = StagedLines<X, kCols>;
   using Rows = StagedLines<F, kCols>;
   place.for_each_strip(params.tiling, min(kCols, params.cols - first), [&](int strip, auto bands) {
-    char* x = stage + Vectors::offset(place.slot, strip + place.col);
+    const char* x = stage + Vectors::offset(place.slot, strip + place.col);
     const int b = params.tiling.factor_offset + Rows::offset(place.lane / 4, strip + place.col);
-    if (LOWRANK_RARELY(params.dropout.seed != nullptr))
-      drop(params, x, 8 * Vectors::kLineBytes, place.slot, first + strip + place.col);
     sums.template add<bands>(
-        [&](int octet) { return read_bytes<kChunkBytes>(x + 8 * octet * Vectors::kLineBytes); },
+        [&](int octet) { return *reinterpret_cast<const uint4*>(x + 8 * octet * Vectors::kLineBytes); },
         [&](int octet, int chunk) {
-          return read_bytes<kChunkBytes>(stage + (b ^ chunk * kChunkBytes) +
+          return *reinterpret_cast<const uint4*>(stage + (b ^ chunk * kChunkBytes) +
                                          8 * octet * Rows::kLineBytes);
         });
   });
 }
 
-// The warps' sums lie in shared memory as [part][slot][rank], and T ends up as the first part.
+// The warps' sums lie in shared memory as [part][slot][rank].
 template <class F, class X, int kRanks>
 LOWRANK_DEVICE void write_sums(const DownSums<F, X, kRanks, kBands>& sums, const Tiling& tiling) {
   const WarpPlace place(tiling);
   const int slot = place.slot;
   const int count = Tile::get().count;
-  float* to = shared_at<float>(tiling.sums_offset) +
+  float* to = shared_at<float>(kHeaderBytes) +
               (place.part * tiling.tile_vectors.value + slot) * sums_pitch(kRanks) +
               place.lane % 4 * 2;
 #pragma unroll
@@ -66,7 +52,7 @@ LOWRANK_DEVICE void add_up(const Params& params) {
   const int chunks = tile.count * kRanks / kLaneRanks;
   const int thread = fresh_thread_id();
   const auto place_of = [&](int chunk) {
-    return shared_at<uint4>(tiling.sums_offset) + sums_chunk<kRanks>(chunk);
+    return shared_at<uint4>(kHeaderBytes) + sums_chunk<kRanks>(chunk);
   };
   const auto sum_parts = [&](int chunk, float (&total)[4]) {
     sum_chunks<4>(place_of(chunk), tiling.tile_vectors.value * sums_pitch(kRanks) / 4,
@@ -82,13 +68,17 @@ LOWRANK_DEVICE void add_up(const Params& params) {
     }
     return as_operand<F>(total, first, tile.b.rank);
   };
+  const auto leave = [&](unsigned chunk, uint4 operand) {
+    SharedDown<kRanks>(tiling.t_offset)
+        .write(chunk * kLaneRanks / kRanks, chunk * kLaneRanks % kRanks, operand);
+  };
   __syncthreads();
   if (tiling.cluster_log2 == 0) {
 #pragma unroll 1
     for (int chunk = thread; chunk < chunks; chunk += kThreads) {
       float total[4] = {};
       sum_parts(chunk, total);
-      *place_of(chunk) = finish(chunk, total);
+      leave(chunk, finish(chunk, total));
     }
     return __syncthreads();
   }
@@ -125,6 +115,9 @@ LOWRANK_DEVICE void add_up(const Params& params) {
     }
   }
   ptx::mbarrier_wait(mbarrier(1));
+#pragma unroll 1
+  for (int chunk = thread; chunk < chunks; chunk += kThreads) leave(chunk, *place_of(chunk));
+  __syncthreads();
 }
 
 }  // namespace lowrank::thin

@@ -37,14 +37,13 @@ inline constexpr auto kThinInstances = [] {
 // The floats between two vectors' sums in shared memory. It spreads a warp's sums over all banks.
 constexpr int sums_pitch(int ranks) { return ranks + 8; }
 
-// The row of that table. Empty unless all operands are rows of whole, aligned chunks, and one
-// launch takes all pairs. The rows of A need only start on a word.
+// The row of that table. Empty unless all operands but A are rows of whole, aligned chunks, and one
+// launch takes all pairs.
 inline std::optional<int> find_thin_instance(const Shape& shape, const Device& device) {
   const auto* found = std::ranges::find_if(kThinInstances, [&](const ThinInstance& one) {
     return one.factor == shape.factor_type && one.x == shape.vector_type && one.ranks >= shape.k;
   });
   const bool is_aligned = shape.x.has_aligned_rows() && shape.factor[kDown].has_aligned_rows() &&
-                          shape.factor[kUp].has_rows() && shape.factor[kUp].word_aligned &&
                           shape.aligned_result &&
                           shape.m * size_of(shape.vector_type) % kChunkBytes == 0;
   if (found == kThinInstances.end() || !is_aligned || !shape.suits_gemm(device) || shape.m == 0 ||

@@ -1,9 +1,5 @@
-// Brings the operands to shared memory by cp.async, a few steps ahead of the arithmetic. A block's
-// first steps are columns of X and B, and the rest are rows of `add` and A. The blocks of a cluster
-// take neighbouring steps, so together they read and write long runs of each vector.
-//
-//   steps        0 .. d-1: the down phase         d ..: the up phase
-//   a stage      [ columns of X | of B ]          [ rows of `add` | of A ]
+// Brings the columns of X and B to shared memory by cp.async, a few steps ahead of the arithmetic.
+// The blocks of a cluster take neighbouring steps, so together they read long runs of each vector.
 #pragma once
 
 #include "lowrank/kernels/thin/strips.cuh"
@@ -15,6 +11,8 @@ namespace lowrank::thin {
 template <class T, int kCols>
 struct StagedLines {
   static constexpr int kLineBytes = kCols * sizeof(T);
+  static constexpr int kChunks = kLineBytes / kChunkBytes;
+  static constexpr int kStep = kThreads / kChunks;  // From one of a thread's lines to its next.
 
   static LOWRANK_DEVICE int offset(int line, int col) {
     return line * kLineBytes + (col * int{sizeof(T)} ^ line_swizzle<T>(line));
@@ -25,8 +23,6 @@ struct StagedLines {
   template <int kLines>
   static LOWRANK_DEVICE void copy(char* stage, const char* first, int lines, int cols,
                                   auto start_of) {
-    constexpr int kChunks = kLineBytes / kChunkBytes;
-    constexpr int kStep = kThreads / kChunks;
     constexpr int kAtOnce = std::clamp(kLines / kStep, 1, 4);
     const unsigned thread = fresh_thread_id();
     const int line = thread / kChunks;
@@ -56,82 +52,68 @@ class Pipeline {
 
   LOWRANK_DEVICE explicit Pipeline(const Params& params) : params_(params) {}
 
-  // Fills all stages but one, with the first steps of that phase, and perhaps of the next.
-  template <Phase kPhase>
+  // Fills all stages but one.
   LOWRANK_DEVICE void start() {
-    free_stage_ = 0;
 #pragma unroll 1
     for (int ahead = 0; ahead < params_.tiling.stages - 1; ++ahead)
-      copy<kPhase>(first_col() + ahead * stride());
+      copy(first_col() + ahead * stride());
   }
 
-  // Calls visit(stage, first) for each step of the phase, with its first column of B or row of A.
-  template <Phase kPhase>
+  // Calls visit(stage, first) for each step, with its first column.
   LOWRANK_DEVICE void for_each_step(auto visit) {
     const Tiling& tiling = params_.tiling;
 #pragma unroll 1
-    for (int first = first_col(); first < (kPhase == kDown ? params_.cols : Tile::get().rows);
-         first += stride()) {
+    for (int first = first_col(); first < params_.cols; first += stride()) {
       tiling.stages == 2   ? ptx::cp_async_wait<0>()
       : tiling.stages == 3 ? ptx::cp_async_wait<1>()
                            : ptx::cp_async_wait<2>();
+      if (LOWRANK_RARELY(params_.dropout.seed != nullptr)) drop(after(free_stage_), first);
       __syncthreads();
-      copy<kPhase>(first + (tiling.stages - 1) * stride());
+      copy(first + (tiling.stages - 1) * stride());
       visit(shared_at<char>(kHeaderBytes + free_stage_), first);
     }
   }
 
  private:
+  using Vectors = StagedLines<X, kCols>;
+
   LOWRANK_DEVICE int first_col() const { return block_in_cluster(params_.tiling) * kCols; }
   LOWRANK_DEVICE int stride() const { return kCols << params_.tiling.cluster_log2; }
 
-  // The steps of the up phase follow those of the down phase.
-  template <Phase kPhase>
-  LOWRANK_DEVICE void copy(int first) {
-    const Tiling& tiling = params_.tiling;
-    char* const stage = shared_at<char>(kHeaderBytes + free_stage_);
-    if (kPhase == kUp) {
-      copy_up(stage, first);
-    } else if (first < params_.cols) {
-      copy_down(stage, first);
-    } else if (tiling.loads_ahead) {
-      copy_up(stage, first - ((params_.cols - first_col() + stride() - 1) & -stride()));
+  LOWRANK_DEVICE int after(int stage) const {
+    stage += params_.tiling.stage_bytes;
+    return stage == params_.tiling.stages * params_.tiling.stage_bytes ? 0 : stage;
+  }
+
+  LOWRANK_DEVICE void copy(int col) {
+    if (col < params_.cols) {
+      const Tile& tile = Tile::get();
+      const FoundFactor b = tile.b;
+      char* const stage = shared_at<char>(kHeaderBytes + free_stage_);
+      Vectors::template copy<kMaxTileVectors>(
+          stage, params_.x + times(col, sizeof(X)), tile.count, params_.cols - col,
+          [&](int slot, int further) { return tile.x_starts[slot + further]; });
+      StagedLines<F, kCols>::template copy<kRanks>(
+          stage + params_.tiling.factor_offset, b.data + times(col, sizeof(F)), b.rank,
+          params_.cols - col,
+          [&](int row, int further) { return times(row, b.row_bytes) + further * b.row_bytes; });
     }
     ptx::cp_async_commit();
-    free_stage_ += tiling.stage_bytes;
-    if (free_stage_ == tiling.stages * tiling.stage_bytes) free_stage_ = 0;
+    free_stage_ = after(free_stage_);
   }
 
-  LOWRANK_DEVICE void copy_vectors(char* stage, const char* first, const int64_t* starts,
-                                   int cols) const {
-    StagedLines<X, kCols>::template copy<kMaxTileVectors>(
-        stage, first, Tile::get().count, cols,
-        [&](int slot, int further) { return starts[slot + further]; });
-  }
-
-  LOWRANK_DEVICE void copy_down(char* stage, int col) const {
-    const FoundFactor b = Tile::get().b;
-    copy_vectors(stage, params_.x + times(col, sizeof(X)), Tile::get().x_starts,
-                 params_.cols - col);
-    StagedLines<F, kCols>::template copy<kRanks>(
-        stage + params_.tiling.factor_offset, b.data + times(col, sizeof(F)), b.rank,
-        params_.cols - col,
-        [&](int row, int further) { return times(row, b.row_bytes) + further * b.row_bytes; });
-  }
-
-  LOWRANK_DEVICE void copy_up(char* stage, int top) const {
+  // A thread clears what is dropped of the chunks that it has copied, so all have the same work.
+  LOWRANK_DEVICE void drop(int stage, int first) const {
     const Tile& tile = Tile::get();
-    const int rows = min(kCols, tile.rows - top);
-    if (rows <= 0) return;
-    if (const void* add = params_.epilogue.add.data; add != nullptr) {
-      copy_vectors(stage, static_cast<const char*>(add) + times(tile.first_row + top, sizeof(X)),
-                   tile.add_starts, rows);
+    const DropoutMask mask = tile.dropout;
+    const unsigned thread = fresh_thread_id();
+    const int col = thread % Vectors::kChunks * kPerChunk<X>;
+#pragma unroll 2
+    for (int slot = thread / Vectors::kChunks; slot < tile.count; slot += Vectors::kStep) {
+      uint4& chunk = *shared_at<uint4>(kHeaderBytes + stage + Vectors::offset(slot, col));
+      const uint64_t element = times(tile[slot], params_.cols) + first + col;
+      chunk = masked(chunk, mask[element / kDrawElements]);
     }
-    using A = StagedA<F, kRanks>;
-    char* const to = stage + params_.tiling.factor_offset;
-    if (LOWRANK_RARELY(params_.tiling.copies_words))
-      return A::template copy<kThreads, kWordBytes>(to, tile.a, top, rows);
-    A::template copy<kThreads>(to, tile.a, top, rows);
   }
 
   const Params& params_;

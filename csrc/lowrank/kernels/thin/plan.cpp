@@ -1,3 +1,4 @@
+#include "lowrank/blocks/gemm_tiling.h"
 #include "lowrank/blocks/library_cost.h"
 #include "lowrank/blocks/vector_tiling.h"
 #include "lowrank/kernels/thin/family.h"
@@ -23,25 +24,27 @@ std::optional<Plan> plan_of(const Shape& shape, const Device& device, const Conf
   const int cols = step_cols(shape.factor_type, ranks);
   const int col_warps =
       std::min(kWarps >> ceil_log2(ceil_div(config.tile_vectors, kWarpVectors)), cols / kWarpCols);
+  const int row_warps =
+      power_of_2_within(2 * ceil_div<int64_t>(shape.widest, kStripRows) - 1, 1, kWarps * config.cluster);
   Plan plan{.tiling = {.vectors = static_cast<int>(shape.vectors),
                        .tile_vectors = Divisor(config.tile_vectors),
                        .run = static_cast<int>(run_length(shape)),
                        .factor_offset = config.tile_vectors * cols * 2,
                        .cluster_log2 = cluster_log2,
                        .col_warps_log2 = floor_log2(col_warps),
+                       .row_warps_log2 = floor_log2(row_warps),
                        .stages = static_cast<uint8_t>(config.stages),
-                       .counts = counts_index(shape),
-                       .loads_ahead = config.loads_ahead,
-                       .copies_words = !shape.factor[kUp].aligned},
+                       .counts = counts_index(shape)},
             .instance = *instance};
   Tiling& tiling = plan.tiling;
   // A warp reads whole bands of vectors, and what lies past the last is the factor.
   tiling.stage_bytes = tiling.factor_offset + ranks * cols * size_of(shape.factor_type);
   const int stages_end = kHeaderBytes + config.stages * tiling.stage_bytes;
   const int t_bytes = config.tile_vectors * sums_pitch(ranks) * 4;
-  tiling.sums_offset = config.loads_ahead ? stages_end : kHeaderBytes;
-  tiling.inbox_offset = tiling.sums_offset + col_warps * t_bytes;
-  plan.shared_bytes = std::max(stages_end, tiling.inbox_offset + (cluster_log2 > 0 ? t_bytes : 0));
+  tiling.t_offset = kHeaderBytes + col_warps * t_bytes;
+  tiling.inbox_offset =
+      std::max(stages_end, tiling.t_offset + round_up(config.tile_vectors, kBand) * ranks * 4);
+  plan.shared_bytes = tiling.inbox_offset + (cluster_log2 > 0 ? t_bytes : 0);
 
   int64_t tiles = 0;
   if (tiling.counts) {

@@ -15,7 +15,7 @@ namespace lowrank::thin {
 inline constexpr int kThreadsLog2 = 9;
 inline constexpr int kThreads = 1 << kThreadsLog2;
 inline constexpr int kWarps = kThreads / kWarpSize;
-// What a warp takes at a time: so many vectors, and so many columns of B or rows of A.
+// What a warp takes at a time of the down phase.
 inline constexpr int kWarpVectors = 32;
 inline constexpr int kWarpCols = 32;
 inline constexpr int kMaxStages = 4;
@@ -23,11 +23,11 @@ inline constexpr int kMaxStages = 4;
 inline constexpr int kMaxPairs = kThreads - 1;
 inline constexpr int kMaxWindow = 8 * kThreads;
 // Shared memory begins with the mbarriers and the block's tile.
-inline constexpr int kHeaderBytes = 6144;
+inline constexpr int kHeaderBytes = 4096;
 
 inline constexpr const auto& kInstances = kThinInstances;
 
-// The columns of B, or the rows of A, in one stage.
+// The columns of B in one stage.
 constexpr int step_cols(DType factor, int ranks) {
   return ranks * size_of(factor) > kCacheLineBytes ? 128 : 256;
 }
@@ -37,8 +37,6 @@ struct Config {
   int tile_vectors = 16;    // A multiple of 8.
   int cluster = 1;          // A power of 2.
   int stages = kMaxStages;  // From 2 up.
-  // Whether the sums have shared memory of their own, so that A is loaded while they are added.
-  bool loads_ahead = true;
 
   bool operator==(const Config&) const = default;
 };
@@ -50,17 +48,18 @@ struct Tiling {
   // neighbours share a pair.
   int run = 0;
   int tiles_per_run = 0;
-  // In bytes. A stage holds its part of X or of `add`, and then its part of the factor.
+  // In bytes. A stage holds its part of X, and then its part of B. The warps' sums and T take the
+  // place of the stages.
   int factor_offset = 0;
   int stage_bytes = 0;
-  int sums_offset = 0;
+  int t_offset = 0;
   int inbox_offset = 0;
   uint8_t cluster_log2 = 0;
   uint8_t col_warps_log2 = 0;
+  // So many of a cluster's warps share the rows of A. Any others take other vectors.
+  uint8_t row_warps_log2 = 0;
   uint8_t stages = 0;
   bool counts = false;
-  bool loads_ahead = false;
-  bool copies_words = false;  // It is set if A's rows are not whole chunks.
 };
 
 struct Plan {

@@ -33,18 +33,15 @@ struct Tile : Group {
   float scale;
   DropoutMask dropout;
   int vectors[kMaxTileVectors];
-  // Where each vector begins, in bytes.
-  int64_t x_starts[kMaxTileVectors];
-  int64_t add_starts[kMaxTileVectors];
-  int64_t y_starts[kMaxTileVectors];
+  int64_t x_starts[kMaxTileVectors];  // In bytes.
 
   static LOWRANK_DEVICE Tile& get() { return *shared_at<Tile>(kOffset); }
+
+  LOWRANK_DEVICE int operator[](int slot) const { return vectors[slot]; }
 
   LOWRANK_DEVICE void enter(const Params& params, int slot, int vector) {
     vectors[slot] = vector;
     x_starts[slot] = times(vector, params.vector_bytes);
-    add_starts[slot] = times(vector, 2 * params.epilogue.add.col_stride);
-    y_starts[slot] = times(vector, 2 * params.y.col_stride);
   }
 
   LOWRANK_DEVICE void set(const Tiling& tiling, const FactorTable& table, const Group& group) {

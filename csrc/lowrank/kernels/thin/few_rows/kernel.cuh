@@ -148,7 +148,7 @@ class Turn {
 
     const uint4* t =
         shared_at<uint4>(tiling.sums_offset) + kWarps * tiling.tile_vectors * kPitch + in_quad_;
-    const UpProduct<F, X, kRanks, 1> product(
+    const UpProduct<F, X, kRanks> product(
         [&](int octet) { return t + min(slot(octet), count_ - 1) * kPitch; });
     const Scale<float> scale{Header::get().scale};
 #pragma unroll 1

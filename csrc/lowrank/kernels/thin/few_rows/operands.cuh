@@ -2,7 +2,7 @@
 #pragma once
 
 #include "lowrank/kernels/thin/few_rows/params.h"
-#include "lowrank/kernels/thin/strips.cuh"
+#include "lowrank/kernels/thin/few_rows/up_product.cuh"
 
 namespace lowrank::few_rows {
 

@@ -175,9 +175,6 @@ inline void cp_async(void* shared, const void* global) { emulator::start_copy(sh
 inline void cp_async_cg(void* shared, const void* global, int bytes) {
   emulator::start_copy(shared, global, bytes);
 }
-inline void cp_async_word(void* shared, const void* global, int bytes) {
-  emulator::start_copy(shared, global, bytes, 4);
-}
 
 template <int kPending>
 void cp_async_wait() {

@@ -167,19 +167,44 @@ namespace fp16_fixup {
 // The floats of `lost` that one problem needs.
 constexpr int64_t notes_for(int64_t vectors) { return 2 * vectors; }
 
-// These go with a problem whose `saved` is T. The ranks of a vector are adjacent in both T and N.
+// These go with a problem whose `saved` is T. N has T's strides, and the ranks of a vector are
+// adjacent.
 struct Operands {
-  Matrix narrow;
+  void* narrow = nullptr;
   Matrix x;  // If it is there, what B X loses to rounding anyway is not mended.
   float* lost = nullptr;
 };
 
-// It also multiplies `saved` by `middle`.
+// It first multiplies `saved` by `middle`, or applies a nonlinearity that has no norm.
 LOWRANK_API void launch_narrow(const Problem& problem, const Operands& operands,
                                const Context& context);
 LOWRANK_API void launch_mend(const Problem& problem, const Operands& operands,
                              const Context& context);
 
 }  // namespace fp16_fixup
+
+// Two short kernels around cuBLAS, for the sum over the rows of float16 vectors (rows, n) times
+// float32 ranks (rows, k). The result is (n, k), or (k, n) if `flips`.
+//
+//   fit       each rank is brought to the top of float16's range, and its excess is noted
+//   cuBLAS    the sums, in float32
+//   restore   each sum is multiplied by its rank's excess, and rounded to float16
+namespace fp16_fit {
+
+// None is 0. All arrays but `ranks` are contiguous, and start on a chunk.
+struct Sizes {
+  int64_t batch = 1;
+  int64_t rows = 0;
+  int64_t n = 0;
+  int64_t k = 0;
+  bool flips = false;
+};
+
+LOWRANK_API void launch_fit(const Sizes& sizes, const Matrix& ranks, void* fitted, float* excess,
+                            const Context& context);
+LOWRANK_API void launch_restore(const Sizes& sizes, const float* sums, const float* excess,
+                                void* result, const Context& context);
+
+}  // namespace fp16_fit
 
 }  // namespace lowrank

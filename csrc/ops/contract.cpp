@@ -1,13 +1,14 @@
 #include "ops/contract.h"
 
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/cat.h>
-#include <ATen/ops/div.h>
 #include <ATen/ops/linalg_vector_norm.h>
-#include <ATen/ops/mul.h>
 #include <ATen/ops/rsub.h>
+#include <torch/library.h>
 
 #include "ops/entry.h"
+#include "ops/gpu.h"
 #include "ops/matmul_to_float.h"
 
 namespace lowrank::op {
@@ -33,17 +34,12 @@ Tensor float16_excess(const Tensor& ranks) {
   return at::rsub(at::linalg_vector_norm(columns, INFINITY, -2, true), 0x1p-100, -0x1p-15);
 }
 
-Tensor multiply(const Tensor& vectors, const Tensor& ranks, bool flip) {
-  return flip ? matmul_to_float(ranks.mT(), vectors) : matmul_to_float(vectors.mT(), ranks);
-}
-
-// Each conversion shares a launch with its scaling.
 Tensor contract_to_float16(const Tensor& vectors, const Tensor& ranks, bool flip) {
-  const Tensor excess = float16_excess(ranks);
-  Tensor fitted = vectors.new_empty_symint(ranks.sym_sizes());
-  const Tensor sum = multiply(vectors, at::div_out(fitted, ranks, excess), flip);
-  Tensor result = vectors.new_empty_symint(sum.sym_sizes());
-  return at::mul_out(result, sum, flip ? excess.mT() : excess);
+  static const auto op = c10::Dispatcher::singleton()
+                             .findSchemaOrThrow("lowrank::contract_to_float16", "")
+                             .typed<decltype(empty_contraction)>();
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  return op.call(vectors, ranks, flip);
 }
 
 }  // namespace
@@ -54,12 +50,23 @@ bool has_few_rows(const c10::SymInt& rows) {
   return count && *count <= kFewRows;
 }
 
+Tensor contract_to_float(const Tensor& vectors, const Tensor& ranks, bool flip) {
+  return flip ? matmul_to_float(ranks.mT(), vectors) : matmul_to_float(vectors.mT(), ranks);
+}
+
+Tensor empty_contraction(const Tensor& vectors, const Tensor& ranks, bool flip) {
+  c10::SymDimVector sizes(ranks.sym_sizes().begin(), ranks.sym_sizes().end() - 2);
+  sizes.append({(flip ? ranks : vectors).sym_size(-1), (flip ? vectors : ranks).sym_size(-1)});
+  return vectors.new_empty_symint(sizes);
+}
+
 Tensor contract_by_limbs(const Tensor& vectors, const Tensor& ranks, bool flip) {
   const at::ScalarType half = vectors.scalar_type();
   const Tensor excess = half == at::kHalf ? float16_excess(ranks) : Tensor();
   const Tensor fitted = excess.defined() ? ranks.div(excess) : ranks;
   const Tensor high = fitted.to(half);
-  const Tensor both = multiply(vectors, at::cat({high, fitted.sub(high).to(half)}, -1), flip);
+  const Tensor both =
+      contract_to_float(vectors, at::cat({high, fitted.sub(high).to(half)}, -1), flip);
   const c10::SymInt rank = ranks.sym_size(-1);
   const int64_t dim = flip ? -2 : -1;
   const Tensor sum = both.narrow_symint(dim, 0, rank).add(both.narrow_symint(dim, rank, rank));
@@ -68,18 +75,26 @@ Tensor contract_by_limbs(const Tensor& vectors, const Tensor& ranks, bool flip) 
 
 Tensor contract(const Tensor& vectors, const Tensor& ranks, bool flip, bool for_half) {
   const at::ScalarType half = vectors.scalar_type();
+  const bool needs_aten =
+      at::GradMode::is_enabled() || needs_composite({.x = vectors, .middle = ranks});
+  if (for_half && half == at::kHalf && ranks.scalar_type() == at::kFloat &&
+      has_kernels(vectors.device()) && !needs_aten) {
+    return contract_to_float16(vectors, ranks, flip);
+  }
   // A short sum that ends in half precision anyway saves a launch for the conversion.
   const bool is_small = half == ranks.scalar_type()
                             ? (for_half && is_short_sum(ranks)) || has_few_rows(ranks.sym_size(-2))
                             : is_small_product(vectors, ranks);
-  if (!at::isReducedFloatingType(half) || !vectors.is_cuda() || is_small ||
-      at::GradMode::is_enabled() || needs_composite({.x = vectors, .middle = ranks})) {
+  if (!at::isReducedFloatingType(half) || !vectors.is_cuda() || is_small || needs_aten) {
     const Tensor own = vectors.to(ranks.scalar_type());
     return flip ? ranks.mT().matmul(own) : own.mT().matmul(ranks);
   }
-  if (half == ranks.scalar_type()) return multiply(vectors, ranks, flip);
-  return for_half && half == at::kHalf ? contract_to_float16(vectors, ranks, flip)
-                                       : contract_by_limbs(vectors, ranks, flip);
+  return (half == ranks.scalar_type() ? contract_to_float : contract_by_limbs)(vectors, ranks,
+                                                                               flip);
+}
+
+TORCH_LIBRARY_IMPL(lowrank, Meta, library) {
+  library.impl("contract_to_float16", TORCH_FN(empty_contraction));
 }
 
 }  // namespace lowrank::op

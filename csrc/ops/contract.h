@@ -15,4 +15,11 @@ Tensor contract(const Tensor& vectors, const Tensor& ranks, bool flip, bool for_
 // The same for float32 ranks, always on the tensor cores, and so without a copy of the vectors.
 Tensor contract_by_limbs(const Tensor& vectors, const Tensor& ranks, bool flip);
 
+// The same for ranks of the vectors' half-precision type, with a float32 result.
+Tensor contract_to_float(const Tensor& vectors, const Tensor& ranks, bool flip);
+
+// The uninitialized result of the op lowrank::contract_to_float16, which is contract() with
+// `for_half` for float16 vectors and float32 ranks of one batch shape.
+Tensor empty_contraction(const Tensor& vectors, const Tensor& ranks, bool flip);
+
 }  // namespace lowrank::op

@@ -79,7 +79,7 @@ Result guarded_product(const Call& call, const Tensor& out, const Context& conte
   if (!call.rows) std::swap(sizes[sizes.size() - 1], sizes[sizes.size() - 2]);
   const Tensor x_rows = call.rows ? as_matrix(call.x) : call.x.mT();
   const Tensor product = matmul_to_float(x_rows, call.b[0].mT());
-  if (call.activation) launch_nonlinearity(call, product, product, context);
+  if (call.norm_weight.defined()) launch_nonlinearity(call, product, product, context);
   const Tensor t =
       swapped(call.rows ? product.view_symint(sizes) : product.expand_symint(sizes).contiguous());
   const Tensor narrow = swapped(call.x.new_empty_symint(sizes));
@@ -97,8 +97,8 @@ Result guarded_product(const Call& call, const Tensor& out, const Context& conte
                                                    problem.batch[1] == x_rows.size(0));
   const bool is_plain =
       is_same_batch && problem.vectors == x_rows.size(-2) && follows_its_sum(call);
-  const fp16_fixup::Operands operands{problem.x, is_plain ? transposed(view_of(x_rows)) : Matrix{},
-                                      lost.data_ptr<float>()};
+  const fp16_fixup::Operands operands{
+      narrow.data_ptr(), is_plain ? transposed(view_of(x_rows)) : Matrix{}, lost.data_ptr<float>()};
   fp16_fixup::launch_narrow(problem, operands, context);
   const Tensor y = call.rows ? expand_float16_rows(call, narrow, out)
                              : call.a[0].detach().matmul(narrow).contiguous();

@@ -12,6 +12,7 @@
 #include "ops/bind.h"
 #include "ops/checks.h"
 #include "ops/context.h"
+#include "ops/contract.h"
 #include "ops/dropout.h"
 #include "ops/row_norms.h"
 
@@ -112,7 +113,32 @@ Tensor row_norms_on_gpu(const Tensor& weight, const Tensor& a, const Tensor& b, 
   return is_large ? with_adapter(parts.sum(0), weight, a, b, scale) : parts.sum(0);
 }
 
+Tensor contract_on_gpu(const Tensor& vectors, const Tensor& ranks, bool flip) {
+  TORCH_CHECK_VALUE(
+      vectors.scalar_type() == at::kHalf && ranks.scalar_type() == at::kFloat &&
+          vectors.device() == ranks.device() && vectors.dim() == ranks.dim() && ranks.dim() >= 2 &&
+          vectors.sizes().slice(0, ranks.dim() - 1) == ranks.sizes().slice(0, ranks.dim() - 1),
+      "lowrank: expected float16 vectors (..., rows, n) and float32 ranks (..., rows, k) on one "
+      "device, but got ",
+      vectors.toString(), vectors.sizes(), " and ", ranks.toString(), ranks.sizes());
+  const c10::DeviceGuard device(vectors.device());
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  Tensor result = empty_contraction(vectors, ranks, flip);
+  if (vectors.numel() == 0 || ranks.numel() == 0) return result.zero_();
+  const Tensor stack = ranks.reshape({-1, ranks.size(-2), ranks.size(-1)});
+  const fp16_fit::Sizes sizes{stack.size(0), stack.size(1), vectors.size(-1), stack.size(2), flip};
+  const Context context = context_on(vectors.device());
+  const Tensor fitted = vectors.new_empty(ranks.sizes());
+  const Tensor excess = ranks.new_empty({sizes.batch, sizes.k});
+  fp16_fit::launch_fit(sizes, view_of(stack), fitted.data_ptr(), excess.data_ptr<float>(), context);
+  const Tensor sums = contract_to_float(vectors, fitted, flip);
+  fp16_fit::launch_restore(sizes, sums.const_data_ptr<float>(), excess.const_data_ptr<float>(),
+                           result.data_ptr(), context);
+  return result;
+}
+
 void implement_training(torch::Library& library) {
+  library.impl("contract_to_float16", TORCH_FN(contract_on_gpu));
   library.impl("squared_row_norms", TORCH_FN(row_norms_on_gpu));
   library.impl("linear_backward", TORCH_FN(backward_kernel<gradients_on_gpu>));
 }

@@ -251,6 +251,7 @@ TORCH_LIBRARY(lowrank, library) {
       "-> Tensor[]");
   define("squared_row_norms(Tensor weight, Tensor A, Tensor B, float scale) -> Tensor");
   define("matmul_to_float(Tensor left, Tensor right) -> Tensor");
+  define("contract_to_float16(Tensor vectors, Tensor ranks, bool flip) -> Tensor");
   define("dropout_mask(Tensor seed, SymInt[] size, float probability) -> Tensor");
 }
 

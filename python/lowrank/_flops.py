@@ -38,7 +38,12 @@ def _matmul_flops(left: Any, right: Any, *, out_shape: Any) -> int:
     return 2 * math.prod(out_shape) * left[-1]
 
 
+def _contraction_flops(vectors: Any, ranks: Any, flip: bool, *, out_shape: Any) -> int:
+    return 2 * math.prod(vectors) * ranks[-1]
+
+
 def register_flop_formulas(counter: ModuleType) -> None:
     counter.register_flop_formula(torch.ops.lowrank.product)(_product_flops)
     counter.register_flop_formula(torch.ops.lowrank.linear_backward)(_backward_flops)
     counter.register_flop_formula(torch.ops.lowrank.matmul_to_float)(_matmul_flops)
+    counter.register_flop_formula(torch.ops.lowrank.contract_to_float16)(_contraction_flops)

@@ -87,7 +87,7 @@ TEST_F(Dequantize, RoundsEachValueOnce) {
 TEST_F(NonlinearityAlone, TakesEveryRankUpToItsLimit) {
   for (int seed = 0; seed < case_count(); ++seed) {
     Draw draw{std::mt19937(seed)};
-    const int ranks = seed == 0 ? kMaxNonlinearRank : draw.size(3000);
+    const int ranks = seed == 0 ? 20000 : draw.size(3000);
     const int vectors = draw.size(1 + 10000 / ranks);
     const DType type = draw.one_in(2) ? DType::kFloat32 : draw.half_type();
     const RandomNonlinearity reference(draw, ranks, type);

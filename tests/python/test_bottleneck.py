@@ -65,8 +65,8 @@ def test_float16_has_float32s_range_between_the_factors(device, rows, k):
     assert (lowrank.bottleneck(x, A, B, norm_weight=A[0]) == 256 * k).all()
 
 
-@pytest.mark.parametrize("k", [4096, 4097])
-def test_ranks_around_the_limit_of_the_steps_own_launch(device, k):
+@pytest.mark.parametrize("k", [1024, 1025, 5000])
+def test_ranks_around_what_a_block_of_the_steps_own_launch_holds(device, k):
     given = operands(device, 70, 8, k, 8, dtype=torch.bfloat16)
     assert_near(
         lowrank.bottleneck(**given, activation="gelu"), exact(given, activation="gelu"), 0.02

@@ -154,12 +154,15 @@ def test_opcheck_of_every_op(device):
         + [([A], [B], x, *[None] * 6, [0.5], None, True, True, W, index[0], 0.25)],
     }
     # Only stored programs name the `layer` ops, and test_stored.py opens those.
-    checked = {"linear_backward", "layer"}
+    checked = {"linear_backward", "contract_to_float16", "layer"}
     checked |= {f"layer_linear{kind}{out}" for kind in ("", "_list") for out in ("", "_out")}
-    if device == "cuda":  # The one op without a kernel for other devices.
+    if device == "cuda":  # The ops without a kernel for other devices.
         dy, up, down = (own.detach().bfloat16() for own in (x, A, B))
         samples["linear_backward"] = [
             (dy, up, down, dy, dy @ down.T, None, None, None, None, 0.5, 0.0, [True] * 3)
+        ]
+        samples["contract_to_float16"] = [
+            (dy.half(), dy.float()[:, :3], flip) for flip in (False, True)
         ]
     for name, calls in samples.items():
         for arguments in calls:

@@ -214,6 +214,14 @@ __device__ inline void st_global(void* global, uint32_t bits) {
   asm volatile("st.global.u32 [%0], %1;" ::"l"(global), "r"(bits) : "memory");
 }
 
+// The compiler would branch around the store and all that leads to it.
+__device__ inline void st_chunk_if(bool is_wanted, void* global, uint4 chunk) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.u32 [%1], {%2, %3, %4, %5}; }" ::"r"(
+          uint32_t{is_wanted}),
+      "l"(global), "r"(chunk.x), "r"(chunk.y), "r"(chunk.z), "r"(chunk.w));
+}
+
 // One cache line.
 __device__ inline void prefetch_l2(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));

@@ -64,9 +64,8 @@ LOWRANK_DEVICE float2 widen_pair(uint32_t bits) {
   if constexpr (std::is_same_v<T, BFloat16>) {
     return {__uint_as_float(bits << 16), __uint_as_float(bits & 0xffff0000U)};
   } else {
-    __half2_raw pair;
-    pair.x = static_cast<uint16_t>(bits);
-    pair.y = static_cast<uint16_t>(bits >> 16);
+    __half2 pair;
+    memcpy(static_cast<void*>(&pair), &bits, sizeof bits);
     return __half22float2(pair);
   }
 }

@@ -19,6 +19,13 @@ inline constexpr int kBand = 16;
 inline constexpr int kOctet = 8;
 // A warp of blocks/small_rank_up.cuh takes so many rows of A at a time.
 inline constexpr int kStripRows = 32;
+// What its T takes of shared memory.
+constexpr int shared_down_bytes(int vectors, int ranks) {
+  return round_up(vectors, kBand) * ranks * 4;
+}
+// It asks for `add` so many bands ahead, which take this much shared memory.
+inline constexpr int kQueuedBands = 4;
+inline constexpr int kQueueBytes = kQueuedBands * kBand * kStripRows * 2;
 // Shared memory begins with an mbarrier, and then what blocks/vector_tiles.cuh needs. What follows
 // is aligned as wgmma needs it.
 inline constexpr int kGemmHeaderBytes = 1024;

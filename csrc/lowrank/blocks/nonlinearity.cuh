@@ -153,41 +153,68 @@ class BlockNonlinearity {
   int ranks_;
 };
 
-// A launch that does nothing else: a block takes some vectors of B X from global memory.
+// A launch that does nothing else: one or more warps take each vector of B X from global memory.
 struct NonlinearityParams {
   static constexpr int kThreads = 256;
-  static constexpr int kBlockElements = 2048;
+  static constexpr int kEach = 4;  // A thread holds so many elements.
+  static constexpr int kSharedBytes = kWarpSquaresBytes;
 
   Nonlinearity function;
   const float* sums;  // Contiguous: (vectors, ranks).
   int vectors;
   int ranks;
+  int lanes_log2 = floor_log2(power_of_2_within(ranks, kWarpSize, kThreads));  // Of a vector.
 
-  constexpr int block_vectors() const {
-    return std::clamp(kBlockElements / ranks, 1, kThreads / kWarpSize);
-  }
-  constexpr int blocks() const { return ceil_div(vectors, block_vectors()); }
-  constexpr int shared_bytes() const {
-    return nonlinearity_bytes(ranks) + block_vectors() * ranks * 4;
-  }
+  constexpr int blocks() const { return ceil_div(vectors, kThreads >> lanes_log2); }
 
-  // Calls put(vector, rank, result). The operands must be older than the launch before, unless the
-  // caller has waited for that.
+  // Calls put(vector, rank, result), which may overwrite that sum.
   LOWRANK_DEVICE void run(auto put) const {
-    const BlockNonlinearity<kThreads, 4> block(function, 0, ranks);
-    const int first = static_cast<int>(blockIdx.x) * block_vectors();
-    const int count = min(block_vectors(), vectors - first);
-    float* own = shared_at<float>(nonlinearity_bytes(ranks));
-    block.load_operands(0);
+    const int vector =
+        static_cast<int>(blockIdx.x) * (kThreads >> lanes_log2) + (thread_id() >> lanes_log2);
+    const int lane = thread_id() & ((1 << lanes_log2) - 1);
+    const int end = vector < vectors ? ranks : 0;
+    const int step = kEach << lanes_log2;
+    if (lane * kEach < end) RankOperands::prefetch(function, lane * kEach);
     ptx::griddepcontrol_wait();
-#pragma unroll 8
-    for (int at = thread_id(); at < count * ranks; at += kThreads)
-      own[at] = sums[times(first, ranks) + at];
-    __syncthreads();
-    block.apply(
-        count, [&](int slot) { return own + slot * ranks; },
-        [&](int slot, int rank, float result) { put(first + slot, rank, result); },
-        [] { __syncthreads(); });
+    float values[kEach];
+    RankOperands operands[kEach];
+    const auto load = [&](int first) {
+      int own[kEach];
+#pragma unroll
+      for (int i = 0; i < kEach; ++i) {
+        own[i] = min(first + (i << lanes_log2), ranks - 1);
+        values[i] = first + (i << lanes_log2) < end ? sums[times(vector, ranks) + own[i]] : 0;
+      }
+      RankOperands::load(function, own, operands);
+    };
+    float factor = 1;
+    if (has_norm(function)) {
+      float squares = 0;
+#pragma unroll 1
+      for (int first = lane; first < end; first += step) {
+        load(first);
+#pragma unroll
+        for (int i = 0; i < kEach; ++i) {
+          const float value = operands[i].before_norm(function, values[i]);
+          if (first + (i << lanes_log2) < end) squares += value * value;
+        }
+      }
+      squares = sum_over_warps(squares, 1 << (lanes_log2 - 5), shared_at<float>(0),
+                               [] { __syncthreads(); });
+      factor = norm_factor(function, squares, ranks);
+    }
+#pragma unroll 1
+    for (int first = lane; first < end; first += step) {
+      if (!has_norm(function) || ranks > step) load(first);
+#pragma unroll
+      for (int i = 0; i < kEach; ++i)
+        values[i] = operands[i].before_activation(function, values[i], factor);
+      activate(function.activation, values);
+#pragma unroll
+      for (int i = 0; i < kEach; ++i) {
+        if (const int rank = first + (i << lanes_log2); rank < end) put(vector, rank, values[i]);
+      }
+    }
   }
 };
 

@@ -1,8 +1,10 @@
-// Y = A T for a rank up to 64, where Y's bytes are what counts. A warp holds a strip of 32 rows of A
-// in registers, and a tile's T streams past them from shared memory. The rows are mma's columns, in
-// an order that leaves each lane 8 neighbouring results, so Y goes from registers straight to
+// Y = A T for a rank up to 64, where Y's bytes are what counts. A warp holds a strip of 32 rows of
+// A in registers, and a tile's T streams past them from shared memory. The rows are mma's columns,
+// in an order that leaves each lane 8 neighbouring results, so Y goes from registers straight to
 // memory. The warps share no barrier, so some multiply while others wait for their stores.
 #pragma once
+
+#include <bit>
 
 #include "lowrank/blocks/gemm_tiling.h"
 #include "lowrank/blocks/row_loader.cuh"
@@ -19,7 +21,7 @@ class SharedDown {
 
   LOWRANK_DEVICE explicit SharedDown(int offset) : offset_(offset) {}
 
-  // What as_operand() gives for a vector's ranks from `first` on.
+  // What as_operand() gives for a vector's ranks from `first` on, with the product's scale in them.
   LOWRANK_DEVICE void write(unsigned slot, unsigned first, uint4 operand) const {
     const unsigned half = first / kLaneRanks % 2;
     const int step = kSteps == 1 ? 0 : first / kStepCols * 2 + half;
@@ -42,61 +44,78 @@ class SharedDown {
   int offset_;
 };
 
-// A lane's part of a strip, as it comes from memory. The loads go through L1, so a dependent kernel
-// must wait first.
+// Loads a lane's part of A's strips. The loads go through L1, so a dependent kernel must wait
+// first.
 template <class F, int kRanks>
-struct LoadedStrip {
-  static constexpr int kPieces = ceil_div(kRanks, kStepCols);
+class StripLoader {
+ public:
+  // `a` is best kept in shared memory.
+  LOWRANK_DEVICE StripLoader(const FoundFactor& a, int rows)
+      : a_(a), rows_(rows), is_aligned_(loader().is_aligned() && a.rank % kPerChunk<F> == 0) {}
 
-  Piece<F> pieces[kPieces][4];
-
-  // The last of A's rows stands in for those past it. A strip past it is zeros.
-  LOWRANK_DEVICE void load(const FoundFactor& a, int top, int rows) {
-    const int rank_count = top < rows ? a.rank : 0;
-    const AnyLoader<F> loader{{a.data, a.row_bytes}, a.col_bytes};
+  // A strip past the last row is zeros. Within a strip, the last row stands in for those past it.
+  LOWRANK_DEVICE void load(int top) {
     const unsigned lane = fresh_thread_id() % kWarpSize;
-    const char* from[4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-      from[i] = loader.row_at(min(top + int(lane / 8 * 8 + lane / 4 % 2) + 2 * i, rows - 1));
+    const int row = top + static_cast<int>(lane / 8 * 8 + lane / 4 % 2);
     const int first = lane % (kRanks < kStepCols ? 2 : 4) * kLaneCols;
-    if (LOWRANK_RARELY(rank_count > 0 && (!loader.is_aligned() || a.rank % kLaneCols != 0))) {
+    const int rank = top < rows_ ? a_.rank : 0;
+    if (LOWRANK_RARELY(rank > 0 && (!is_aligned_ || top + kStripRows > rows_))) {
+      const char* from[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) from[i] = loader().row_at(min(row + 2 * i, rows_ - 1));
 #pragma unroll
       for (int i = 0; i < kPieces; ++i)
-        loader.template load_any<4>(from, first + i * kStepCols, a.rank, pieces[i]);
+        loader().template load_any<4>(from, first + i * kStepCols, rank, pieces_[i]);
       return;
     }
+    const int64_t row_bytes = a_.row_bytes;
+    const char* from = a_.data + times(row, row_bytes) + first * sizeof(F);
 #pragma unroll
-    for (int i = 0; i < 4 * kPieces; ++i) {
-      const int rank = first + i / 4 * kStepCols;
-      pieces[i / 4][i % 4] = rank < rank_count ? loader.load_aligned(from[i % 4], rank) : Piece<F>{};
+    for (int i = 0; i < 4; ++i, from += 2 * row_bytes) {
+#pragma unroll
+      for (int j = 0; j < kPieces * kChunks; ++j) {
+        const int further = j / kChunks * kStepCols + j % kChunks * kPerChunk<F>;
+        pieces_[j / kChunks][i].chunks[j % kChunks] =
+            first + further < rank ? ptx::ld_cached_line(from + further * sizeof(F)) : uint4{};
+      }
     }
   }
 
-  // Asks L2 for a strip. A diagonal touches each of its lines, whether they are rows or columns.
-  static LOWRANK_DEVICE void prefetch(const FoundFactor& a, int top, int rows) {
-    if (top >= rows || a.rank == 0) return;
-    const int lane = fresh_thread_id() % kWarpSize;
-    const char* row = a.data + times(min(top + lane, rows - 1), a.row_bytes);
+  // Asks L2 for a strip, which needs no wait. A diagonal touches each of its lines, whether they
+  // are rows or columns.
+  LOWRANK_DEVICE void prefetch(int top) const {
+    if (top >= rows_ || a_.rank == 0) return;
+    const char* row = loader().row_at(min(top + lane_id(), rows_ - 1));
 #pragma unroll
     for (int first = 0; first < kRanks; first += kWarpSize)
-      ptx::prefetch_l2(row + times(min(first + lane, a.rank - 1), a.col_bytes));
+      ptx::prefetch_l2(row + times(min(first + lane_id(), a_.rank - 1), a_.col_bytes));
   }
 
   // The lane's four ranks of that step, for one of its four rows.
   LOWRANK_DEVICE uint4 ranks(int step, int row) const {
     const bool is_second = kRanks < kStepCols ? lane_in_quad() >= 2 : step % 2 == 1;
-    const uint4* chunks = pieces[step / 2][row].chunks;
-    if constexpr (sizeof(F) == 4) return is_second ? uint4(chunks[1]) : uint4(chunks[0]);
+    const uint4* chunks = pieces_[step / 2][row].chunks;
+    if constexpr (kChunks == 2) return is_second ? uint4(chunks[1]) : uint4(chunks[0]);
     return {is_second ? chunks->z : chunks->x, is_second ? chunks->w : chunks->y};
   }
+
+ private:
+  static constexpr int kPieces = ceil_div(kRanks, kStepCols);
+  static constexpr int kChunks = Piece<F>::kChunks;
+
+  LOWRANK_DEVICE AnyLoader<F> loader() const { return {{a_.data, a_.row_bytes}, a_.col_bytes}; }
+
+  const FoundFactor& a_;
+  int rows_;
+  bool is_aligned_;
+  Piece<F> pieces_[kPieces][4];
 };
 
 // A strip, as the second operands of four mma for each step.
 template <class F, class Y, int kRanks>
 class StripProduct {
  public:
-  LOWRANK_DEVICE explicit StripProduct(const LoadedStrip<F, kRanks>& loaded) {
+  LOWRANK_DEVICE explicit StripProduct(const StripLoader<F, kRanks>& loaded) {
 #pragma unroll
     for (int i = 0; i < 4 * kSteps; ++i)
       operands_[i / 4][i % 4] = UpOperand<F, Y>::of(loaded.ranks(i / 4, i % 4));
@@ -128,92 +147,120 @@ class StripProduct {
 struct WarpStrips {
   int top;
   int row_step;
-  int first_band;
-  int band_step;
+  int first_slot;
+  int slot_step;
 };
 
-// Takes a warp's strips to a Y and an `add` whose rows are whole, aligned chunks. The tile, which
-// is best kept in shared memory, has `a`, `rows`, `first_row` in Y, and `count` vectors by slot.
-template <class F, class Y, int kRanks, class Tile>
-class StripStream {
+// A tile has `a`, its `rows`, their `first_row` in Y, and `count` vectors. It gives the vector of
+// any slot of a band, which is meaningless past the last.
+template <class Tile>
+concept StripTile =
+    requires(const Tile& tile) { tile.a.rank + tile.rows + tile.first_row + tile.count + tile[0]; };
+
+// Brings `add` to a warp by cp.async, kQueuedBands bands ahead. A lane reads only what it has
+// copied itself, so no barrier is needed.
+template <class Y, StripTile Tile>
+class AddQueue {
  public:
-  // It starts the first loads, which do not need T.
-  LOWRANK_DEVICE StripStream(const Tile& tile, const WarpStrips& own, const Matrix& y,
-                             const EpilogueParams& epilogue)
-      : tile_(tile), own_(own), y_(y), epilogue_(epilogue) {
-    if (own.first_band * kBand >= tile.count) own_.top = tile.rows;
-    loaded_.load(tile.a, own_.top, tile.rows);
-    begin_band(own_.top, own.first_band);
+  LOWRANK_DEVICE AddQueue(const Tile& tile, const WarpStrips& own, const Matrix& add, int offset)
+      : tile_(tile),
+        own_(own),
+        add_(add),
+        data_(shared_at<uint4>(offset) +
+              fresh_thread_id() / kWarpSize * (kQueueBytes / kChunkBytes) + lane_id()),
+        top_(own.top + lane_in_quad() * kLaneCols),
+        slot_(own.first_slot) {
+    if (add.data == nullptr) return;
+#pragma unroll 1
+    for (int band = 0; band < kQueuedBands; ++band) push();
   }
 
-  // Asks L2 for that strip's A and `add`.
-  static LOWRANK_DEVICE void prefetch(const Tile& tile, const Matrix& add, int top) {
-    LoadedStrip<F, kRanks>::prefetch(tile.a, top, tile.rows);
-    if (add.data == nullptr || top >= tile.rows) return;
-    const Y* first = static_cast<const Y*>(add.data) + tile.first_row + top;
-#pragma unroll 1
-    for (int slot = lane_id(); slot < tile.count; slot += kWarpSize)
-      ptx::prefetch_l2(first + times(tile[slot], add.col_stride));
+  // The lane's chunks for its two vectors of the next band, or zeros without `add`.
+  LOWRANK_DEVICE void pop(uint4 (&chunks)[2]) const {
+    chunks[0] = chunks[1] = {};
+    if (add_.data == nullptr) return;
+    ptx::cp_async_wait<kQueuedBands - 1>();
+    chunks[0] = data_[oldest_], chunks[1] = data_[oldest_ + kWarpSize];
   }
 
-  LOWRANK_DEVICE void run(const SharedDown<kRanks>& t, const Scale<float>& scale) {
-#pragma unroll 1
-    for (int top = own_.top; top < tile_.rows; top += own_.row_step) {
-      const int next = top + own_.row_step;
-      const StripProduct<F, Y, kRanks> product(loaded_);
-      if (kLoadsAhead) loaded_.load(tile_.a, next, tile_.rows);
-      prefetch(tile_, epilogue_.add, next);
-      const int row = tile_.first_row + min(top + lane_in_quad() * kLaneCols, tile_.rows - kLaneCols);
-      const FragmentTerms<Y, kLaneCols> terms(epilogue_, row);
-      Y* const to = static_cast<Y*>(y_.data) + row;
-      bool is_last = false;
-#pragma unroll 1
-      for (int band = own_.first_band; !is_last;) {
-        float results[2][kLaneCols];
-        product.multiply(t, band, results);
+  // Refills what pop() has read, once that is in use.
+  LOWRANK_DEVICE void push() {
+    if (add_.data == nullptr) return;
+    const int count = tile_.count;
+    const int end = top_ < tile_.rows ? count - quad_id() : 0;
+    const Y* from = static_cast<const Y*>(add_.data) + (tile_.first_row + top_);
+    const int vectors[] = {tile_[slot_ + quad_id()], tile_[slot_ + quad_id() + 8]};
 #pragma unroll
-        for (int i = 0; i < 2; ++i) {
-          using Results = Fragment<Y, kLaneCols>;
-          terms.apply(scale, added_[i], results[i]);
-          if (vectors_[i] != kOutside)
-            *reinterpret_cast<Results*>(to + times(vectors_[i], y_.col_stride)) =
-                Results::of(results[i]);
-        }
-        band += own_.band_step;
-        is_last = band * kBand >= tile_.count;
-        begin_band(is_last ? next : top, is_last ? own_.first_band : band);
-      }
-      if (!kLoadsAhead) loaded_.load(tile_.a, next, tile_.rows);
+    for (int i = 0; i < 2; ++i) {
+      const Y* own = from + times(vectors[i], add_.col_stride);
+      if (slot_ + 8 * i < end) ptx::cp_async_cg(data_ + oldest_ + i * kWarpSize, own, kChunkBytes);
     }
+    ptx::cp_async_commit();
+    oldest_ = (oldest_ + 2 * kWarpSize) & (kQueueBytes / kChunkBytes - 1);
+    slot_ += own_.slot_step;
+    if (slot_ >= count) slot_ = own_.first_slot, top_ += own_.row_step;
   }
 
  private:
-  static constexpr int kOutside = -1;
-  // Whether the registers hold the next strip beside this one.
-  static constexpr bool kLoadsAhead = sizeof(LoadedStrip<F, kRanks>) <= 8 * kChunkBytes && kRanks < kMaxSmallRank;
-
-  // Finds the lane's two vectors, and asks for their `add`.
-  LOWRANK_DEVICE void begin_band(int top, int band) {
-    const int row = top + lane_in_quad() * kLaneCols;
-    const Y* add = static_cast<const Y*>(epilogue_.add.data);
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int slot = band * kBand + 8 * i + quad_id();
-      vectors_[i] = slot < tile_.count && row < tile_.rows ? tile_[slot] : kOutside;
-      if (add != nullptr && vectors_[i] != kOutside) {
-        added_[i] = ptx::ld_streaming(add + (tile_.first_row + row) +
-                                      times(vectors_[i], epilogue_.add.col_stride));
-      }
-    }
-  }
-
   const Tile& tile_;
-  WarpStrips own_;
-  const Matrix& y_;
-  const EpilogueParams& epilogue_;
-  LoadedStrip<F, kRanks> loaded_;
-  int vectors_[2];
-  uint4 added_[2] = {};
+  const WarpStrips& own_;
+  const Matrix& add_;
+  uint4* data_;
+  int oldest_ = 0;
+  int top_;  // These two are of the next band to ask for.
+  int slot_;
 };
+
+// Takes a warp's strips to a Y and an `add` whose rows are whole, aligned chunks. `loader` has
+// asked for the first. Each warp of the block has kQueueBytes of shared memory from `queue_offset`
+// on.
+template <class Y, class F, int kRanks, StripTile Tile>
+LOWRANK_DEVICE void store_strips(const Tile& tile, const WarpStrips& own,
+                                 StripLoader<F, kRanks>& loader, const SharedDown<kRanks>& t,
+                                 const Matrix& y, const EpilogueParams& epilogue,
+                                 int queue_offset) {
+  // Whether the registers hold the next strip beside this one.
+  constexpr bool kLoadsAhead =
+      kRanks * (sizeof(F) == 4 && kSplitsFactors<Y> ? 2 : 1) < kMaxSmallRank;
+  const int count = tile.count;
+  const int rows = own.first_slot < count ? tile.rows : 0;
+  if (own.top >= rows) return;
+  AddQueue<Y, Tile> queue(tile, own, epilogue.add, queue_offset);
+#pragma unroll 1
+  for (int top = own.top; top < rows; top += own.row_step) {
+    const StripProduct<F, Y, kRanks> product(loader);
+    if (kLoadsAhead) loader.load(top + own.row_step);
+    const int own_row = top + lane_in_quad() * kLaneCols;
+    const int row = tile.first_row + min(own_row, rows - kLaneCols);
+    const int end = own_row < rows ? count - quad_id() : 0;
+    Y* const to = static_cast<Y*>(y.data) + row;
+    const auto for_each_band = [&](auto finish) {
+#pragma unroll 1
+      for (int slot = own.first_slot; slot < count; slot += own.slot_step) {
+        const int vectors[] = {tile[slot + quad_id()], tile[slot + quad_id() + 8]};
+        float results[2][kLaneCols];
+        product.multiply(t, slot >> floor_log2(kBand), results);
+        finish(results);
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+          ptx::st_chunk_if(slot + 8 * i < end, to + times(vectors[i], y.col_stride),
+                           std::bit_cast<uint4>(Fragment<Y, kLaneCols>::of(results[i])));
+        }
+      }
+    };
+    if (!epilogue.has_terms) {
+      for_each_band([](float (& /*results*/)[2][kLaneCols]) {});
+    } else {
+      const FragmentTerms<Y, kLaneCols> terms(epilogue, row);
+      for_each_band([&](float (&results)[2][kLaneCols]) {
+        uint4 added[2];
+        queue.pop(added);
+        for (int i = 0; i < 2; ++i) terms.apply({1}, added[i], results[i]);
+        queue.push();
+      });
+    }
+    if (!kLoadsAhead) loader.load(top + own.row_step);
+  }
+}
 
 }  // namespace lowrank

@@ -93,9 +93,6 @@ struct Quantization {
 
 enum class Activation : uint8_t { kNone, kRelu, kGelu, kSilu, kTanh, kSigmoid };
 
-// A launch that only applies a nonlinearity holds a vector's ranks in shared memory.
-inline constexpr int64_t kMaxNonlinearRank = 4096;
-
 // What becomes of each vector t of B X before A is applied:
 // activation(rms_norm(scale * t + bias, norm_weight, eps)).
 struct Nonlinearity {

@@ -28,7 +28,13 @@ Device device_facts(int ordinal) {
     throw std::runtime_error(std::string("lowrank: this build on this GPU cannot run as the ") +
                              name + ". `make test-cards` builds the kernels that it needs");
   }
-  return wanted;
+  if (is_emulated()) return wanted;
+  // A plan for more or fewer SMs than there are would say nothing about the card's speed.
+  Device stand_in = wanted;
+  stand_in.sms = real.sms;
+  stand_in.gigabytes_per_second = real.gigabytes_per_second;
+  if (wanted.has_clusters()) stand_in.clusters = real.clusters;
+  return stand_in;
 }
 
 }  // namespace lowrank

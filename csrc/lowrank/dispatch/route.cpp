@@ -17,8 +17,8 @@ Adapter library_for(const Shape& shape) {
   if (shape.slices > 0 && !is_empty) return Adapter::kSlices;
   if (is_empty || is_huge || shape.indexed || shape.factor_type != shape.vector_type)
     return Adapter::kAten;
-  if (shape.is_nonlinear && (shape.vector_type == DType::kFloat64 || shape.is_irregular ||
-                             shape.batch > 1 || shape.k > kMaxNonlinearRank)) {
+  if (shape.is_nonlinear &&
+      (shape.vector_type == DType::kFloat64 || shape.is_irregular || shape.batch > 1)) {
     return Adapter::kAten;
   }
   if (shape.vector_type != DType::kFloat16) return Adapter::kCublas;

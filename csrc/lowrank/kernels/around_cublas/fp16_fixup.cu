@@ -1,7 +1,6 @@
 #include "lowrank/api.h"
 #include "lowrank/arch/collectives.cuh"
-#include "lowrank/blocks/epilogue.cuh"
-#include "lowrank/blocks/thread_sums.cuh"
+#include "lowrank/blocks/nonlinearity.cuh"
 #include "lowrank/runtime/launch.h"
 
 namespace lowrank::fp16_fixup {
@@ -9,9 +8,11 @@ namespace {
 
 constexpr int kWarps = 8;
 constexpr int kThreads = kWarps * kWarpSize;
+constexpr int kEach = 4;  // The elements that a thread narrows together.
 constexpr int kRowsPerWarp = 2;
 constexpr float kLargest = 65504;
 constexpr float kMinNormal = 0x1p-14F;
+constexpr float kSubnormalError = 0x1p-25F;  // At most, from rounding.
 // A result is mended if it could be off by more than this.
 constexpr float kTolerance = kMinNormal / 8;
 
@@ -19,15 +20,11 @@ struct Params {
   Problem problem;
   Operands operands;
   EpilogueParams epilogue;
-  int lanes = kWarpSize;  // The threads that narrow one vector, from one to a whole block.
+  bool changes_t = false;
+  int block_vectors = 0;
   int narrowing_blocks = 0;
   int64_t first_problem = 0;
 };
-
-template <class T>
-LOWRANK_DEVICE T* vector_of(const Matrix& matrix, BatchCoord coord, int64_t vector) {
-  return static_cast<T*>(matrix.data) + coord.offset(matrix, 0, vector);
-}
 
 // Whether rounding an element of N to a subnormal stays within the error that its sum may have
 // anyway, eps |B| |x|. A few of the sum's terms bound that from below. Among many elements some are
@@ -39,7 +36,7 @@ LOWRANK_DEVICE bool is_small_by_chance(const Params& params, BatchCoord coord, i
   const Matrix& x = params.operands.x;
   const Matrix& b = problem.factor[kDown];
   if (x.data == nullptr) return false;
-  const Float16* xs = vector_of<Float16>(x, coord, vector);
+  const Float16* xs = static_cast<const Float16*>(x.data) + coord.offset(x, 0, vector);
   const Float16* bs = static_cast<const Float16*>(b.data) + coord.offset(b, rank);
   const int64_t step = (problem.m + kSamples - 1) >> floor_log2(kSamples);
   // No load is under a condition, so that all are in flight together.
@@ -54,98 +51,155 @@ LOWRANK_DEVICE bool is_small_by_chance(const Params& params, BatchCoord coord, i
   return size * fabsf(scale * problem.nonlinearity.scale) >= kMinNormal;
 }
 
-// Over the lanes of one vector.
-LOWRANK_DEVICE float vector_sum(const Params& params, float value) {
-  if (params.lanes <= kWarpSize) return sum_over_lanes(value, params.lanes);
-  value =
-      sum_over_warps(value, params.lanes / kWarpSize, shared_at<float>(0), [] { __syncthreads(); });
-  __syncthreads();
-  return value;
-}
-
-// Returns what the vector lost. One that overflows is left out of N as a whole, since its large
-// terms may cancel the others.
-LOWRANK_DEVICE float narrow_vector(const Params& params, BatchCoord coord, int64_t vector) {
-  constexpr int kAtOnce = 4;
-  constexpr int kNone = -1;
-  constexpr int kSeveral = -2;
-  const Problem& problem = params.problem;
-  const int k = vector < problem.vectors ? static_cast<int>(problem.k) : 0;
-  const int lanes = params.lanes;
-  const int lane = thread_id() & (lanes - 1);
-  float* wide = vector_of<float>(problem.saved, coord, vector);
-  Float16* narrow = vector_of<Float16>(params.operands.narrow, coord, vector);
-  const float scale = scale_of<Float16>(params.epilogue, 0);
-  if (problem.middle.data != nullptr) {
-    for (int rank = lane; rank < k; rank += lanes) {
-      wide[rank] *= read<Float16>(problem.middle, coord.offset(problem.middle, rank));
-    }
-  }
-  bool too_large = false;
-  float lost = 0;
-  int losing_rank = kNone;
-#pragma unroll 1
-  for (int first = lane; first < k; first += kAtOnce * lanes) {
-    float values[kAtOnce];
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i)
-      values[i] = first + i * lanes < k ? wide[first + i * lanes] : 0;
-#pragma unroll
-    for (int i = 0; i < kAtOnce && first + i * lanes < k; ++i) {
-      const float value = values[i] * scale;
-      const auto rounded = static_cast<Float16>(value);
-      narrow[first + i * lanes] = rounded;
-      too_large |= fabsf(value) > kLargest && isfinite(value);
-      if (!LOWRANK_RARELY(fabsf(value) < kMinNormal && value != static_cast<float>(rounded)))
-        continue;
-      lost += fabsf(value - static_cast<float>(rounded));
-      losing_rank = losing_rank == kNone ? first + i * lanes : kSeveral;
-    }
-  }
-  if (LOWRANK_RARELY(vector_sum(params, too_large ? 1 : 0) != 0)) {
-    lost = 0;
-    for (int rank = lane; rank < k; rank += lanes) {
-      const float value = wide[rank] * scale;
-      if (!isfinite(value)) continue;
-      narrow[rank] = Float16{};
-      lost += fabsf(value);
-    }
-  } else if (losing_rank >= 0 && is_small_by_chance(params, coord, vector, losing_rank, scale)) {
-    lost = 0;
-  }
-  return vector_sum(params, lost);
-}
-
-// The largest of the values that lane 0 of each warp has.
-LOWRANK_DEVICE float block_max(float value) {
-  float* by_warp = shared_at<float>(0);
-  if (lane_id() == 0) by_warp[warp_id()] = value;
-  __syncthreads();
-  return __shfl_sync(kWholeWarp, warp_max(by_warp[lane_id() % kWarps]), 0);
-}
-
 // A problem's notes are what each vector lost, and then the most that any of each block's lost.
 LOWRANK_DEVICE float* notes_of(const Params& params, int64_t number) {
   return params.operands.lost + number * notes_for(params.problem.vectors);
 }
 
+// The largest of the block's values. It uses the shared memory after the vectors' counts.
+LOWRANK_DEVICE float block_max(float value) {
+  float* by_warp = shared_at<float>(kThreads * sizeof(int));
+  value = warp_max(value);
+  if (lane_id() == 0) by_warp[warp_id()] = value;
+  __syncthreads();
+  return __shfl_sync(kWholeWarp, warp_max(by_warp[lane_id() % kWarps]), 0);
+}
+
+// A block's vectors, whose elements are one run in T and in N.
+class Narrowing {
+ public:
+  LOWRANK_DEVICE explicit Narrowing(const Params& params)
+      : params_(params),
+        problem_(params.problem),
+        number_(params.first_problem + blockIdx.y),
+        first_(static_cast<int>(blockIdx.x) * params.block_vectors),
+        k_(static_cast<unsigned>(problem_.k)),
+        vectors_(min(params.block_vectors, static_cast<int>(problem_.vectors) - first_)),
+        wide_(static_cast<float*>(problem_.saved.data) + coord().offset(problem_.saved, 0, first_)),
+        narrow_(static_cast<Float16*>(params.operands.narrow) +
+                coord().offset(problem_.saved, 0, first_)) {}
+
+  // Returns whether this thread has counted a loss.
+  LOWRANK_DEVICE bool narrow() const {
+    const float scale = scale_of<Float16>(params_.epilogue, 0);
+    const int size = vectors_ * static_cast<int>(k_);
+    bool has_lost = false;
+#pragma unroll 1
+    for (int at = thread_id(); at < size; at += kEach * kThreads) {
+      float values[kEach];
+#pragma unroll
+      for (int i = 0; i < kEach; ++i)
+        values[i] = at + i * kThreads < size ? wide_[at + i * kThreads] : 0;
+      if (LOWRANK_RARELY(params_.changes_t)) change(at, size, values);
+      unsigned tiny = 0;
+      unsigned huge = 0;
+#pragma unroll
+      for (int i = 0; i < kEach; ++i) {
+        const float value = values[i] * scale;
+        const auto rounded = static_cast<Float16>(value);
+        const bool inside = at + i * kThreads < size;
+        if (inside) narrow_[at + i * kThreads] = rounded;
+        tiny |= inside && fabsf(value) < kMinNormal && value != static_cast<float>(rounded)
+                    ? 1U << i
+                    : 0;
+        huge |= inside && fabsf(value) > kLargest && isfinite(value) ? 1U << i : 0;
+      }
+      if (LOWRANK_RARELY((tiny | huge) != 0)) has_lost |= count_losses(at, tiny, huge, scale);
+    }
+    return has_lost;
+  }
+
+  // After a barrier. A vector that overflows is left out of N as a whole, since its large terms may
+  // cancel the others.
+  LOWRANK_DEVICE void note(bool has_any_lost) const {
+    float* notes = notes_of(params_, number_);
+    const int count = has_any_lost ? counts()[thread_id()] : 0;
+    const float lost = count >= kOverflow ? INFINITY : static_cast<float>(count) * kSubnormalError;
+    if (thread_id() < vectors_) notes[first_ + thread_id()] = lost;
+    const float most_lost = has_any_lost ? block_max(lost) : 0;
+    if (thread_id() == 0) notes[problem_.vectors + blockIdx.x] = most_lost;
+    if (!LOWRANK_RARELY(most_lost == INFINITY)) return;
+    const float scale = scale_of<Float16>(params_.epilogue, 0);
+#pragma unroll 1
+    for (unsigned at = thread_id(); at < vectors_ * k_; at += kThreads) {
+      if (counts()[at / k_] >= kOverflow && isfinite(wide_[at] * scale)) narrow_[at] = Float16{};
+    }
+  }
+
+  // How many elements of each vector became subnormal, or kOverflow and more.
+  static LOWRANK_DEVICE int* counts() { return shared_at<int>(0); }
+
+ private:
+  static constexpr int kOverflow = INT32_MAX / 2;
+
+  LOWRANK_DEVICE BatchCoord coord() const { return batch_coord(number_, problem_.batch[1]); }
+
+  // By `middle`, or by a nonlinearity without a norm.
+  LOWRANK_DEVICE void change(int at, int size, float (&values)[kEach]) const {
+    int ranks[kEach];
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) ranks[i] = static_cast<int>((at + i * kThreads) % k_);
+    if (problem_.middle.data != nullptr) {
+      const auto middle = read_rows<Float16>(problem_.middle, coord(), ranks);
+#pragma unroll
+      for (int i = 0; i < kEach; ++i) values[i] *= middle.values[i];
+    } else {
+      RankOperands operands[kEach];
+      RankOperands::load(problem_.nonlinearity, ranks, operands);
+#pragma unroll
+      for (int i = 0; i < kEach; ++i)
+        values[i] = operands[i].before_norm(problem_.nonlinearity, values[i]);
+      activate(problem_.nonlinearity.activation, values);
+    }
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      if (at + i * kThreads < size) wide_[at + i * kThreads] = values[i];
+    }
+  }
+
+  // The masks tell which of the thread's elements from `at` on they are.
+  LOWRANK_DEVICE bool count_losses(int at, unsigned tiny, unsigned huge, float scale) const {
+    const bool is_alone = huge == 0 && __popc(tiny) == 1;
+#pragma unroll 1
+    for (unsigned left = tiny | huge; left != 0; left &= left - 1) {
+      const int i = __popc(~left & (left - 1));
+      const int vector = static_cast<int>((at + i * kThreads) / k_);
+      const int rank = at + i * kThreads - vector * static_cast<int>(k_);
+      if (is_alone && is_small_by_chance(params_, coord(), first_ + vector, rank, scale))
+        return false;
+      if ((huge >> i & 1) != 0) {
+        atomicMax(counts() + vector, kOverflow);
+      } else {
+        atomicAdd(counts() + vector, 1);
+      }
+    }
+    return true;
+  }
+
+  const Params& params_;
+  const Problem& problem_;
+  int64_t number_;
+  int first_;
+  unsigned k_;
+  int vectors_;
+  float* wide_;
+  Float16* narrow_;
+};
+
 __global__ __launch_bounds__(kThreads) void narrow_kernel(const __grid_constant__ Params params) {
-  const Problem& problem = params.problem;
-  const int64_t number = params.first_problem + blockIdx.y;
-  const int64_t vector = (int64_t{blockIdx.x} * kThreads + thread_id()) / params.lanes;
-  float* notes = notes_of(params, number);
+  const Narrowing block(params);
+  Narrowing::counts()[thread_id()] = 0;
+  __syncthreads();
   ptx::griddepcontrol_wait();
   ptx::griddepcontrol_launch_dependents();
-  const float lost = narrow_vector(params, batch_coord(number, problem.batch[1]), vector);
-  if (vector < problem.vectors && thread_id() % params.lanes == 0) notes[vector] = lost;
-  const float most_lost = block_max(warp_max(lost));
-  if (thread_id() == 0) notes[problem.vectors + blockIdx.x] = most_lost;
+  block.note(__syncthreads_count(block.narrow()) > 0);
 }
 
 // By a warp, for a few rows of A from `top` on.
-LOWRANK_DEVICE void mend_rows(const Params& params, BatchCoord coord, const float* lost,
-                              float most_lost, int64_t top) {
+LOWRANK_DEVICE void mend_rows(const Params& params, int64_t number, float most_lost, int64_t top) {
   const Problem& problem = params.problem;
+  const BatchCoord coord = batch_coord(number, problem.batch[1]);
+  const float* lost = notes_of(params, number);
   const Matrix& a = problem.factor[kUp];
   const auto a_at = [&](int i, int rank) {
     const int64_t row = top + i < problem.n ? top + i : problem.n - 1;
@@ -165,8 +219,9 @@ LOWRANK_DEVICE void mend_rows(const Params& params, BatchCoord coord, const floa
     const bool mine = first + lane_id() < problem.vectors && lost[first + lane_id()] > least_lost;
     for (unsigned left = __ballot_sync(kWholeWarp, mine); left != 0; left &= left - 1) {
       const int vector = first + __popc(~left & (left - 1));
-      const float* wide = vector_of<float>(problem.saved, coord, vector);
-      const Float16* narrow = vector_of<Float16>(params.operands.narrow, coord, vector);
+      const int64_t start = coord.offset(problem.saved, 0, vector);
+      const float* wide = static_cast<const float*>(problem.saved.data) + start;
+      const Float16* narrow = static_cast<const Float16*>(params.operands.narrow) + start;
       float sums[kRowsPerWarp] = {};
 #pragma unroll 4
       for (int rank = lane_id(); rank < problem.k; rank += kWarpSize) {
@@ -197,33 +252,40 @@ __global__ __launch_bounds__(kThreads) void mend_kernel(const __grid_constant__ 
 #pragma unroll 2
   for (int block = thread_id(); block < params.narrowing_blocks; block += kThreads)
     most_lost = max(most_lost, lost[problem.vectors + block]);
-  most_lost = block_max(warp_max(most_lost));
-  if (most_lost == 0) return;
+  if (__syncthreads_count(most_lost > 0) == 0) return;
+  most_lost = block_max(most_lost);
 #pragma unroll 1
   for (int64_t top = (int64_t{blockIdx.x} * kWarps + warp_id()) * kRowsPerWarp; top < problem.n;
        top += int64_t{gridDim.x} * kWarps * kRowsPerWarp) {
-    mend_rows(params, batch_coord(number, problem.batch[1]), lost, most_lost, top);
+    mend_rows(params, number, most_lost, top);
   }
 }
 
 Params params_of(const Problem& problem, const Operands& operands) {
-  // With many vectors a thread takes more ranks, so that the blocks are about one wave.
-  constexpr int64_t kWaveThreads = 1 << 18;
-  const int64_t vectors = problem.vectors * problem.batch[0] * problem.batch[1];
-  const int64_t most = std::max(problem.k / 8, kWaveThreads / vectors);
-  const int lanes = power_of_2_within(std::min(problem.k / 2, most), 1, kThreads);
-  return {problem, operands, epilogue_params(problem), lanes,
-          static_cast<int>(ceil_div<int64_t>(problem.vectors * lanes, kThreads))};
+  const Nonlinearity& function = problem.nonlinearity;
+  const int64_t block_vectors =
+      problem.saved.col_stride != problem.k
+          ? 1
+          : std::clamp<int64_t>(kEach * kThreads / problem.k, 1, kThreads);
+  return {.problem = problem,
+          .operands = operands,
+          .epilogue = epilogue_params(problem),
+          .changes_t = problem.middle.data != nullptr ||
+                       (function.is_present && function.norm_weight.data == nullptr),
+          .block_vectors = static_cast<int>(block_vectors),
+          .narrowing_blocks = static_cast<int>(ceil_div(problem.vectors, block_vectors))};
 }
 
 void launch(const Kernel& kernel, int64_t blocks, Params params, const Context& context) {
   const int64_t problems = params.problem.batch[0] * params.problem.batch[1];
   for (; params.first_problem < problems; params.first_problem += kMaxGridYZ) {
     const dim3 grid(blocks, std::min(kMaxGridYZ, problems - params.first_problem));
-    launch_kernel(
-        kernel,
-        {.grid = grid, .block = dim3(kThreads), .shared_bytes = kWarps * 4, .dependent = true},
-        context, {&params});
+    launch_kernel(kernel,
+                  {.grid = grid,
+                   .block = dim3(kThreads),
+                   .shared_bytes = (kThreads + kWarps) * 4,
+                   .dependent = true},
+                  context, {&params});
   }
 }
 

@@ -7,7 +7,6 @@ namespace {
 
 __global__ __launch_bounds__(NonlinearityParams::kThreads) void nonlinearity_kernel(
     const __grid_constant__ NonlinearityParams params, const __grid_constant__ Matrix result) {
-  ptx::griddepcontrol_wait();
   params.run([&](int vector, int rank, float value) {
     write<float>(result, times(vector, params.ranks) + rank, value);
   });
@@ -24,7 +23,7 @@ void launch(const Problem& problem, const float* sums, void* result, DType type,
   launch_kernel(kernel,
                 {.grid = dim3(params.blocks()),
                  .block = dim3(NonlinearityParams::kThreads),
-                 .shared_bytes = params.shared_bytes(),
+                 .shared_bytes = NonlinearityParams::kSharedBytes,
                  .dependent = true},
                 context, {&params, &to});
 }

@@ -21,16 +21,14 @@ __global__ __launch_bounds__(kGemmThreads,
   Slabs slabs(params);
 
   Split a[2][4];  // By the octet of mma's ranks, and the pair of columns.
+  float values[16];
+  read_elements(params.factor, values, [&](int i) {
+    const int rank = first_rank + lane_rank() + i / 8 * 2;
+    return ElementPlace{BatchCoord{0, pair}.offset(params.factor, col + i % 8, rank),
+                        params.product != nullptr && rank < params.rank && col < params.cols};
+  });
 #pragma unroll
-  for (int octet = 0; octet < 2; ++octet) {
-    const int rank = first_rank + lane_rank() + 2 * octet;
-    const bool inside = params.product != nullptr && rank < params.rank;
-    float values[8];
-    read_elements<8>(params.factor, BatchCoord{0, pair}.offset(params.factor, col, rank),
-                     params.factor.row_stride, inside ? params.cols - col : 0, values);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) a[octet][i] = Split::of({values[2 * i], values[2 * i + 1]});
-  }
+  for (int i = 0; i < 8; ++i) a[i / 4][i % 4] = Split::of({values[2 * i], values[2 * i + 1]});
 
   GradientSums<T, 1> gradient;
   uint4* const parts = shared_at<uint4>(kStepBytes);  // u's are [warp][row][4 ranks].
@@ -38,7 +36,7 @@ __global__ __launch_bounds__(kGemmThreads,
     uint4 chunks[2 * kSlabBands];
     slabs.load(col, chunks);
     const int row = slabs.row(warp_id());
-    if (params.gradient.data != nullptr) RankSlab(0).fill(params, row, first_rank);
+    if (params.gradient.data != nullptr) RankSlab::fill<1>(params, row, first_rank);
     __syncthreads();
 #pragma unroll
     for (int band = 0; band < kSlabBands && slabs.has_band(band); ++band) {
@@ -93,9 +91,7 @@ __global__ __launch_bounds__(kGemmThreads, kSteps == 1 ? 2 : 1) void x_pass_kern
     uint4 chunks[2 * kSlabBands];
     slabs.load(col, chunks);
     const int own_row = slabs.row(warp_id());
-#pragma unroll
-    for (int step = 0; step < kSteps && step < steps; ++step)
-      RankSlab(step).fill(params, own_row, step * kRankStep);
+    if (steps > 0) RankSlab::fill<kSteps>(params, own_row, 0);
     __syncthreads();
 #pragma unroll
     for (int band = 0; band < kSlabBands && slabs.has_band(band); ++band) {

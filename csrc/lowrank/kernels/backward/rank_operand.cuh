@@ -2,6 +2,7 @@
 // slabs.
 #pragma once
 
+#include "lowrank/blocks/float16_scale.cuh"
 #include "lowrank/blocks/sm90_tiling.h"
 #include "lowrank/kernels/backward/slab.cuh"
 
@@ -14,26 +15,21 @@ class RankScale {
  public:
   static constexpr bool kNeeded = std::is_same_v<T, Float16>;
 
-  LOWRANK_DEVICE float factor() const { return kNeeded ? power(2 * kBias + kTop - exponent_) : 1; }
-  LOWRANK_DEVICE float inverse() const { return kNeeded ? power(exponent_ - kTop) : 1; }
+  LOWRANK_DEVICE float factor() const { return kNeeded ? scale_.factor() : 1; }
+  LOWRANK_DEVICE float inverse() const { return kNeeded ? scale_.inverse() : 1; }
 
   // Makes room for the largest magnitude that a quad has. Returns what the sums so far must be
   // multiplied by.
   LOWRANK_DEVICE float fit(float largest) {
     const float before = inverse();
-    exponent_ = max(exponent_, static_cast<int>(__float_as_uint(largest) >> 23));
+    scale_.fit(largest);
     for (const int other : {1, 2})
-      exponent_ = max(exponent_, __shfl_xor_sync(kWholeWarp, exponent_, other));
+      scale_.exponent = max(scale_.exponent, __shfl_xor_sync(kWholeWarp, scale_.exponent, other));
     return before * factor();
   }
 
  private:
-  static constexpr int kBias = 127;
-  static constexpr int kTop = 14;  // The exponent that the largest value gets.
-
-  static LOWRANK_DEVICE float power(int biased) { return __uint_as_float(biased << 23); }
-
-  int exponent_ = kTop + 1;  // Biased.
+  Float16Scale scale_;
 };
 
 // wgmma's first operand for kSteps steps of 16, as two limbs of the slab's type. The ranks are its

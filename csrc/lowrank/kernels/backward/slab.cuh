@@ -96,17 +96,22 @@ class Slabs {
   int upcoming_[2];
 };
 
-// kCount elements of any type, from that offset on and `step` apart. Those from `count` on are
-// zero.
+// The elements of a factor or a rank matrix that where(i) names, of any type. All of their loads
+// are in flight together.
+struct ElementPlace {
+  int64_t offset;
+  bool is_inside;  // Or else it is zero.
+};
+
 template <int kCount>
-LOWRANK_DEVICE void read_elements(const Matrix& matrix, int64_t offset, int64_t step, int count,
-                                  float* values) {
+LOWRANK_DEVICE void read_elements(const Matrix& matrix, float (&values)[kCount], auto where) {
   with_operand_type<float>(matrix.type, [&]<class Element>(Element) {
     Element elements[kCount];
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
+      const ElementPlace place = where(i);
       elements[i] =
-          i < count ? static_cast<const Element*>(matrix.data)[offset + i * step] : Element{};
+          place.is_inside ? static_cast<const Element*>(matrix.data)[place.offset] : Element{};
     }
 #pragma unroll
     for (int i = 0; i < kCount; ++i) values[i] = static_cast<float>(elements[i]);
@@ -121,13 +126,30 @@ class RankSlab {
   LOWRANK_DEVICE explicit RankSlab(int step)
       : data_(shared_at<uint4>(step * kStepBytes) + lane_id()) {}
 
-  // A warp brings one octet of the rows, of which `row` is this quad's.
-  LOWRANK_DEVICE void fill(const SlabParams& params, int row, int first_rank) const {
+  // A warp brings one octet of the rows, of which `row` is this quad's, for kSteps steps.
+  template <int kSteps>
+  static LOWRANK_DEVICE void fill(const SlabParams& params, int row, int first_rank) {
     const Matrix& rank_matrix = params.rank_matrix;
     const int rank = first_rank + 4 * lane_in_quad();
-    float values[4];
-    read_elements<4>(rank_matrix, BatchCoord{}.offset(rank_matrix, rank, row),
-                     rank_matrix.row_stride, row == kNoRow ? 0 : params.rank - rank, values);
+    const int left = row == kNoRow ? 0 : params.rank - rank;
+    const int64_t first = BatchCoord{}.offset(rank_matrix, rank, row);
+    float values[4 * kSteps];
+    read_elements(rank_matrix, values, [&](int i) {
+      const int further = i / 4 * kRankStep + i % 4;
+      return ElementPlace{first + further * rank_matrix.row_stride, further < left};
+    });
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      if (step == 0 || step * kRankStep < params.rank) RankSlab(step).write(values + 4 * step);
+    }
+  }
+
+  LOWRANK_DEVICE void read(Layout layout, int band, Split (&limbs)[4]) const {
+    join_limbs(*at(layout, band, 0), *at(layout, band, 1), limbs);
+  }
+
+ private:
+  LOWRANK_DEVICE void write(const float* values) const {
     const int half = warp_id() % 2;
 #pragma unroll
     for (int pair = 0; pair < 2; ++pair) {
@@ -144,11 +166,6 @@ class RankSlab {
     }
   }
 
-  LOWRANK_DEVICE void read(Layout layout, int band, Split (&limbs)[4]) const {
-    join_limbs(*at(layout, band, 0), *at(layout, band, 1), limbs);
-  }
-
- private:
   LOWRANK_DEVICE uint4* at(Layout layout, int band, int limb) const {
     return data_ + ((layout * kSlabBands + band) * 2 + limb) * kWarpSize;
   }
@@ -162,17 +179,21 @@ class FactorColumns {
  public:
   // Zeros for a negative pair. `col` is that of the lane's chunks.
   LOWRANK_DEVICE FactorColumns(const SlabParams& params, int pair, int col) {
+    const Matrix& factor = params.factor;
+    const int own_col = col - 8 * lane_in_quad() + quad_id() / 2 * 8 + quad_id() % 2;
+    const int rank = 4 * lane_in_quad();
+    // A quad's columns are all inside, or none.
+    const int left = pair >= 0 && own_col < params.cols ? params.rank - rank : 0;
+    const int64_t first = BatchCoord{0, pair}.offset(factor, own_col, rank);
+    float values[16 * kSteps];
+    read_elements(factor, values, [&](int i) {
+      const int further = i / 16 * kRankStep + i % 4;
+      return ElementPlace{first + i / 4 % 4 * 2 * factor.row_stride + further * factor.col_stride,
+                          further < left};
+    });
 #pragma unroll
-    for (int i = 0; i < 4 * kSteps; ++i) {
-      const int own_col = col - 8 * lane_in_quad() + quad_id() / 2 * 8 + i % 4 * 2 + quad_id() % 2;
-      const int rank = i / 4 * kRankStep + 4 * lane_in_quad();
-      float values[4];
-      read_elements<4>(params.factor, BatchCoord{0, pair}.offset(params.factor, own_col, rank),
-                       params.factor.col_stride,
-                       pair >= 0 && own_col < params.cols ? params.rank - rank : 0, values);
-      limbs_[i / 4][i % 4][0] = Split::of({values[0], values[1]});
-      limbs_[i / 4][i % 4][1] = Split::of({values[2], values[3]});
-    }
+    for (int i = 0; i < 8 * kSteps; ++i)
+      limbs_[i / 8][i / 2 % 4][i % 2] = Split::of({values[2 * i], values[2 * i + 1]});
   }
 
   // Multiplies that band of the rank slab by the factor, into the lane's chunks of its two rows.

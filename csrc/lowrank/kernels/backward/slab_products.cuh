@@ -165,9 +165,11 @@ class DxProduct {
 #pragma unroll 1
     for (int first = 0; first < kRanks; first += kAtOnce) {
       float values[kAtOnce];
-      read_elements<kAtOnce>(params.factor, BatchCoord{}.offset(params.factor, own, first),
-                             params.factor.col_stride, own < params.cols ? params.rank - first : 0,
-                             values);
+      const int64_t start = BatchCoord{}.offset(params.factor, own, first);
+      const int left = own < params.cols ? params.rank - first : 0;
+      read_elements(params.factor, values, [&](int i) {
+        return ElementPlace{start + i * params.factor.col_stride, i < left};
+      });
 #pragma unroll
       for (int rank = 0; rank < kAtOnce; rank += 8) {
         Split limbs[4];

@@ -176,7 +176,8 @@ class StagedCodes {
 
   // The first warp of each band gets the others' sums, by way of the table's memory.
   static LOWRANK_DEVICE void join_turns(const StagedParams& params, Sums& sums) {
-    if (params.tiling.tile_rows > kWgmmaRows + (kByMma ? 2 * kBand : 0)) return;
+    // If any warp takes turns, the last one does.
+    if (WarpTurns(params.tiling, kGemmWarps - 1, kByMma).count_log2 == 0) return;
     const WarpTurns turns = turns_of(params.tiling);
     auto* place = shared_at<uint4>(params.quantized.table_offset) + thread_id();
     gemm_barrier();
@@ -212,10 +213,15 @@ class StagedCodes {
     for (int i = 0; i < 2; ++i) scales_[i] = dequantizer_.load_scale(run_ + i * to_other_row_);
   }
 
+  // Each of two rows' scales, in both halves of a register.
+  static LOWRANK_DEVICE std::array<uint32_t, 2> doubled(uint32_t scales) {
+    return {__byte_perm(scales, 0, 0x1010), __byte_perm(scales, 0, 0x3232)};
+  }
+
   // mma allows any order of the columns, so lane i takes all of panel i, and no code is read twice.
   // Each lane goes through its panel's quarters in another order, which keeps their banks apart.
   LOWRANK_DEVICE void add_by_mma(float (&sums)[4], const char* stage, uint32_t scales) const {
-    const uint32_t own[] = {__byte_perm(scales, 0, 0x1010), __byte_perm(scales, 0, 0x3232)};
+    const auto own = doubled(scales);
     const int panel = lane_in_quad();
     const int codes_at = first_ ^ (4 * panel + panel) * int{sizeof(uint2)};
     const int x_at =
@@ -273,7 +279,7 @@ class StagedCodes {
 
   LOWRANK_DEVICE void read(const char* stage, int panel, uint32_t scales, uint4 (&held)[4]) const {
     const uint32_t both = __shfl_sync(kWholeWarp, scales, lane_id() / 4 * 4 + panel);
-    const uint32_t own[] = {__byte_perm(both, 0, 0x1010), __byte_perm(both, 0, 0x3232)};
+    const auto own = doubled(both);
     const uint32_t selector = dequantizer_.selector(lane_in_quad());
 #pragma unroll
     for (int chunk = 0; chunk < 2; ++chunk) {

@@ -35,14 +35,14 @@ Step step_for(const Shape& shape, const Config& config, Phase phase) {
                                   : Step::kLargeRankUp;
 }
 
-// Shared memory holds the tile's T, and then what the warps turn.
+// Shared memory holds the tile's T, and then each warp's queue.
 std::optional<GemmTiling> small_rank_up_tiling(const GemmConfig& config, int ranks) {
   if (config.split_k > 1) return std::nullopt;
-  GemmTiling tiling{.tile_rows = round_up(config.tile_rows, kSweepRows),
-                    .tile_vectors = config.tile_vectors};
-  tiling.inbox_offset = kGemmHeaderBytes + round_up(config.tile_vectors, kBand) * ranks * 4;
-  tiling.shared_bytes = tiling.inbox_offset + kGemmWarps * kBand * kTurnedPitch * 4;
-  return tiling;
+  return GemmTiling{.tile_rows = round_up(config.tile_rows, kSweepRows),
+                    .tile_vectors = config.tile_vectors,
+                    .shared_bytes = kGemmHeaderBytes +
+                                    shared_down_bytes(config.tile_vectors, ranks) +
+                                    kGemmWarps * kQueueBytes};
 }
 
 }  // namespace

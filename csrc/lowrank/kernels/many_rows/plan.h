@@ -16,8 +16,6 @@ inline constexpr int kMaxLargeRankVectors = 128;
 
 // A block of the up kernel for small ranks takes this many rows of A at a time.
 inline constexpr int kSweepRows = kStripRows * kGemmWarps;
-// The floats from one vector to the next, where a warp turns a band of its results.
-inline constexpr int kTurnedPitch = kStripRows + 4;
 
 enum class Step : uint8_t {
   kSort,

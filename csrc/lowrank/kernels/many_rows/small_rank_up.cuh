@@ -8,7 +8,8 @@ namespace lowrank::many_rows {
 
 // The loads of kParts parts of T are in flight together, for each of kVectors vectors.
 template <class F, int kRanks, int kVectors, int kParts>
-LOWRANK_DEVICE void gather(const DownResult& t, const VectorTile& tile, const UpTile& up) {
+LOWRANK_DEVICE void gather(const DownResult& t, const VectorTile& tile, const UpTile& up,
+                           float scale) {
   constexpr int kLanes = kRanks / kLaneRanks;
   constexpr int kSlotStep = kGemmThreads / kLanes;
   const unsigned thread = fresh_thread_id();
@@ -27,93 +28,120 @@ LOWRANK_DEVICE void gather(const DownResult& t, const VectorTile& tile, const Up
     for (int i = 0; i < kVectors && first + i * kSlotStep < tile.count; ++i) {
       float values[kLaneRanks];
       unpack<float>(sums[i], values);
+      for (float& value : values) value *= scale;
       SharedDown<kRanks>(kGemmHeaderBytes)
           .write(first + i * kSlotStep, rank, as_operand<F>(values, rank, up.a.rank));
     }
   }
 }
 
-// What StripStream needs to know.
-struct StripTile : UpTile, VectorTile {};
+struct BothTiles : UpTile, VectorTile {};
 
 // For any layout of Y and `add`, and for vectors whose index may be out of range. A band's results
 // go through shared memory, so that neighbouring lanes store neighbouring elements.
 template <class Y>
-LOWRANK_DEVICE void store_elements(const UpParams& params, const IndexParams& index,
-                                   const StripTile& tile, int top, int band, Scale<float> scale,
-                                   const float (&results)[2][kLaneCols], float* turned) {
-  constexpr int kAtOnce = 4;
-  const int lane = fresh_thread_id() % kWarpSize;
-  ptx::converge_warp();
+class ElementStores {
+ public:
+  LOWRANK_DEVICE ElementStores(const UpParams& params, const BothTiles& tile, int offset)
+      : params_(params),
+        tile_(tile),
+        turned_(shared_at<float>(offset + fresh_thread_id() / kWarpSize * kQueueBytes)) {}
+
+  LOWRANK_DEVICE void store(const IndexParams& index, int top, int first_slot,
+                            const float (&results)[2][kLaneCols]) const {
+    const int lane = fresh_thread_id() % kWarpSize;
+    ptx::converge_warp();
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    float* to = turned + (i / 2 * 8 + lane / 4) * kTurnedPitch + lane % 4 * kLaneCols + i % 2 * 4;
-    *reinterpret_cast<uint4*>(to) = pack(results[i / 2] + i % 2 * 4);
-  }
-  ptx::converge_warp();
-  // A lane keeps to one row and steps through the vectors, or the other way round.
-  const bool by_rows = params.y.row_stride <= params.y.col_stride;
-  const int slot_step = by_rows ? 1 : 0;
-  const int row_step = by_rows ? 0 : 2;
-  int slot = by_rows ? 0 : lane % kBand;
-  int row = by_rows ? lane : lane / kBand;
-  const int slots = tile.count - band * kBand;
-  const int rows = tile.rows - top;
-  const bool is_plain = !params.epilogue.has_terms && tile.pair >= 0;
-#pragma unroll kAtOnce
-  for (int i = 0; i < kBand; ++i, slot += slot_step, row += row_step) {
-    if (slot >= slots || row >= rows) break;
-    const int vector = tile[band * kBand + slot];
-    const int own_row = tile.first_row + top + row;
-    float value = turned[slot * kTurnedPitch + row];
-    if (is_plain) {
-      value = scale.apply(value, 0);
-    } else {
-      const FragmentTerms<Y, 1> terms(params.epilogue, own_row);
-      terms.apply(scale_in_tile<float>(scale, index, tile, vector), terms.load(vector), &value);
+    for (int i = 0; i < 4; ++i) {
+      float* to = turned_ + (i / 2 * 8 + lane / 4) * kPitch + lane % 4 * kLaneCols + i % 2 * 4;
+      *reinterpret_cast<uint4*>(to) = pack(results[i / 2] + i % 2 * 4);
     }
-    static_cast<Y*>(params.y.data)[times(own_row, params.y.row_stride) +
-                                   times(vector, params.y.col_stride)] = static_cast<Y>(value);
+    ptx::converge_warp();
+    // A lane keeps to one row and steps through the vectors, or to one vector and every other row.
+    const Matrix& y = params_.y;
+    const bool by_rows = y.row_stride <= y.col_stride;
+    int slot = first_slot + (by_rows ? 0 : lane % kBand);
+    int row = top + (by_rows ? lane : lane / kBand);
+    const int steps = slot >= tile_.count || row >= tile_.rows ? 0
+                      : by_rows                                ? tile_.count - slot
+                                                               : (tile_.rows - row + 1) / 2;
+    const float* from = turned_ + (slot - first_slot) * kPitch + row - top;
+    const int step = by_rows ? kPitch : 2;
+    row += tile_.first_row;
+    const auto place = [&] {
+      return static_cast<Y*>(y.data) + BatchCoord{}.offset(y, row, tile_[slot]);
+    };
+    if (params_.epilogue.has_terms || tile_.is_listed || tile_.pair < 0) {
+#pragma unroll 2
+      for (int i = 0; i < min(steps, kBand); ++i, by_rows ? ++slot : row += 2) {
+        const FragmentTerms<Y, 1> terms(params_.epilogue, row);
+        float value = from[i * step];
+        terms.apply(scale_in_tile<float>({1}, index, tile_, tile_[slot]), terms.load(tile_[slot]),
+                    &value);
+        *place() = static_cast<Y>(value);
+      }
+      return;
+    }
+    float values[kBand];
+#pragma unroll
+    for (int i = 0; i < kBand; ++i) values[i] = from[i * step];
+    Y* to = place();
+    const int64_t stride = by_rows ? y.col_stride : 2 * y.row_stride;
+#pragma unroll
+    for (int i = 0; i < kBand; ++i, to += stride) {
+      if (i < steps) *to = static_cast<Y>(values[i]);
+    }
   }
-}
+
+ private:
+  static constexpr int kPitch = kStripRows + 4;
+  static_assert(kBand * kPitch * sizeof(float) <= kQueueBytes);
+
+  const UpParams& params_;
+  const BothTiles& tile_;
+  float* turned_;
+};
+
+// At the largest rank, a strip that takes two registers for each pair of elements, loaded or
+// widened, leaves no room for a second block.
+template <class F, int kRanks>
+inline constexpr int kUpBlocksPerSm = kRanks < kMaxSmallRank || std::is_same_v<F, BFloat16> ? 2 : 1;
 
 template <class F, class Y, int kRanks>
-__global__ __launch_bounds__(kGemmThreads, kRanks < kMaxSmallRank || std::is_same_v<F, BFloat16> ? 2 : 1) void small_rank_up_kernel(const __grid_constant__ UpParams params,
-                                                       const __grid_constant__ TileParams tiles,
-                                                       const __grid_constant__ FactorTable table) {
+__global__ __launch_bounds__(kGemmThreads, (kUpBlocksPerSm<F, kRanks>)) void small_rank_up_kernel(
+    const __grid_constant__ UpParams params, const __grid_constant__ TileParams tiles,
+    const __grid_constant__ FactorTable table) {
   if (!ptx::kHasTensorCores) return;
-  using Stream = StripStream<F, Y, kRanks, StripTile>;
   for_each_up_tile<F>(params, tiles, table, [&](const VectorTile& vectors, const UpTile& up) {
-    const StripTile tile{up, vectors};
-    const auto scale = scale_for<float>(params.epilogue, tile.pair, up.a.rank, up.a.scale);
-    const WarpStrips own{fresh_thread_id() & -kWarpSize, kSweepRows, 0, 1};
+    const BothTiles tile{up, vectors};
+    const float scale = scale_for<float>(params.epilogue, tile.pair, up.a.rank, up.a.scale).factor;
+    const WarpStrips own{fresh_thread_id() & -kWarpSize, kSweepRows, 0, kBand};
     const SharedDown<kRanks> t(kGemmHeaderBytes);
+    const int queue_offset =
+        kGemmHeaderBytes + shared_down_bytes(params.tiling.tile_vectors, kRanks);
     const bool has_bad_index =
         tile.pair < 0 &&
         __syncthreads_count(thread_id() < tile.count &&
                             pair_of(table.index, vectors[thread_id()]) == kOutOfRange) > 0;
-    const bool by_chunks = params.whole_chunks && !has_bad_index;
-    Stream::prefetch(tile, by_chunks ? params.epilogue.add : Matrix{}, own.top);
+    StripLoader<F, kRanks> loader(tile.a, tile.rows);
+    loader.prefetch(own.top);
     ptx::griddepcontrol_wait();
-    tile.count * kRanks <= kGemmThreads * kLaneRanks ? gather<F, kRanks, 1, 8>(params.t, vectors, up)
-                                                     : gather<F, kRanks, 4, 2>(params.t, vectors, up);
-    if (!LOWRANK_RARELY(!by_chunks)) {
-      Stream stream(tile, own, params.y, params.epilogue);
-      __syncthreads();
-      return stream.run(t, scale);
-    }
+    loader.load(own.top);
+    tile.count* kRanks <= kGemmThreads* kLaneRanks
+        ? gather<F, kRanks, 1, 8>(params.t, vectors, up, scale)
+        : gather<F, kRanks, 4, 2>(params.t, vectors, up, scale);
     __syncthreads();
-    float* turned = shared_at<float>(params.tiling.inbox_offset) + warp_id() * kBand * kTurnedPitch;
+    if (!LOWRANK_RARELY(!params.whole_chunks || has_bad_index))
+      return store_strips<Y>(tile, own, loader, t, params.y, params.epilogue, queue_offset);
+    const ElementStores<Y> stores(params, tile, queue_offset);
 #pragma unroll 1
-    for (int top = own.top; top < tile.rows; top += own.row_step) {
-      LoadedStrip<F, kRanks> loaded;
-      loaded.load(tile.a, top, tile.rows);
-      const StripProduct<F, Y, kRanks> product(loaded);
+    for (int top = own.top; top < tile.rows; loader.load(top += own.row_step)) {
+      const StripProduct<F, Y, kRanks> product(loader);
 #pragma unroll 1
       for (int band = 0; band * kBand < tile.count; ++band) {
         float results[2][kLaneCols];
         product.multiply(t, band, results);
-        store_elements<Y>(params, table.index, tile, top, band, scale, results, turned);
+        stores.store(table.index, top, band * kBand, results);
       }
     }
   });

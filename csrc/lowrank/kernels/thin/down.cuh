@@ -18,10 +18,12 @@ LOWRANK_DEVICE void add_step(DownSums<F, X, kRanks, kBands>& sums, const Params&
     const char* x = stage + Vectors::offset(place.slot, strip + place.col);
     const int b = params.tiling.factor_offset + Rows::offset(place.lane / 4, strip + place.col);
     sums.template add<bands>(
-        [&](int octet) { return *reinterpret_cast<const uint4*>(x + 8 * octet * Vectors::kLineBytes); },
+        [&](int octet) {
+          return *reinterpret_cast<const uint4*>(x + 8 * octet * Vectors::kLineBytes);
+        },
         [&](int octet, int chunk) {
           return *reinterpret_cast<const uint4*>(stage + (b ^ chunk * kChunkBytes) +
-                                         8 * octet * Rows::kLineBytes);
+                                                 8 * octet * Rows::kLineBytes);
         });
   });
 }
@@ -66,6 +68,7 @@ LOWRANK_DEVICE void add_up(const Params& params) {
                     tile.vectors[chunk * kLaneRanks / kRanks], tile.first_rank + first,
                     tile.first_rank + tile.b.rank, total);
     }
+    for (float& value : total) value *= tile.scale;
     return as_operand<F>(total, first, tile.b.rank);
   };
   const auto leave = [&](unsigned chunk, uint4 operand) {

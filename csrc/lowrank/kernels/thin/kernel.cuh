@@ -19,8 +19,6 @@ __global__ __launch_bounds__(kThreads,
   if (LOWRANK_RARELY(tile.b.rank == 0)) return finish_without_product<F, X>(params, table.index);
   Pipeline<F, X, kRanks> pipeline(params);
   pipeline.start();
-  using Up = StripStream<F, X, kRanks, Tile>;
-  Up::prefetch(tile, params.epilogue.add, strips_of_warp(tiling).top);
   if (thread_id() == kThreads - 1)
     tile.scale = scale_for<float>(params.epilogue, tile.pair, tile.a.rank, tile.a.scale).factor;
   // A block's arrival tells its cluster that its inbox is ready.
@@ -36,9 +34,12 @@ __global__ __launch_bounds__(kThreads,
   pipeline.for_each_step([&](const char* stage, int col) { add_step(sums, params, stage, col); });
   __syncthreads();
   write_sums(sums, tiling);
-  Up up(tile, strips_of_warp(tiling), params.y, params.epilogue);
+  const WarpStrips own = strips_of_warp(tiling);
+  StripLoader<F, kRanks> loader(tile.a, tile.rows);
+  loader.load(own.top);
   add_up<F, kRanks>(params);
-  up.run(SharedDown<kRanks>(tiling.t_offset), {tile.scale});
+  store_strips<X>(tile, own, loader, SharedDown<kRanks>(tiling.t_offset), params.y, params.epilogue,
+                  kHeaderBytes);
 }
 
 }  // namespace lowrank::thin

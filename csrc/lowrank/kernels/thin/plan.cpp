@@ -24,8 +24,8 @@ std::optional<Plan> plan_of(const Shape& shape, const Device& device, const Conf
   const int cols = step_cols(shape.factor_type, ranks);
   const int col_warps =
       std::min(kWarps >> ceil_log2(ceil_div(config.tile_vectors, kWarpVectors)), cols / kWarpCols);
-  const int row_warps =
-      power_of_2_within(2 * ceil_div<int64_t>(shape.widest, kStripRows) - 1, 1, kWarps * config.cluster);
+  const int row_warps = power_of_2_within(2 * ceil_div<int64_t>(shape.widest, kStripRows) - 1, 1,
+                                          kWarps * config.cluster);
   Plan plan{.tiling = {.vectors = static_cast<int>(shape.vectors),
                        .tile_vectors = Divisor(config.tile_vectors),
                        .run = static_cast<int>(run_length(shape)),
@@ -41,9 +41,10 @@ std::optional<Plan> plan_of(const Shape& shape, const Device& device, const Conf
   tiling.stage_bytes = tiling.factor_offset + ranks * cols * size_of(shape.factor_type);
   const int stages_end = kHeaderBytes + config.stages * tiling.stage_bytes;
   const int t_bytes = config.tile_vectors * sums_pitch(ranks) * 4;
-  tiling.t_offset = kHeaderBytes + col_warps * t_bytes;
+  tiling.t_offset =
+      kHeaderBytes + std::max(col_warps * t_bytes, shape.has_add ? kWarps * kQueueBytes : 0);
   tiling.inbox_offset =
-      std::max(stages_end, tiling.t_offset + round_up(config.tile_vectors, kBand) * ranks * 4);
+      std::max(stages_end, tiling.t_offset + shared_down_bytes(config.tile_vectors, ranks));
   plan.shared_bytes = tiling.inbox_offset + (cluster_log2 > 0 ? t_bytes : 0);
 
   int64_t tiles = 0;

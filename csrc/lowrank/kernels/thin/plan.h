@@ -48,8 +48,8 @@ struct Tiling {
   // neighbours share a pair.
   int run = 0;
   int tiles_per_run = 0;
-  // In bytes. A stage holds its part of X, and then its part of B. The warps' sums and T take the
-  // place of the stages.
+  // In bytes. A stage holds its part of X, and then its part of B. The warps' sums take the
+  // place of the stages, and the queues of `add` that of the sums.
   int factor_offset = 0;
   int stage_bytes = 0;
   int t_offset = 0;

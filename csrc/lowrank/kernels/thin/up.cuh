@@ -13,8 +13,8 @@ LOWRANK_DEVICE WarpStrips strips_of_warp(const Tiling& tiling) {
   const int number = ((warp / 2 << tiling.cluster_log2) + block_in_cluster(tiling)) * 2 + warp % 2;
   return {.top = (number & ((1 << tiling.row_warps_log2) - 1)) * kStripRows,
           .row_step = kStripRows << tiling.row_warps_log2,
-          .first_band = number >> tiling.row_warps_log2,
-          .band_step = kWarps << tiling.cluster_log2 >> tiling.row_warps_log2};
+          .first_slot = (number >> tiling.row_warps_log2) * kBand,
+          .slot_step = kBand * kWarps << tiling.cluster_log2 >> tiling.row_warps_log2};
 }
 
 // For a tile whose vectors have no pair, or one of rank 0. The warps of the cluster share them.

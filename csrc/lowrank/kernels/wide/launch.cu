@@ -38,7 +38,7 @@ void launch_nonlinearity(const Problem& problem, const Params& given, const Cont
   launch_kernel(kernels[problem.x.type == DType::kFloat16],
                 {.grid = dim3(params.blocks()),
                  .block = dim3(NonlinearityParams::kThreads),
-                 .shared_bytes = params.shared_bytes(),
+                 .shared_bytes = NonlinearityParams::kSharedBytes,
                  .dependent = true,
                  .shared_percent = 100},
                 context, {&params, &given.t});

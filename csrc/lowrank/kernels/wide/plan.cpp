@@ -66,7 +66,6 @@ std::optional<Plan> plan_of(const Shape& shape, const Device& device, const Conf
       (shape.is_nonlinear && !has_room(kDown)) || (shape.has_norm && !defers_norm);
   if (plan.has_middle_launch) {
     constexpr double kLaunchMicroseconds = 3;
-    if (shape.k > kMaxNonlinearRank) return std::nullopt;
     plan.workspace_bytes += shape.k * shape.vectors * int64_t{sizeof(float)};
     plan.microseconds += kLaunchMicroseconds;
   } else if (shape.has_norm) {

@@ -48,6 +48,7 @@ inline uint64_t __umul64hi(uint64_t a, uint64_t b) { return static_cast<__uint12
 inline uint32_t __umulhi(uint32_t a, uint32_t b) { return uint64_t{a} * b >> 32; }
 inline int __clz(int value) { return std::countl_zero(static_cast<uint32_t>(value)); }
 inline int atomicAdd(int* to, int value) { return std::exchange(*to, *to + value); }
+inline int atomicMax(int* to, int value) { return std::exchange(*to, max(*to, value)); }
 inline int __popc(uint32_t value) { return std::popcount(value); }
 inline uint32_t __dp4a(uint32_t a, uint32_t b, uint32_t sum) {
   for (int bit = 0; bit < 32; bit += 8) sum += (a >> bit & 0xff) * (b >> bit & 0xff);
@@ -168,6 +169,11 @@ inline void prefetch_bulk_l2(const void* pointer, uint32_t bytes) {
 inline void st_global(void* pointer, uint32_t bits) {
   emulator::require_aligned(pointer, sizeof bits);
   std::memcpy(pointer, &bits, sizeof bits);
+}
+inline void st_chunk_if(bool is_wanted, void* pointer, uint4 chunk) {
+  if (!is_wanted) return;
+  emulator::require_aligned(pointer);
+  std::memcpy(pointer, &chunk, sizeof chunk);
 }
 inline void prefetch_l2(const void* pointer) { (void)*static_cast<const volatile char*>(pointer); }
 

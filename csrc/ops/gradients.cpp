@@ -176,6 +176,7 @@ bool suits_rounding(const Call& call, const Tensor& gradient) {
          !at::GradMode::is_enabled();
 }
 
+// By ATen, and not as with_rounded_factors(), since a compiler may be tracing this.
 Call with_bfloat16_factors(Call call) {
   for (Tensor* factor : {call.a.data(), call.b.data()}) *factor = factor->to(at::kBFloat16);
   return call;

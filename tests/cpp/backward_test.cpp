@@ -36,7 +36,7 @@ class BackwardCase {
                 .vectors = draw.size(400),
                 .scale = 0.75};
     if (staged) {
-      problem_.vectors += 256;
+      problem_.vectors += 32;
       if (draw.one_in(2)) problem_.k = draw.between(33, 64);
     } else if (draw.one_in(2)) {
       draw_index();

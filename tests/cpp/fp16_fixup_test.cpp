@@ -87,8 +87,8 @@ TEST_F(Float16Fixup, FitsEachRankAndRestoresItsSums) {
     ranks.fill([&](int64_t row, int64_t rank) {
       return size_of_rank(rank) * (row == largest ? -1.5 : 0.125);
     });
-    auto* const factors = static_cast<float*>(excess.view().data);
-    fp16_fit::launch_fit(sizes, ranks.view(), fitted.view().data, factors, {device_});
+    const auto factors = [&] { return static_cast<float*>(excess.view().data); };
+    fp16_fit::launch_fit(sizes, ranks.view(), fitted.view().data, factors(), {device_});
     fitted.fetch(), excess.fetch();
     ASSERT_TRUE(fitted.surroundings_intact() && excess.surroundings_intact());
     for (int64_t i = 0; i < batch * rows * k; ++i) {
@@ -102,7 +102,7 @@ TEST_F(Float16Fixup, FitsEachRankAndRestoresItsSums) {
     DeviceMatrix result(DType::kFloat16, 1, lines, cols, {});
     excess.fill([](int64_t problem, int64_t rank) { return std::ldexp(rank + 1, problem); });
     sums.fill([](int64_t line, int64_t col) { return (line + col) % 7; });
-    fp16_fit::launch_restore(sizes, static_cast<float*>(sums.view().data), factors,
+    fp16_fit::launch_restore(sizes, static_cast<float*>(sums.view().data), factors(),
                              result.view().data, {device_});
     result.fetch();
     ASSERT_TRUE(result.surroundings_intact());

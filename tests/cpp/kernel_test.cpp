@@ -301,7 +301,8 @@ class EveryInstanceRuns : public Kernels {
   static std::vector<int> instances_of(const Shape& /*shape*/, const many_rows::Plan& plan) {
     const bool sorts = plan.vectors[kDown].grouping == Grouping::kSorted;
     return {plan.instance[kDown], plan.instance[kUp],
-            sorts ? plan.sort_instance : plan.instance[kUp]};
+            sorts ? plan.sort_instance : plan.instance[kUp],
+            plan.has_sum_launch ? many_rows::kSumInstance : plan.instance[kUp]};
   }
 };
 

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "draw.h"
+#include "lowrank/blocks/library_cost.h"
 #include "lowrank/dispatch/cards.h"
 #include "lowrank/dispatch/route.h"
 #include "lowrank/kernels/gemv/cost.h"
@@ -83,11 +84,30 @@ TEST(Planner, PicksTheKernelByVectorsAndType) {
   EXPECT_EQ(kernel(0, DType::kFloat32), "aten");
 }
 
+TEST(Planner, ManyRowsAddsUpManyPartsOfTByALaunchOfTheirOwn) {
+  const auto has_sum_launch = [](int64_t k, int split) {
+    const Shape shape = shape_of(dense_problem(4096, k, 8192, 64, DType::kBFloat16));
+    const many_rows::Config config{.gemm = {GemmConfig{kBand, 64, split}, GemmConfig{64, 64}}};
+    return many_rows::plan_of(shape, kH100, config).value().has_sum_launch;
+  };
+  EXPECT_FALSE(has_sum_launch(48, 8) || has_sum_launch(72, 1));
+  EXPECT_TRUE(has_sum_launch(49, 8) && has_sum_launch(72, 2));
+}
+
+TEST(Planner, APlainProductAboveRank32StreamsForMoreRowsInFloat16) {
+  const auto streams = [](int64_t k, int64_t vectors, DType type) {
+    return suits_streaming(shape_of(dense_problem(4096, k, 4096, vectors, type)), kH100);
+  };
+  EXPECT_TRUE(streams(32, 4096, DType::kBFloat16) && streams(40, 256, DType::kBFloat16) &&
+              streams(40, 2048, DType::kFloat16));
+  EXPECT_FALSE(streams(40, 257, DType::kBFloat16) || streams(40, 2049, DType::kFloat16));
+}
+
 TEST(Planner, OnlyAPlainThinProductGoesToCublasAndALayerOfManyRows) {
   EXPECT_EQ(kernel_for(dense_problem(4096, 32, 4096, 100000, DType::kBFloat16)), "thin");
   EXPECT_EQ(kernel_for(dense_problem(4096, 16, 4096, 100000, DType::kFloat16)), "thin");
   EXPECT_EQ(kernel_for(dense_problem(4096, 64, 4096, 100000, DType::kFloat16)), "aten");
-  EXPECT_EQ(kernel_for(dense_problem(4096, 31, 4096, 100000, DType::kBFloat16)), "many-rows");
+  EXPECT_EQ(kernel_for(dense_problem(4096, 31, 4096, 100000, DType::kBFloat16)), "thin");
   EXPECT_EQ(kernel_for(dense_problem(4096, 64, 4096, 100000, DType::kBFloat16)), "aten");
   Problem problem = dense_problem(4096, 16, 4096, 64, DType::kBFloat16);
   problem.weight = {&aligned, 4096, 1, {}, DType::kBFloat16};

@@ -207,12 +207,12 @@ TEST(Route, AnOddRankIsPaddedOnlyWhereThatAlignsAProduct) {
   EXPECT_FALSE(pads(1229, 5125));
 }
 
-TEST(Route, ARankOf1StreamsOnlyIntoAlignedRows) {
-  const auto adapter = [](int64_t n) {
-    return route(dense_problem(n, 1, 3336, 398, DType::kBFloat16), kH100).adapter;
-  };
-  EXPECT_EQ(adapter(24488), Adapter::kKernel);
-  EXPECT_EQ(adapter(24484), Adapter::kCublas);
+TEST(Route, OddSizesStreamUnlessLongColumnsOfXMustBeGathered) {
+  Problem problem = dense_problem(24484, 1, 3336, 398, DType::kBFloat16);
+  EXPECT_EQ(route(problem, kH100).adapter, Adapter::kKernel);
+  problem = dense_problem(160, 40, 7632, 440, DType::kBFloat16);
+  problem.x.row_stride = 440, problem.x.col_stride = 1;
+  EXPECT_EQ(route(problem, kH100).adapter, Adapter::kCublas);
 }
 
 TEST(Route, ALayerMayHaveAnySizeOf0) {
@@ -272,14 +272,15 @@ TEST(Route, Float32FactorsAreRoundedForManyVectorsOfALargeRank) {
 }
 
 bool has_backward_kernels(int64_t n, int64_t k, int64_t vectors, DType half = DType::kBFloat16,
-                          const Device& device = kH100) {
-  const BackwardProblem problem{.n = n,
-                                .k = k,
-                                .m = 4096,
-                                .vectors = vectors,
-                                .factor = {rows_of(4096, half), rows_of(k, half)},
-                                .dy = transposed(rows_of(n, half)),
-                                .dx = &aligned};
+                          const Device& device = kH100, std::optional<DType> factors = {}) {
+  const BackwardProblem problem{
+      .n = n,
+      .k = k,
+      .m = 4096,
+      .vectors = vectors,
+      .factor = {rows_of(4096, factors.value_or(half)), rows_of(k, factors.value_or(half))},
+      .dy = transposed(rows_of(n, half)),
+      .dx = &aligned};
   return route(problem, device).by_kernels;
 }
 
@@ -288,9 +289,9 @@ TEST(Route, ABackwardWorkspaceHasAtMost128PartsOfEachSum) {
   EXPECT_FALSE(has_backward_kernels(32776, 16, 8192));
 }
 
-TEST(Route, CublasTakesPlainGradientsAboveRank32From256Rows) {
-  EXPECT_TRUE(has_backward_kernels(4096, 32, 1000) && has_backward_kernels(4096, 40, 255));
-  EXPECT_FALSE(has_backward_kernels(4096, 40, 256));
+TEST(Route, CublasTakesPlainGradientsAboveRank32OrBelow32RowsAboveRank16) {
+  EXPECT_TRUE(has_backward_kernels(4096, 32, 32) && has_backward_kernels(4096, 16, 31));
+  EXPECT_FALSE(has_backward_kernels(4096, 40, 32) || has_backward_kernels(4096, 24, 31));
 }
 
 TEST(Route, WithoutWgmmaCublasTakesLargeFloat16GradientsAboveRank16) {
@@ -301,6 +302,17 @@ TEST(Route, WithoutWgmmaCublasTakesLargeFloat16GradientsAboveRank16) {
   EXPECT_TRUE(by_kernels(16, 2048, a100) && by_kernels(24, 2047, a100) &&
               by_kernels(64, 2048, kH100));
   EXPECT_FALSE(by_kernels(24, 2048, a100));
+  EXPECT_TRUE(by_kernels(40, 511, a100));
+  EXPECT_FALSE(by_kernels(40, 512, a100));
+}
+
+TEST(Route, WithoutWgmmaCublasTakesLargeGradientsOfRoundedFactorsAboveRank32) {
+  const auto by_kernels = [](int64_t k, int64_t vectors, DType half) {
+    return has_backward_kernels(4096, k, vectors, half, card("A100"), DType::kFloat32);
+  };
+  EXPECT_TRUE(by_kernels(32, 2048, DType::kBFloat16) && by_kernels(40, 2047, DType::kBFloat16) &&
+              by_kernels(40, 2048, DType::kFloat16));
+  EXPECT_FALSE(by_kernels(40, 2048, DType::kBFloat16));
 }
 
 TEST(Route, ACardBeforeTuringGetsAten) {

@@ -39,8 +39,7 @@ struct LibraryCosts {
   double unaligned;  // How many times slower.
   double unaligned_batch;
   double float16_guard;
-  double at_worst;  // How many times the least of its time it seldom exceeds.
-  double host;      // What it is worth that one call of ours costs the host less than its two.
+  double host;  // What it is worth that one call of ours costs the host less than its two.
   double large_rank_launches;  // The shares of `launches`, and of the floor.
   double large_rank_floor;
   double large_rank_flops;
@@ -67,14 +66,13 @@ inline constexpr Tuning<LibraryCosts> kLibraryTunings[] = {{90,
                                                              .casts = 4,
                                                              .unaligned = 1.7,
                                                              .unaligned_batch = 1.3,
-                                                             .float16_guard = 4.5,
-                                                             .at_worst = 1.3,
+                                                             .float16_guard = 3.5,
                                                              .host = 2,
                                                              .large_rank_launches = 1.3,
                                                              .large_rank_floor = 0.86,
                                                              .large_rank_flops = 6.5e6,
-                                                             .large_rank_guard = 5,
-                                                             .large_rank_guarded = 1.09,
+                                                             .large_rank_guard = 3.5,
+                                                             .large_rank_guarded = 1.05,
                                                              .padding = 2,
                                                              .unpadded_vectors = 128,
                                                              .unpadded_bytes = 24e6,
@@ -83,6 +81,33 @@ inline constexpr Tuning<LibraryCosts> kLibraryTunings[] = {{90,
                                                              .base_step = 1.9,
                                                              .base_bytes = 1.1,
                                                              .base_flops = 5.6e6}}};
+
+// For a half-precision product of a small rank. In microseconds, or as shares of the time to move
+// an operand.
+struct SmallRankLibraryCosts {
+  double launches;
+  double split_sum;
+  double inputs;
+  double y;
+  double float16_guard;
+  double unaligned;  // For any operand. The next three are for B or x, and then for y.
+  double unaligned_sum;
+  double unaligned_x;
+  double unaligned_y;
+};
+
+inline constexpr Tuning<SmallRankLibraryCosts> kSmallRankLibraryTunings[] = {
+    {90,
+     "H200",
+     {.launches = 5.4,
+      .split_sum = 3.5,
+      .inputs = 1.1,
+      .y = 1.86,
+      .float16_guard = 2.7,
+      .unaligned = 2.1,
+      .unaligned_sum = 1.4,
+      .unaligned_x = 3,
+      .unaligned_y = 0.5}}};
 
 // For W X with a dense half-precision W.
 inline double cublas_base_microseconds(const Shape& shape, const Device& device) {
@@ -93,6 +118,11 @@ inline double cublas_base_microseconds(const Shape& shape, const Device& device)
   return costs.base_launch + costs.base_step * real(shape.m) / 4096 +
          slowest_of({costs.base_bytes * device.microseconds_to_move(bytes),
                      2 * elements * real(shape.vectors) / (costs.base_flops * device.sms)});
+}
+
+// As cuBLAS would write it: in rows if x is in rows, and otherwise in columns.
+inline bool has_aligned_lines_of_y(const Shape& shape) {
+  return (shape.x.has_rows() ? shape.n : shape.vectors) % kRankMultiple == 0;
 }
 
 // Whether cuBLAS is quicker on copies of half-precision factors that pad an odd rank.
@@ -156,37 +186,50 @@ inline double large_rank_library_microseconds(const Shape& shape, const Device& 
 inline double library_add_microseconds(const Shape& shape, const Device& device) {
   if (!shape.has_add) return 0;
   const auto y_bytes = static_cast<double>(shape.vectors * shape.n * size_of(shape.vector_type));
-  return tuned_for(device, kLibraryTunings).launches / 2 + device.microseconds_to_move(3 * y_bytes);
+  return tuned_for(device, kLibraryTunings).launches / 3 + device.microseconds_to_move(3 * y_bytes);
 }
 
-// Whether cuBLAS can do a half-precision product of a small rank, and surely in less than that
-// time.
-inline bool is_surely_quicker_by_cublas(const Shape& shape, const Device& device, double ours) {
-  if (!shape.suits_gemm(device) || !shape.is_one_product() || shape.indexed || shape.is_nonlinear ||
-      shape.factor_type != shape.vector_type || shape.k > kMaxSmallRank || shape.vectors <= 16) {
-    return false;
-  }
-  const LibraryCosts& costs = tuned_for(device, kLibraryTunings);
-  return costs.at_worst *
-                 (library_microseconds(shape, device) + library_add_microseconds(shape, device)) +
-             costs.host <
-         ours;
+// What they usually take for one half-precision product of a small rank. Four in five take from
+// 0.9 to 1.2 times this.
+inline double small_rank_library_microseconds(const Shape& shape, const Device& device) {
+  const SmallRankLibraryCosts& costs = tuned_for(device, kSmallRankLibraryTunings);
+  const auto moving = [&](int64_t rows, int64_t cols) {
+    return device.microseconds_to_move(2 * static_cast<double>(rows * cols));
+  };
+  const auto up_to = [&](double cols) {
+    return std::min(1.0, static_cast<double>(shape.m) / cols);
+  };
+  const double x = moving(shape.m, shape.vectors);
+  const double y = moving(shape.n, shape.vectors);
+  double time = costs.launches + costs.split_sum * up_to(4096) +
+                costs.inputs * (x + moving(shape.k, shape.n + shape.m)) + costs.y * y;
+  if (shape.factor_type == DType::kFloat16) time += costs.float16_guard;
+  const bool has_aligned_sum = shape.x.aligned && shape.factor[kDown].aligned;
+  if (!has_aligned_sum || !shape.factor[kUp].aligned) time += costs.unaligned;
+  if (!has_aligned_sum) time += costs.unaligned_sum * up_to(1024) + costs.unaligned_x * x;
+  return time + (has_aligned_lines_of_y(shape) ? 0 : costs.unaligned_y * y);
 }
 
-// Whether x and y can stream past the factors faster than by cuBLAS.
-// Streaming needs B and x in rows, and A in rows or aligned, unless cuBLAS would have to loop over
-// pairs or to convert x.
+// Whether cuBLAS can do a half-precision product of many vectors, and usually in less than that
+// time. For a large rank, each family compares for itself.
+inline bool is_quicker_by_cublas(const Shape& shape, const Device& device, double ours) {
+  return shape.suits_gemm(device) && shape.is_one_product() && !shape.indexed &&
+         !shape.is_nonlinear && shape.factor_type == shape.vector_type &&
+         shape.k <= kMaxSmallRank && shape.vectors > 16 &&
+         small_rank_library_microseconds(shape, device) + library_add_microseconds(shape, device) <
+             ours;
+}
+
+// Whether x and y are worth streaming past the factors.
 inline bool suits_streaming(const Shape& shape, const Device& device) {
   if (!shape.suits_gemm(device)) return false;
   if (shape.indexed || shape.slices > 0) return true;
   // At the largest small ranks, cuBLAS's wgmma wins where it has nothing else to do.
-  const bool is_plain = shape.factor_type == DType::kBFloat16 && !shape.has_add && !shape.drops &&
+  const bool is_plain = is_half(shape.factor_type) && !shape.has_add && !shape.drops &&
                         shape.factor[kDown].aligned && shape.factor[kUp].aligned && shape.x.aligned;
-  if (is_plain && shape.k > kMaxSmallRank / 2 && shape.vectors > 256) return false;
-  const bool in_rows = shape.factor[kDown].has_rows() && shape.x.has_rows() &&
-                       (shape.factor[kUp].has_rows() || shape.factor[kUp].aligned ||
-                        (shape.k == 1 && shape.aligned_result));
-  return shape.k <= kMaxSmallRank && (in_rows || shape.factor_type != shape.vector_type);
+  const int64_t most = shape.factor_type == DType::kFloat16 ? 2048 : 256;  // It needs a guard.
+  if (is_plain && shape.k > kMaxSmallRank / 2 && shape.vectors > most) return false;
+  return shape.k <= kMaxSmallRank;
 }
 
 }  // namespace lowrank

@@ -57,27 +57,21 @@ class StripLoader {
   LOWRANK_DEVICE void load(int top) {
     const unsigned lane = fresh_thread_id() % kWarpSize;
     const int row = top + static_cast<int>(lane / 8 * 8 + lane / 4 % 2);
-    const int first = lane % (kRanks < kStepCols ? 2 : 4) * kLaneCols;
+    const int first = kSteps > 1
+                          ? lane % 4 * kLaneCols
+                          : lane % 2 * kLaneCols + (kIsFloat ? lane % 4 / 2 * kLaneRanks : 0);
     const int rank = top < rows_ ? a_.rank : 0;
-    if (LOWRANK_RARELY(rank > 0 && (!is_aligned_ || top + kStripRows > rows_))) {
-      const char* from[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) from[i] = loader().row_at(min(row + 2 * i, rows_ - 1));
-#pragma unroll
-      for (int i = 0; i < kPieces; ++i)
-        loader().template load_any<4>(from, first + i * kStepCols, rank, pieces_[i]);
-      return;
-    }
+    if (LOWRANK_RARELY(rank > 0 && (!is_aligned_ || top + kStripRows > rows_)))
+      return load_any(row, first);
     const int64_t row_bytes = a_.row_bytes;
     const char* from = a_.data + times(row, row_bytes) + first * sizeof(F);
 #pragma unroll
     for (int i = 0; i < 4; ++i, from += 2 * row_bytes) {
 #pragma unroll
-      for (int j = 0; j < kPieces * kChunks; ++j) {
-        const int further = j / kChunks * kStepCols + j % kChunks * kPerChunk<F>;
-        pieces_[j / kChunks][i].chunks[j % kChunks] =
-            first + further < rank ? ptx::ld_cached_line(from + further * sizeof(F)) : uint4{};
-      }
+      for (int j = 0; j < kChunks; ++j)
+        chunks_[j][i] = first + further(j) < rank
+                            ? ptx::ld_cached_line(from + further(j) * sizeof(F))
+                            : uint4{};
     }
   }
 
@@ -93,22 +87,58 @@ class StripLoader {
 
   // The lane's four ranks of that step, for one of its four rows.
   LOWRANK_DEVICE uint4 ranks(int step, int row) const {
-    const bool is_second = kRanks < kStepCols ? lane_in_quad() >= 2 : step % 2 == 1;
-    const uint4* chunks = pieces_[step / 2][row].chunks;
-    if constexpr (kChunks == 2) return is_second ? uint4(chunks[1]) : uint4(chunks[0]);
-    return {is_second ? chunks->z : chunks->x, is_second ? chunks->w : chunks->y};
+    if constexpr (kIsFloat) return chunks_[step][row];
+    const bool is_second = kSteps == 1 ? lane_in_quad() >= 2 : step % 2 == 1;
+    const uint4& both = chunks_[step / 2][row];
+    return {is_second ? both.z : both.x, is_second ? both.w : both.y};
   }
 
  private:
-  static constexpr int kPieces = ceil_div(kRanks, kStepCols);
-  static constexpr int kChunks = Piece<F>::kChunks;
+  static constexpr int kSteps = kRanks / kStepRanks;
+  static constexpr bool kIsFloat = sizeof(F) == 4;
+  static constexpr int kChunks = kIsFloat ? kSteps : ceil_div(kSteps, 2);  // Of a lane's row.
+
+  // From a lane's first rank to that of this chunk.
+  static constexpr int further(int chunk) {
+    return kIsFloat ? chunk / 2 * kStepCols + chunk % 2 * kLaneRanks : chunk * kStepCols;
+  }
+
+  // float32 is loaded element by element, so that nothing waits for it here.
+  LOWRANK_DEVICE void load_any(int row, int first) {
+    const AnyLoader<F> any = loader();
+    const int rank = a_.rank;
+    const char* from[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) from[i] = any.row_at(min(row + 2 * i, rows_ - 1));
+#pragma unroll
+    for (int j = 0; j < kChunks; ++j) {
+      Piece<F> pieces[4];
+      if constexpr (!kIsFloat) any.template load_any<4>(from, first + further(j), rank, pieces);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        if constexpr (kIsFloat) {
+          float values[kLaneRanks];
+#pragma unroll
+          for (int e = 0; e < kLaneRanks; ++e) {
+            const int own = first + further(j) + e;
+            values[e] = own < rank
+                            ? *reinterpret_cast<const float*>(from[i] + times(own, any.col_bytes))
+                            : 0;
+          }
+          chunks_[j][i] = pack(values);
+        } else {
+          chunks_[j][i] = pieces[i].chunks[0];
+        }
+      }
+    }
+  }
 
   LOWRANK_DEVICE AnyLoader<F> loader() const { return {{a_.data, a_.row_bytes}, a_.col_bytes}; }
 
   const FoundFactor& a_;
   int rows_;
   bool is_aligned_;
-  Piece<F> pieces_[kPieces][4];
+  uint4 chunks_[kChunks][4];
 };
 
 // A strip, as the second operands of four mma for each step.

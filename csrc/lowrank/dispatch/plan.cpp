@@ -39,7 +39,7 @@ AnyPlan quickest_of(const Shape& shape, const Device& device, FamilyList<Family.
     return least == 0;
   };
   (void)(ask(Family{}) || ...);
-  const bool loses = least && is_surely_quicker_by_cublas(shape, device, *least);
+  const bool loses = least && is_quicker_by_cublas(shape, device, *least);
   return loses ? HandOver{why_no_kernel(shape)} : result;
 }
 

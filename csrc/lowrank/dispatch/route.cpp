@@ -31,8 +31,7 @@ Adapter library_for(const Shape& shape) {
 // cuBLAS is 3 to 5 times slower for half-precision rows that are not whole chunks. It is so
 // anyway if neither those of x nor those of y are.
 bool wants_padding(const Shape& shape, const Device& device) {
-  const bool is_slow_anyway =
-      shape.x.has_rows() && !shape.x.aligned && shape.n % kRankMultiple != 0;
+  const bool is_slow_anyway = !shape.x.aligned && !has_aligned_lines_of_y(shape);
   return !is_slow_anyway && is_half(shape.factor_type) && shape.k % kRankMultiple != 0 &&
          !shape.has_middle && !shape.is_nonlinear && !shape.has_batched_factors &&
          !shape.is_down_only() && !shape.factor[kUp].column_major && padding_pays(shape, device);

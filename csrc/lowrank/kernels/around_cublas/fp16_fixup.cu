@@ -8,6 +8,7 @@ namespace {
 
 constexpr int kWarps = 8;
 constexpr int kThreads = kWarps * kWarpSize;
+constexpr int kBlocksPerSm = 4;
 constexpr int kEach = 4;  // The elements that a thread narrows together.
 constexpr int kRowsPerWarp = 2;
 constexpr float kLargest = 65504;
@@ -20,11 +21,16 @@ struct Params {
   Problem problem;
   Operands operands;
   EpilogueParams epilogue;
-  bool changes_t = false;
   int block_vectors = 0;
   int narrowing_blocks = 0;
   int64_t first_problem = 0;
 };
+
+LOWRANK_DEVICE bool underflows(float value) {
+  return (fabsf(value) < kMinNormal) & (value != static_cast<float>(static_cast<Float16>(value)));
+}
+
+LOWRANK_DEVICE bool overflows(float value) { return (fabsf(value) > kLargest) & isfinite(value); }
 
 // Whether rounding an element of N to a subnormal stays within the error that its sum may have
 // anyway, eps |B| |x|. A few of the sum's terms bound that from below. Among many elements some are
@@ -80,33 +86,32 @@ class Narrowing {
                 coord().offset(problem_.saved, 0, first_)) {}
 
   // Returns whether this thread has counted a loss.
+  template <bool kChanges>
   LOWRANK_DEVICE bool narrow() const {
     const float scale = scale_of<Float16>(params_.epilogue, 0);
     const int size = vectors_ * static_cast<int>(k_);
-    bool has_lost = false;
+    int misfits = 0;
+    int last_misfit = 0;
 #pragma unroll 1
-    for (int at = thread_id(); at < size; at += kEach * kThreads) {
+    for (int first = thread_id(); first < size; first += kEach * kThreads) {
       float values[kEach];
 #pragma unroll
       for (int i = 0; i < kEach; ++i)
-        values[i] = at + i * kThreads < size ? wide_[at + i * kThreads] : 0;
-      if (LOWRANK_RARELY(params_.changes_t)) change(at, size, values);
-      unsigned tiny = 0;
-      unsigned huge = 0;
+        values[i] = first + i * kThreads < size ? wide_[first + i * kThreads] : 0;
+      if constexpr (kChanges) change(first, size, values);
 #pragma unroll
       for (int i = 0; i < kEach; ++i) {
+        const int at = first + i * kThreads;
         const float value = values[i] * scale;
-        const auto rounded = static_cast<Float16>(value);
-        const bool inside = at + i * kThreads < size;
-        if (inside) narrow_[at + i * kThreads] = rounded;
-        tiny |= inside && fabsf(value) < kMinNormal && value != static_cast<float>(rounded)
-                    ? 1U << i
-                    : 0;
-        huge |= inside && fabsf(value) > kLargest && isfinite(value) ? 1U << i : 0;
+        if (at < size) narrow_[at] = static_cast<Float16>(value);
+        const bool is_misfit = (at < size) & (underflows(value) | overflows(value));
+        misfits += is_misfit ? 1 : 0;
+        last_misfit = is_misfit ? at : last_misfit;
       }
-      if (LOWRANK_RARELY((tiny | huge) != 0)) has_lost |= count_losses(at, tiny, huge, scale);
     }
-    return has_lost;
+    return LOWRANK_RARELY(misfits > 0) &&
+           count_losses(misfits == 1 ? last_misfit : thread_id(),
+                        misfits == 1 ? last_misfit + 1 : size, misfits <= kMaxByChance, scale);
   }
 
   // After a barrier. A vector that overflows is left out of N as a whole, since its large terms may
@@ -131,6 +136,7 @@ class Narrowing {
 
  private:
   static constexpr int kOverflow = INT32_MAX / 2;
+  static constexpr int kMaxByChance = 2;  // Among the elements of a thread.
 
   LOWRANK_DEVICE BatchCoord coord() const { return batch_coord(number_, problem_.batch[1]); }
 
@@ -157,23 +163,26 @@ class Narrowing {
     }
   }
 
-  // The masks tell which of the thread's elements from `at` on they are.
-  LOWRANK_DEVICE bool count_losses(int at, unsigned tiny, unsigned huge, float scale) const {
-    const bool is_alone = huge == 0 && __popc(tiny) == 1;
+  // Among the thread's elements from `at` up to `end`.
+  LOWRANK_DEVICE bool count_losses(int at, int end, bool may_be_chance, float scale) const {
+    bool has_lost = false;
 #pragma unroll 1
-    for (unsigned left = tiny | huge; left != 0; left &= left - 1) {
-      const int i = __popc(~left & (left - 1));
-      const int vector = static_cast<int>((at + i * kThreads) / k_);
-      const int rank = at + i * kThreads - vector * static_cast<int>(k_);
-      if (is_alone && is_small_by_chance(params_, coord(), first_ + vector, rank, scale))
-        return false;
-      if ((huge >> i & 1) != 0) {
+    for (; at < end; at += kThreads) {
+      const float value = wide_[at] * scale;
+      const int vector = static_cast<int>(at / k_);
+      const int rank = at - vector * static_cast<int>(k_);
+      if (overflows(value)) {
         atomicMax(counts() + vector, kOverflow);
-      } else {
+      } else if (underflows(value) &&
+                 !(may_be_chance &&
+                   is_small_by_chance(params_, coord(), first_ + vector, rank, scale))) {
         atomicAdd(counts() + vector, 1);
+      } else {
+        continue;
       }
+      has_lost = true;
     }
-    return true;
+    return has_lost;
   }
 
   const Params& params_;
@@ -186,13 +195,15 @@ class Narrowing {
   Float16* narrow_;
 };
 
-__global__ __launch_bounds__(kThreads) void narrow_kernel(const __grid_constant__ Params params) {
+template <bool kChanges>
+__global__ __launch_bounds__(kThreads, kBlocksPerSm) void narrow_kernel(
+    const __grid_constant__ Params params) {
   const Narrowing block(params);
   Narrowing::counts()[thread_id()] = 0;
   __syncthreads();
   ptx::griddepcontrol_wait();
   ptx::griddepcontrol_launch_dependents();
-  block.note(__syncthreads_count(block.narrow()) > 0);
+  block.note(__syncthreads_count(block.narrow<kChanges>()) > 0);
 }
 
 // By a warp, for a few rows of A from `top` on.
@@ -242,7 +253,7 @@ LOWRANK_DEVICE void mend_rows(const Params& params, int64_t number, float most_l
 }
 
 // It is one short launch when nothing was lost.
-__global__ __launch_bounds__(kThreads) void mend_kernel(const __grid_constant__ Params params) {
+__global__ __launch_bounds__(kThreads, 2) void mend_kernel(const __grid_constant__ Params params) {
   const Problem& problem = params.problem;
   const int64_t number = params.first_problem + blockIdx.y;
   const float* lost = notes_of(params, number);
@@ -261,19 +272,16 @@ __global__ __launch_bounds__(kThreads) void mend_kernel(const __grid_constant__ 
   }
 }
 
-Params params_of(const Problem& problem, const Operands& operands) {
-  const Nonlinearity& function = problem.nonlinearity;
-  const int64_t block_vectors =
-      problem.saved.col_stride != problem.k
-          ? 1
-          : std::clamp<int64_t>(kEach * kThreads / problem.k, 1, kThreads);
-  return {.problem = problem,
-          .operands = operands,
-          .epilogue = epilogue_params(problem),
-          .changes_t = problem.middle.data != nullptr ||
-                       (function.is_present && function.norm_weight.data == nullptr),
-          .block_vectors = static_cast<int>(block_vectors),
-          .narrowing_blocks = static_cast<int>(ceil_div(problem.vectors, block_vectors))};
+// A block takes whole vectors, and with many so many that the blocks are about one wave.
+Params params_of(const Problem& problem, const Operands& operands, const Device& device) {
+  const int64_t all = problem.vectors * problem.batch[0] * problem.batch[1];
+  const int64_t wanted =
+      std::max(kEach * kThreads / problem.k, ceil_div<int64_t>(all, kBlocksPerSm * device.sms));
+  const int64_t most = std::clamp<int64_t>(kMaxExtent / problem.k, 1, kThreads);
+  const int64_t vectors =
+      problem.saved.col_stride == problem.k ? std::clamp<int64_t>(wanted, 1, most) : 1;
+  return {problem, operands, epilogue_params(problem), static_cast<int>(vectors),
+          static_cast<int>(ceil_div(problem.vectors, vectors))};
 }
 
 void launch(const Kernel& kernel, int64_t blocks, Params params, const Context& context) {
@@ -290,7 +298,8 @@ void launch(const Kernel& kernel, int64_t blocks, Params params, const Context& 
 }
 
 std::span<const Kernel> kernels() {
-  static const Kernel table[] = {{ptx::handle_of<narrow_kernel>()},
+  static const Kernel table[] = {{ptx::handle_of<narrow_kernel<false>>()},
+                                 {ptx::handle_of<narrow_kernel<true>>()},
                                  {ptx::handle_of<mend_kernel>()}};
   return table;
 }
@@ -298,15 +307,19 @@ std::span<const Kernel> kernels() {
 }  // namespace
 
 void launch_narrow(const Problem& problem, const Operands& operands, const Context& context) {
-  const Params params = params_of(problem, operands);
-  launch(kernels()[0], params.narrowing_blocks, params, context);
+  const Params params = params_of(problem, operands, context.device);
+  const Nonlinearity& function = problem.nonlinearity;
+  const bool changes_t = problem.middle.data != nullptr ||
+                         (function.is_present && function.norm_weight.data == nullptr);
+  launch(kernels()[changes_t ? 1 : 0], params.narrowing_blocks, params, context);
 }
 
 void launch_mend(const Problem& problem, const Operands& operands, const Context& context) {
   const int64_t one_wave =
       ceil_div<int64_t>(2 * int64_t{context.device.sms}, problem.batch[0] * problem.batch[1]);
   const int64_t blocks = ceil_div<int64_t>(problem.n, int64_t{kWarps} * kRowsPerWarp);
-  launch(kernels()[1], std::min(blocks, one_wave), params_of(problem, operands), context);
+  launch(kernels()[2], std::min(blocks, one_wave), params_of(problem, operands, context.device),
+         context);
 }
 
 }  // namespace lowrank::fp16_fixup

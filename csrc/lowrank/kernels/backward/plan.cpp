@@ -15,9 +15,9 @@ int row_splits(const BackwardShape& shape, const Device& device, int64_t blocks_
       std::clamp<int64_t>(wanted / (blocks_of_a_split * shape.pairs), 1, slabs));
 }
 
-// With fewer rows, the blocks would hardly have a second slab to load ahead.
+// With fewer rows, most of a slab would be zeros.
 bool has_stages(int64_t rows, const Device& device) {
-  return device.has_wgmma() && rows >= int64_t{4} * kSlabRows;
+  return device.has_wgmma() && rows >= kSlabRows / 2;
 }
 
 bool can_stage(const Layout& vectors, int64_t length) {
@@ -51,12 +51,17 @@ Pass staged_pass(const BackwardShape& shape, int64_t cols, int rank_size, bool g
 // The thresholds were measured on an H100 and an H200.
 bool beats_cublas(const BackwardShape& shape, const Device& device) {
   const bool is_staged = has_stages(shape.vectors, device);
-  // With float16 factors, cuBLAS needs several more launches to keep their range.
-  const bool suits_cublas = shape.factor_type == DType::kFloat16
-                                ? !is_staged && shape.vectors * (shape.n + shape.m) >= 16 << 20
-                                : shape.factor_type == DType::kBFloat16 && shape.vectors >= 256;
-  return shape.k <= (is_staged ? 2 : 1) * int64_t{kRankStep} || shape.k % kRankMultiple != 0 ||
-         !suits_cublas || shape.drops || shape.indexed;
+  if (shape.k <= (is_staged ? 2 : 1) * int64_t{kRankStep} || shape.k % kRankMultiple != 0 ||
+      shape.drops || shape.indexed) {
+    return true;
+  }
+  if (shape.factor_type == DType::kBFloat16) return false;
+  if (is_staged) return true;
+  // cuBLAS needs several more launches, to keep float16's range or to round float32.
+  const int64_t millions = shape.vectors * (shape.n + shape.m) >> 20;
+  const bool has_many_steps = shape.k > 2 * int64_t{kRankStep};
+  if (shape.factor_type == DType::kFloat16) return millions < (has_many_steps ? 4 : 16);
+  return !has_many_steps || shape.vector_type != DType::kBFloat16 || millions < 16;
 }
 
 std::optional<Plan> plan(const BackwardShape& shape, const Device& device) {

@@ -19,8 +19,7 @@ __global__ __launch_bounds__(kGemmThreads, kSteps == 1 ? 2 : 1) void norms_kerne
     uint4 chunks[2 * kSlabBands];
     slabs.load(col, chunks);
     const int row = slabs.row(warp_id());
-#pragma unroll 1
-    for (int step = 0; step < steps; ++step) RankSlab(step).fill(params, row, step * kRankStep);
+    if (steps > 0) RankSlab::fill<kSteps>(params, row, 0);
     __syncthreads();
 #pragma unroll
     for (int band = 0; band < kSlabBands; ++band) {

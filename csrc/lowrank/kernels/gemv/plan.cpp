@@ -14,8 +14,16 @@ bool beats_cublas(const Shape& shape, const Device& device, double ours) {
       shape.vectors <= kFewVectors || (shape.vectors <= kTensorVectors && shape.k <= 64);
   if (shape.factor_type == DType::kFloat32 && shape.batch == 1 && is_small) return true;
   // A few vectors of a short product are limited by the host, where one launch saves 20 us.
-  const bool host_bound =
-      shape.vectors <= kTensorVectors && shape.factor_type != DType::kFloat64 && ours < 20;
+  const bool host_bound = shape.batch == 1 && shape.vectors <= kTensorVectors &&
+                          shape.factor_type != DType::kFloat64 && ours < 20;
+  // At a large rank cuBLAS's time is well known, and this model's is a quarter too short.
+  if (shape.vectors > kTensorVectors && shape.suits_gemm(device) &&
+      shape.factor_type == shape.vector_type && shape.x.aligned && shape.factor[kDown].aligned &&
+      shape.k > kMaxSmallRank) {
+    const double step = shape.is_nonlinear ? 2 : 0;
+    return 1.25 * ours <= large_rank_library_microseconds(shape, device) +
+                              library_add_microseconds(shape, device) + step;
+  }
   // For many vectors the model's cheapest plan takes about a tenth longer than it expects. For a
   // few in half precision it is cuBLAS that does.
   const double margin = shape.vectors > kTensorVectors                   ? 1.1
@@ -53,8 +61,11 @@ double nonlinearity_microseconds(const Shape& shape, const Plan& plan) {
 }  // namespace
 
 std::optional<Plan> Family::plan(const Shape& shape, const Device& device) {
-  // Past this, a search for the best tiles would only find that streaming is quicker.
-  const bool streams = suits_streaming(shape, device);
+  // For rows, a search past this would only find that streaming is quicker.
+  const bool streams =
+      suits_streaming(shape, device) &&
+      (shape.indexed || shape.slices > 0 || shape.factor_type != shape.vector_type ||
+       (shape.x.has_rows() && shape.factor[kDown].has_rows() && shape.factor[kUp].has_rows()));
   const int64_t most = is_last_resort(shape, device) ? kMaxGridYZ
                        : streams                     ? kSearchWindow
                                                      : kMaxVectors;

@@ -233,12 +233,9 @@ GemmConfig down_config(const Shape& shape, const Device& device, bool in_one_par
   const bool has_small_t = !in_one_part && shape.vectors <= kOctet && split <= 8 &&
                            shape.vectors * expected_rank(shape) * split <= 4096;
   if (is_crowded && !has_small_t && !grow()) split /= 2;
-  // For a few parts of a tiny T, that is also quicker than a cluster's exchange.
-  const bool is_tiny = !in_one_part && tiles() == 1 && shape.m <= 2048;
-  if (is_tiny) split = std::min(split, 4);
   const int cluster = std::min(split, 8);
   const bool has_cluster =
-      device.usable_sms(floor_log2(cluster)) > 0 && !(is_crowded && has_small_t) && !is_tiny;
+      device.usable_sms(floor_log2(cluster)) > 0 && !(is_crowded && has_small_t);
   if (4 * tiles() * split <= device.sms) config.tile_rows /= 2;
   config.split_k = split;
   config.cluster = has_cluster ? cluster : 1;

@@ -24,9 +24,18 @@ struct Costs {
   double step_of_rows;     // Likewise.
   double direct_launches;
   double direct_indexed_launches;
-  double direct_floor;  // The share of the floor, and for each 16 ranks these two more.
+  double direct_floor;  // The share of the floor, what an index adds, and what each 16 ranks add.
+  double indexed_floor;
   double bfloat16_ranks;
   double split_ranks;
+  double no_early_launch;
+  double unaligned;  // What B or x adds in any other layout than aligned rows, and these two more:
+  double unaligned_columns;  // for each 4096 of them,
+  double unaligned_x;        // and the share of the time to move x, for each 16 ranks.
+  double unaligned_y;        // Likewise a share.
+  double unaligned_a;        // For each 16 ranks.
+  double gathered_megabyte;  // Of T's parts, by one block.
+  double sum_launch;
   double searched_vector;       // One block takes all that it finds of its pair.
   double direct_large_rank;     // How many times as long its up kernel makes it.
   double gigabytes_per_second;  // The memory that those shares are for.
@@ -42,11 +51,20 @@ constexpr Tuning<Costs> kTunings[] = {{90,
                                         .finish = 0.92,
                                         .step_of_vectors = 0.195,
                                         .step_of_rows = 0.085,
-                                        .direct_launches = 6.3,
+                                        .direct_launches = 5.6,
                                         .direct_indexed_launches = 7,
-                                        .direct_floor = 1.4,
+                                        .direct_floor = 1.15,
+                                        .indexed_floor = 0.2,
                                         .bfloat16_ranks = 0.25,
-                                        .split_ranks = 0.4,
+                                        .split_ranks = 0.35,
+                                        .no_early_launch = 1.4,
+                                        .unaligned = 0.6,
+                                        .unaligned_columns = 0.87,
+                                        .unaligned_x = 1.5,
+                                        .unaligned_y = 1.5,
+                                        .unaligned_a = 0.33,
+                                        .gathered_megabyte = 20,
+                                        .sum_launch = 2.3,
                                         .searched_vector = 0.06,
                                         .direct_large_rank = 2,
                                         .gigabytes_per_second = 3352}}};
@@ -115,7 +133,8 @@ GemmConfig down_config(const Shape& shape, const Device& device, const Config& c
   // A large rank makes each block's share of B costly enough to be worth a second wave.
   const int64_t blocks =
       (!staged && shape.k > kMaxSmallRank / 2 && !many ? 3 : 2) * int64_t{device.sms};
-  gemm.split_k = power_of_2_within(std::min(blocks / tiles, shape.m / 256), 1, 16);
+  gemm.split_k =
+      power_of_2_within(std::min(blocks / tiles, shape.m / 256), 1, shape.m >= 16384 ? 32 : 16);
   // Every block of the up kernel adds up the parts of T, unless a cluster has.
   gemm.cluster = gemm.split_k * shape.k >= 256 ? std::min(gemm.split_k, 8) : 1;
   if (!allows_cluster(shape, device, config, gemm)) gemm.cluster = 1;
@@ -133,7 +152,7 @@ GemmConfig small_rank_up_config(const Shape& shape, const Device& device, const 
                         shape.n * shape.vectors >= int64_t{32} << 20;
   GemmConfig best;
   int64_t least = INT64_MAX;
-  for (int vectors = kOctet; vectors <= kMaxTileVectors; vectors *= 2) {
+  for (int vectors = kBand; vectors <= kMaxTileVectors; vectors *= 2) {
     if (config.grouping == Grouping::kSorted && vectors != config.gemm[kDown].tile_vectors)
       continue;
     // A block that has searched takes all tiles of its pair in turn.
@@ -144,7 +163,8 @@ GemmConfig small_rank_up_config(const Shape& shape, const Device& device, const 
       const int64_t blocks = ceil_div<int64_t>(shape.n, int64_t{sweeps} * kSweepRows) *
                              vector_tiles(shape, config, vectors);
       const int64_t cost =
-          ceil_div<int64_t>(blocks, 2 * int64_t{device.sms}) *
+          ceil_div<int64_t>(blocks,
+                            up_blocks_per_sm(shape.factor_type, shape.k) * int64_t{device.sms}) *
           (kGatherCost + sweeps * (sweep_cost + std::min<int64_t>(vectors, group)));
       if (cost >= least) continue;
       least = cost;
@@ -229,7 +249,28 @@ void choose_staged(const Shape& shape, const Device& device, Config& config) {
   config.gemm = both;
 }
 
+// What the direct kernels take longer for operands that are not aligned rows.
+double layout_microseconds(const Shape& shape, const Device& device, double rank_steps) {
+  const Costs& costs = tuned_for(device, kTunings);
+  const auto moving = [&](int64_t rows) {
+    return device.microseconds_to_move(2 * static_cast<double>(rows * shape.vectors));
+  };
+  const double steps = std::ceil(rank_steps);
+  double time = shape.aligned_result ? 0 : costs.unaligned_y * moving(shape.n);
+  if (!shape.factor[kUp].has_aligned_rows()) time += costs.unaligned_a * steps;
+  if (!shape.x.has_aligned_rows()) time += costs.unaligned_x * steps * moving(shape.m);
+  if (!shape.x.has_aligned_rows() || !shape.factor[kDown].has_aligned_rows())
+    time += costs.unaligned + costs.unaligned_columns * static_cast<double>(shape.m) / 4096;
+  return time;
+}
+
 }  // namespace
+
+int64_t gathered_bytes(const Shape& shape, const Config& config, const Plan& plan) {
+  const int64_t vectors =
+      std::min<int64_t>(group_size(shape, config), plan.tiling[kUp].tile_vectors);
+  return plan.tiling[kDown].partials() * shape.k * vectors * int64_t{sizeof(float)};
+}
 
 Config default_config(const Shape& shape, const Device& device) {
   Config config;
@@ -268,12 +309,20 @@ double kernel_microseconds(const Shape& shape, const Device& device, const Confi
   const double sweeps =
       static_cast<double>(shape.groups() * shape.n) / (kSweepRows * 2 * device.sms);
   // What it takes beyond the floor is instructions and waits, which a faster memory does not save.
-  const double beyond = (costs.direct_floor - 1 + per_step * steps) *
-                        std::max(1.0, device.gigabytes_per_second / costs.gigabytes_per_second);
+  const double beyond =
+      (costs.direct_floor - 1 + (shape.indexed ? costs.indexed_floor : 0) + per_step * steps) *
+      std::max(1.0, device.gigabytes_per_second / costs.gigabytes_per_second);
   const int64_t searched = config.grouping == Grouping::kSearch ? group_size(shape, config) : 0;
+  const double gathering = !plan                  ? 0
+                           : plan->has_sum_launch ? costs.sum_launch
+                           : shape.k <= kMaxSmallRank
+                               ? costs.gathered_megabyte * 1e-6 *
+                                     static_cast<double>(gathered_bytes(shape, config, *plan))
+                               : 0;
   const double time = (shape.indexed ? costs.direct_indexed_launches : costs.direct_launches) +
                       sweeps + costs.searched_vector * static_cast<double>(searched) +
-                      (1 + beyond) * floor;
+                      (1 + beyond) * floor + layout_microseconds(shape, device, steps) + gathering +
+                      (device.has_dependent_launch() ? 0 : costs.no_early_launch);
   return shape.k > kMaxSmallRank && !shape.is_down_only() ? costs.direct_large_rank * time : time;
 }
 

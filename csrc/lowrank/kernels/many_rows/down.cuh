@@ -1,4 +1,4 @@
-// The first launch: T = B X.
+// The launches for T = B X.
 #pragma once
 
 #include "lowrank/blocks/down_projection.cuh"
@@ -20,6 +20,15 @@ __global__ __launch_bounds__(kGemmThreads,
   for_each_vector_tile(tiles.vectors, table.index, tiles.sorted, [&](const VectorTile& tile) {
     project_down<F, X, WarpShape{kBand, kVectors}, kLoop>(params, table, tile, tile.turn);
   });
+}
+
+// Adds up the parts of T into the first, where every block of the up kernel would do so again.
+__global__ __launch_bounds__(kGemmThreads) void sum_kernel(const __grid_constant__ DownResult t) {
+  const int64_t first = (int64_t{blockIdx.x} * kGemmThreads + thread_id()) * 4;
+  ptx::griddepcontrol_launch_dependents();
+  ptx::griddepcontrol_wait();
+  if (first < t.partial_stride)
+    *reinterpret_cast<uint4*>(t.data + first) = sum_partials<16>(t, t.data + first);
 }
 
 }  // namespace lowrank::many_rows

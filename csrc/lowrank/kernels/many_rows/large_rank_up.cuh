@@ -5,32 +5,6 @@
 
 namespace lowrank::many_rows {
 
-// Reads T, and adds up its parts on the way if it has several. Zeros pad it to whole pieces.
-struct DownResultLoader : AlignedLoader<float, Source::kL1> {
-  const DownResult& t;
-
-  LOWRANK_DEVICE bool is_aligned() const { return t.partials == 1; }
-
-  template <int kRows>
-  LOWRANK_DEVICE void load_any(const char* const* rows, int col, int end,
-                               Piece<float>* pieces) const {
-#pragma unroll
-    for (int i = 0; i < kRows; ++i)
-      pieces[i] = col < end ? load_aligned(rows[i], col) : Piece<float>{};
-#pragma unroll 1
-    for (int part = 1; part < t.partials && col < end; ++part) {
-#pragma unroll
-      for (int i = 0; i < 2 * kRows; ++i) {
-        const char* row = rows[i / 2] + times(part, t.partial_stride * 4);
-        float sums[4];
-        unpack<float>(pieces[i / 2].chunks[i % 2], sums);
-        add_chunk(sums, load_chunk(row, col + i % 2 * 4));
-        pieces[i / 2].chunks[i % 2] = pack(sums);
-      }
-    }
-  }
-};
-
 template <class Y, int kCount>
 LOWRANK_DEVICE void store_totals(const UpParams& params, const IndexParams& index,
                                  const VectorTile& tile, const TileTotals& totals, int top,
@@ -90,7 +64,7 @@ __global__ __launch_bounds__(kGemmThreads, 2) void large_rank_up_kernel(
       run_staged<true>(gemm, split.count, factor, t, [] { ptx::griddepcontrol_wait(); });
     } else {
       ptx::griddepcontrol_wait();
-      run_direct<12>(gemm, split.count, factor, DownResultLoader{t, params.t});
+      run_direct<12>(gemm, split.count, factor, t);
     }
     const TileTotals totals = gemm.totals(tile.turn);
 

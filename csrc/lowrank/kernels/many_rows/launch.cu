@@ -17,6 +17,8 @@ struct Instantiate {
   static const void* handle() {
     if constexpr (kOne.step == Step::kSort) {
       return sort_kernel_handle<kOne.size>();
+    } else if constexpr (kOne.step == Step::kSum) {
+      return ptx::handle_of<sum_kernel>();
     } else if constexpr (kOne.step == Step::kSave) {
       return ptx::handle_of<save_kernel<F, X>>();
     } else if constexpr (kOne.step == Step::kSmallRankUp) {
@@ -51,6 +53,13 @@ LaunchShape sort_shape(const Plan& plan) {
           .shared_percent = shared_percent(plan.tiling[kDown], plan.tiling[kUp])};
 }
 
+LaunchShape sum_shape(const Shape& shape, const Plan& plan) {
+  return {.grid = dim3(ceil_div<int64_t>(shape.vectors * shape.total_rank, 4 * kGemmThreads)),
+          .block = dim3(kGemmThreads),
+          .dependent = true,
+          .shared_percent = shared_percent(plan.tiling[kDown], plan.tiling[kUp])};
+}
+
 }  // namespace
 
 std::span<const Kernel> Family::kernels() { return kernel_table<Instantiate, kInstances.size()>(); }
@@ -68,6 +77,7 @@ void Family::launch(const Problem& problem, const Shape& shape, const Plan& plan
               .saved = problem.saved,
               .saved_rows = static_cast<int>(problem.saved_rows()),
               .epilogue = epilogue_params(problem)};
+  if (plan.has_sum_launch) up.t.partials = 1;
   // A thread that only saves T takes two fragments of four ranks.
   const int64_t saving_parts =
       ceil_div<int64_t>(up.tiling.tile_vectors * std::max<int64_t>(1, shape.k), 8 * kGemmThreads);
@@ -87,6 +97,8 @@ void Family::launch(const Problem& problem, const Shape& shape, const Plan& plan
     launch_kernel(kernels()[plan.instance[kDown]],
                   launch_shape(plan, kDown, down_blocks(shape, shape.k, down.tiling)), context,
                   {&down, &tiles[kDown], &table});
+    if (plan.has_sum_launch)
+      launch_kernel(kernels()[kSumInstance], sum_shape(shape, plan), context, {&down.t});
     launch_kernel(kernels()[plan.instance[kUp]], launch_shape(plan, kUp, up_blocks), context,
                   {&up, &tiles[kUp], &table});
   });
@@ -98,12 +110,13 @@ std::string Family::describe(const Shape& shape, const Plan& plan, const Context
   const auto& [down, up] = plan.tiling;
   const Grouping grouping = plan.vectors[kDown].grouping;
   std::ostringstream text;
-  text << "many-rows\nschedule: chained (two launches)\nvectors: "
-       << kGroupings.at(static_cast<size_t>(grouping)) << "\nB v: " << lowrank::describe(down)
-       << "\nA (B v): " << lowrank::describe(up);
+  text << "many-rows\nschedule: chained (" << (plan.has_sum_launch ? "three" : "two")
+       << " launches)\nvectors: " << kGroupings.at(static_cast<size_t>(grouping))
+       << "\nB v: " << lowrank::describe(down) << "\nA (B v): " << lowrank::describe(up);
   if (grouping == Grouping::kSorted) text << lowrank::describe(sort_shape(plan));
   const auto up_tiles = static_cast<int>(ceil_div<int64_t>(shape.n, up.tile_rows));
   text << lowrank::describe(launch_shape(plan, kDown, down_blocks(shape, shape.k, down)))
+       << (plan.has_sum_launch ? lowrank::describe(sum_shape(shape, plan)) : "")
        << lowrank::describe(launch_shape(plan, kUp, up_tiles << up.split_k_log2));
   return text.str();
 }

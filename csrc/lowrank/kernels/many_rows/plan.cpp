@@ -86,6 +86,11 @@ std::optional<Plan> plan_of(const Shape& shape, const Device& device, const Conf
     plan.tiling[phase] = *tiling;
     plan.vectors[phase] = vectors;
   }
+  // More take a block longer than a launch of their own does.
+  constexpr int64_t kMaxGatheredBytes = 96 << 10;
+  plan.has_sum_launch =
+      plan.tiling[kDown].partials() > 1 && !shape.is_down_only() &&
+      (shape.k > kMaxSmallRank || gathered_bytes(shape, config, plan) > kMaxGatheredBytes);
   plan.rounded_offset = down_result_bytes(shape, plan.tiling[kDown]);
   plan.workspace_bytes = plan.sort_offset =
       plan.rounded_offset + (plan.tiling[kUp].stages > 0 ? plan.rounded_offset / 2 : 0);

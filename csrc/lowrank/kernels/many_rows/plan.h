@@ -17,11 +17,18 @@ inline constexpr int kMaxLargeRankVectors = 128;
 // A block of the up kernel for small ranks takes this many rows of A at a time.
 inline constexpr int kSweepRows = kStripRows * kGemmWarps;
 
+// Above rank 32, a strip that takes a register for each element, as it is loaded or widened, leaves
+// that kernel no room for a second block.
+constexpr int up_blocks_per_sm(DType factor, int64_t rank) {
+  return rank <= kMaxSmallRank / 2 || factor == DType::kBFloat16 ? 2 : 1;
+}
+
 enum class Step : uint8_t {
   kSort,
   kDown,
   kDownWithDropout,
   kStagedDown,
+  kSum,
   kSmallRankUp,
   kLargeRankUp,
   kStagedUp,  // It takes T in bfloat16.
@@ -40,6 +47,7 @@ struct Instance {
 inline constexpr auto kInstances = [] {
   using enum DType;
   return std::to_array<Instance>({
+      {Step::kSum, 0},
       {Step::kSort, 1024},
       {Step::kSort, 4096},
       {Step::kDown, 32, kBFloat16, kBFloat16},
@@ -82,6 +90,9 @@ inline constexpr auto kInstances = [] {
   });
 }();
 
+inline constexpr int kSumInstance = 0;
+static_assert(kInstances[kSumInstance].step == Step::kSum);
+
 // By phase. The up kernel for small ranks has only tile_rows, in whole sweeps, and tile_vectors.
 struct Config {
   Grouping grouping = Grouping::kRuns;
@@ -94,6 +105,7 @@ struct Plan {
   std::array<VectorTiling, 2> vectors{};
   std::array<int, 2> instance{};
   int sort_instance = 0;
+  bool has_sum_launch = false;
   // In the workspace, after T.
   int64_t rounded_offset = 0;
   int64_t sort_offset = 0;
@@ -103,6 +115,9 @@ struct Plan {
 
 // Whether a step has a kernel for the shape's types, and can read its operands.
 bool has_step(Step step, const Shape& shape);
+
+// The bytes of T's parts that a block of the up kernel for small ranks would add up.
+int64_t gathered_bytes(const Shape& shape, const Config& config, const Plan& plan);
 
 // What the planner would use, the plan that follows from it if that fits the device, and the time
 // that it expects.

@@ -102,15 +102,13 @@ class ElementStores {
   float* turned_;
 };
 
-// At the largest rank, a strip that takes two registers for each pair of elements, loaded or
-// widened, leaves no room for a second block.
-template <class F, int kRanks>
-inline constexpr int kUpBlocksPerSm = kRanks < kMaxSmallRank || std::is_same_v<F, BFloat16> ? 2 : 1;
-
 template <class F, class Y, int kRanks>
-__global__ __launch_bounds__(kGemmThreads, (kUpBlocksPerSm<F, kRanks>)) void small_rank_up_kernel(
-    const __grid_constant__ UpParams params, const __grid_constant__ TileParams tiles,
-    const __grid_constant__ FactorTable table) {
+__global__ __launch_bounds__(
+    kGemmThreads,
+    up_blocks_per_sm(dtype_of<F>(),
+                     kRanks)) void small_rank_up_kernel(const __grid_constant__ UpParams params,
+                                                        const __grid_constant__ TileParams tiles,
+                                                        const __grid_constant__ FactorTable table) {
   if (!ptx::kHasTensorCores) return;
   for_each_up_tile<F>(params, tiles, table, [&](const VectorTile& vectors, const UpTile& up) {
     const BothTiles tile{up, vectors};

@@ -2,6 +2,7 @@
 #include <cmath>
 #include <utility>
 
+#include "lowrank/blocks/gemm_tiling.h"
 #include "lowrank/blocks/library_cost.h"
 #include "lowrank/blocks/tuning.h"
 #include "lowrank/kernels/thin/plan.h"
@@ -15,26 +16,30 @@ struct Costs {
   double floor;  // The share of the floor that nothing else hides.
   double wave;
   double wave_that_counts;  // With an index.
-  double step_of_2_stages;
-  double step_of_3_stages;
-  double step_of_4_stages;
+  double step;
+  double step_of_2_stages;  // What it adds that only one is on its way.
   double thousand_cluster_sums;
-  double late_loads;  // Where A is asked for only after the sums.
-  double multiply_add;
+  double down_multiply_add;
+  double up_multiply_add;
+  double strip;            // For each chunk of a row of A.
+  double unaligned_strip;  // For each 16 ranks more.
+  double result_megabyte;  // Of one block, with `add`.
 };
 
 constexpr Tuning<Costs> kTunings[] = {{90,
-                                       "H100",
-                                       {.launch = 2.64,
-                                        .floor = 0.76,
-                                        .wave = 2.3,
-                                        .wave_that_counts = 3.3,
-                                        .step_of_2_stages = 0.59,
-                                        .step_of_3_stages = 0.48,
-                                        .step_of_4_stages = 0.456,
-                                        .thousand_cluster_sums = 0.71,
-                                        .late_loads = 0.5,
-                                        .multiply_add = 4.3e-07}}};
+                                       "H200",
+                                       {.launch = 1.55,
+                                        .floor = 0.485,
+                                        .wave = 3.16,
+                                        .wave_that_counts = 4.87,
+                                        .step = 0.48,
+                                        .step_of_2_stages = 0.22,
+                                        .thousand_cluster_sums = 0.48,
+                                        .down_multiply_add = 7.4e-07,
+                                        .up_multiply_add = 4.3e-07,
+                                        .strip = 0.107,
+                                        .unaligned_strip = 0.38,
+                                        .result_megabyte = 15.1}}};
 
 // The tiles that a call is expected to have, if an index spreads the vectors evenly.
 struct Tiles {
@@ -89,23 +94,26 @@ double kernel_microseconds(const Shape& shape, const Device& device, const Plan&
   const Tiles tiles(shape, tiling.tile_vectors.value);
   const int ranks = kInstances[plan.instance].ranks;
   const int cols = step_cols(shape.factor_type, ranks);
-  const double down_steps = real(ceil_div<int64_t>(shape.m, cols << tiling.cluster_log2));
-  const double up_steps = real(ceil_div<int64_t>(shape.widest, cols << tiling.cluster_log2));
-  // How many mma a product takes, once its operands are split into limbs.
+  const double steps = real(ceil_div<int64_t>(shape.m, cols << tiling.cluster_log2));
+  const double strips = real(ceil_div<int64_t>(shape.widest, kStripRows << tiling.row_warps_log2));
+  const double rows = real(shape.widest >> tiling.cluster_log2);
+  // Operands that are split into limbs take three mma for a product.
   const bool splits = shape.factor_type == DType::kFloat32 && shape.vector_type == DType::kFloat16;
-  const int down_mmas = splits ? 3 : 1;
-  const int up_mmas = splits ? 3 : 2;
-  const double products = real(round_up<int64_t>(tiles.vectors, 16) * cols * ranks) *
-                          (down_steps * down_mmas + up_steps * up_mmas);
+  const double products = real(round_up<int64_t>(tiles.vectors, kBand) * ranks);
 
-  const double step = tiling.stages == 2   ? costs.step_of_2_stages
-                      : tiling.stages == 3 ? costs.step_of_3_stages
-                                           : costs.step_of_4_stages;
-  const double adding_up =
-      (tiling.cluster_log2 > 0 ? costs.thousand_cluster_sums * real(tiles.vectors * ranks) / 1024
-                               : 0);
-  const double wave = (tiling.counts ? costs.wave_that_counts : costs.wave) +
-                      (down_steps + up_steps) * step + adding_up + costs.multiply_add * products;
+  const double down = steps * (costs.step + (tiling.stages == 2 ? costs.step_of_2_stages : 0) +
+                               costs.down_multiply_add * products * cols * (splits ? 3 : 1));
+  const double adding_up = tiling.cluster_log2 > 0
+                               ? costs.thousand_cluster_sums * real(tiles.vectors * ranks) / 1024
+                               : 0;
+  const double strip =
+      ranks * (costs.strip * size_of(shape.factor_type) / kChunkBytes +
+               (shape.factor[kUp].has_aligned_rows() ? 0 : costs.unaligned_strip / 16));
+  const double up =
+      strips * strip + rows * slowest_of({costs.up_multiply_add * products * (splits ? 3 : 2),
+                                          costs.result_megabyte * 2e-6 * real(tiles.vectors) *
+                                              (shape.has_add ? 2 : 1)});
+  const double wave = (tiling.counts ? costs.wave_that_counts : costs.wave) + down + adding_up + up;
   return costs.launch + costs.floor * floor_microseconds(shape, device) +
          real(tiles.waves(device, tiling.cluster_log2)) * wave;
 }

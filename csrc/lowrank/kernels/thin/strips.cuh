@@ -1,6 +1,6 @@
-// What `thin` and `few_rows` share: B X for a B in shared memory, and what becomes of its sums. A warp
-// takes a strip of 32 columns, for one or two bands of 16 vectors. The vectors are mma's rows. The
-// order of the columns within an mma is free, so a lane reads 8 neighbours.
+// What `thin` and `few_rows` share: B X for a B in shared memory, and what becomes of its sums. A
+// warp takes a strip of 32 columns, for one or two bands of 16 vectors. The vectors are mma's rows.
+// The order of the columns within an mma is free, so a lane reads 8 neighbours.
 #pragma once
 
 #include "lowrank/blocks/row_loader.cuh"
@@ -40,7 +40,7 @@ class DownSums {
       }
 #pragma unroll
       for (int octet = 0; octet < kRanks / 8; ++octet) {
-        constexpr int kReadsAhead = ptx::kIsShortOfRegisters && sizeof(F) == 4 ? 2 : 4;
+        constexpr int kReadsAhead = kSplit || (ptx::kIsShortOfRegisters && sizeof(F) == 4) ? 2 : 4;
         if (kRanks == kMaxSmallRank && octet % kReadsAhead == 0) ptx::hold_back_reads();
         const uint4 own = b_at(octet, chunk);
 #pragma unroll

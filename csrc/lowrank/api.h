@@ -97,6 +97,20 @@ LOWRANK_API BackwardRoute route(const BackwardProblem& problem, const Device& de
 LOWRANK_API void launch_backward(const BackwardProblem& problem, const BackwardRoute& route,
                                  const Context& context);
 
+// Makes the SortedEntries of a short index in one launch, where a radix sort takes several.
+namespace sort_index {
+
+// Each pair's block reads all entries.
+constexpr bool is_short(int64_t entries, int64_t pairs) {
+  return entries <= 1 << 16 && entries * pairs <= 1 << 22;
+}
+
+// The index repeats no entry. `starts` gets two more elements than there are pairs.
+LOWRANK_API void launch(const Index& index, int64_t entries, int64_t* order, int64_t* starts,
+                        const Context& context);
+
+}  // namespace sort_index
+
 // The squared norm of each row of weight + scale * A B, which DoRA divides by, in one pass over a
 // half-precision weight.
 namespace row_norms {

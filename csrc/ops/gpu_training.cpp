@@ -22,12 +22,22 @@ namespace {
 Matrix vectors_of(const Tensor& rows) { return rows.defined() ? view_of(rows.t()) : Matrix{}; }
 
 // Returns the entries in the order of their pairs, and where each pair's begin.
-std::pair<Tensor, Tensor> sorted_entries(const Tensor& index, int64_t pairs) {
+std::pair<Tensor, Tensor> sorted_entries(const Tensor& index, int64_t pairs,
+                                         const Context& context) {
+  const Tensor flat = index.flatten();
+  if (sort_index::is_short(flat.numel(), pairs)) {
+    const Tensor order = flat.new_empty({flat.numel()}, at::kLong);
+    const Tensor starts = order.new_empty({pairs + 2});
+    sort_index::launch(
+        {flat.const_data_ptr(), flat.stride(0), 1, pairs, flat.scalar_type() == at::kLong},
+        flat.numel(), order.data_ptr<int64_t>(), starts.data_ptr<int64_t>(), context);
+    return {order, starts};
+  }
   // The sort makes a pass for every few bits of its keys.
   const at::ScalarType type = pairs < std::numeric_limits<int8_t>::max()    ? at::kChar
                               : pairs < std::numeric_limits<int16_t>::max() ? at::kShort
                                                                             : at::kLong;
-  const Tensor keys = index.flatten().clamp(-2, pairs).to(type);
+  const Tensor keys = flat.clamp(-2, pairs).to(type);
   const auto [sorted, order] = keys.sort(true, 0, false);
   return {order, at::searchsorted(sorted, at::arange(-1, pairs + 1, sorted.options()))};
 }
@@ -65,7 +75,7 @@ Call routed_gradients(const Call& call, const Tensor& t, const Tensor& gradient,
   Tensor order;
   Tensor starts;
   if (problem.indexed) {
-    std::tie(order, starts) = sorted_entries(call.index, problem.pairs);
+    std::tie(order, starts) = sorted_entries(call.index, problem.pairs, context);
     problem.sorted = {order.const_data_ptr<int64_t>(), starts.const_data_ptr<int64_t>(),
                       static_cast<int>(problem.vectors / order.numel())};
   }

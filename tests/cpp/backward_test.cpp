@@ -185,6 +185,39 @@ TEST_F(Backward, GivesTheGradientsWithEveryKernel) {
   EXPECT_TRUE(have_all_run());
 }
 
+TEST_F(Backward, AShortIndexIsSortedStablyWithWhatIsOutOfRangeFirst) {
+  EXPECT_TRUE(sort_index::is_short(65536, 64) && sort_index::is_short(4096, 1024));
+  EXPECT_FALSE(sort_index::is_short(65537, 1) || sort_index::is_short(4097, 1024));
+  for (int seed = 0; seed < case_count() / 2; ++seed) {
+    Draw draw{std::mt19937(seed)};
+    const int pairs = draw.size(6);
+    const int stride = draw.between(1, 2);
+    const int entries = draw.size(9000);
+    std::vector<int64_t> wide(entries * stride);
+    std::ranges::generate(wide, [&] { return draw.between(-3, pairs + 1); });
+    const std::vector<int32_t> narrow(wide.begin(), wide.end());
+    const bool is_wide = draw.one_in(2);
+    const auto index =
+        is_wide ? upload(wide.data(), 8 * wide.size()) : upload(narrow.data(), 4 * narrow.size());
+    const auto key = [&](int64_t entry) {
+      return wide[entry * stride] >= pairs ? -2 : std::max<int64_t>(-2, wide[entry * stride]);
+    };
+    std::vector<int64_t> wanted(entries);
+    std::iota(wanted.begin(), wanted.end(), 0);
+    std::ranges::stable_sort(wanted, {}, key);
+    for (int value = -1; value <= pairs; ++value)
+      wanted.push_back(std::count_if(wanted.begin(), wanted.begin() + entries,
+                                     [&](int64_t entry) { return key(entry) < value; }));
+    std::vector<int64_t> sorted(wanted.size(), -1);
+    const auto memory = upload(sorted.data(), 8 * sorted.size());
+    auto* const order = static_cast<int64_t*>(memory.get());
+    sort_index::launch({index.get(), stride, 1, pairs, is_wide}, entries, order, order + entries,
+                       {device_});
+    check_cuda(cudaMemcpy(sorted.data(), order, 8 * sorted.size(), cudaMemcpyDeviceToHost));
+    ASSERT_EQ(sorted, wanted);
+  }
+}
+
 TEST_F(Backward, TheMaskKernelDrawsTheHostsMask) {
   constexpr int kElements = 40003;
   const int64_t seed = 7;

@@ -166,6 +166,14 @@ TEST(Route, A4BitWeightIsCopiedOnlyForManyVectors) {
             Base::kKernelFirst);
 }
 
+TEST(Route, WithoutWgmmaARankAbove64GoesInsideTheBaseLayerUpTo8Rows) {
+  const auto is_inside = [](int64_t k, int64_t rows) {
+    return route(lora_call(8192, k, 8192, rows), card("A100")).base == Base::kInKernel;
+  };
+  EXPECT_TRUE(is_inside(72, 8) && is_inside(64, 9));
+  EXPECT_FALSE(is_inside(72, 9));
+}
+
 TEST(Route, RanksUpTo256GoInsideTheBaseLayer) {
   EXPECT_EQ(route(lora_call(8192, 256, 8192, 2), kH100).base, Base::kInKernel);
   EXPECT_EQ(route(lora_call(8192, 257, 8192, 2), kH100).base, Base::kCublasFirst);
@@ -208,7 +216,7 @@ TEST(Route, AnOddRankIsPaddedOnlyWhereThatAlignsAProduct) {
 }
 
 TEST(Route, OddSizesStreamUnlessLongColumnsOfXMustBeGathered) {
-  Problem problem = dense_problem(24484, 1, 3336, 398, DType::kBFloat16);
+  Problem problem = dense_problem(24484, 3, 3336, 398, DType::kBFloat16);
   EXPECT_EQ(route(problem, kH100).adapter, Adapter::kKernel);
   problem = dense_problem(160, 40, 7632, 440, DType::kBFloat16);
   problem.x.row_stride = 440, problem.x.col_stride = 1;

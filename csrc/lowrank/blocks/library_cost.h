@@ -204,6 +204,7 @@ inline double small_rank_library_microseconds(const Shape& shape, const Device& 
   double time = costs.launches + costs.split_sum * up_to(4096) +
                 costs.inputs * (x + moving(shape.k, shape.n + shape.m)) + costs.y * y;
   if (shape.factor_type == DType::kFloat16) time += costs.float16_guard;
+  if (shape.k == 1) return time;  // Its kernels for one vector take any alignment.
   const bool has_aligned_sum = shape.x.aligned && shape.factor[kDown].aligned;
   if (!has_aligned_sum || !shape.factor[kUp].aligned) time += costs.unaligned;
   if (!has_aligned_sum) time += costs.unaligned_sum * up_to(1024) + costs.unaligned_x * x;

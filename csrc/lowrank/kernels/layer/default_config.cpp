@@ -306,8 +306,9 @@ bool beats_two_calls(const Shape& shape, const Device& device, const Plan& plan)
   const double hiding_bytes = weight_bytes(shape) * (shape.is_quantized() ? 2 : 1);
   // Every block gathers all of T, and it comes only after all of the factors' bytes.
   const int64_t rank = expected_rank(shape);
+  const bool is_slow = !plan.is_staged() && !shape.is_quantized() && shape.vectors > kOctet;
   const bool is_too_large =
-      rank > kMaxSmallRank && (shape.vectors * rank > 8192 || factor_share(shape) > 0.4);
+      rank > kMaxSmallRank && (shape.vectors * rank > 8192 || factor_share(shape) > 0.4 || is_slow);
   return !has_short_rows && !is_too_large &&
          (shape.vectors <= kTileVectors || tiles_beat_cublas(shape, device, plan)) &&
          adapter_microseconds(shape, device, plan) <

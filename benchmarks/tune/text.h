@@ -95,9 +95,7 @@ void fields(GemmConfig& c, auto visit) {
   visit(c.tile_rows, c.tile_vectors, c.split_k, c.cluster, c.warp_rows, c.stages);
 }
 
-void fields(thin::Config& c, auto visit) {
-  visit(c.tile_vectors, c.cluster, c.stages);
-}
+void fields(thin::Config& c, auto visit) { visit(c.tile_vectors, c.cluster, c.stages); }
 
 void fields(few_rows::Config& c, auto visit) {
   visit(c.tile_vectors, c.cluster, c.cuts, c.loads_early);

@@ -245,9 +245,10 @@ void Case::verify_vector(int problem, int vector, double unit) const {
 // half-precision vectors, but at a small rank three families keep only one beside bfloat16 vectors.
 double Case::unit_of(const AnyPlan& plan) const {
   if (factor_type_ == type_) return traits_of(traits_of(type_).accumulator).epsilon;
-  const bool rounds = std::holds_alternative<PlanOf<thin::Family>>(plan) ||
-                      std::holds_alternative<PlanOf<few_rows::Family>>(plan) ||
-                      (std::holds_alternative<PlanOf<many_rows::Family>>(plan) && shape().k <= kMaxSmallRank);
+  const bool rounds =
+      std::holds_alternative<PlanOf<thin::Family>>(plan) ||
+      std::holds_alternative<PlanOf<few_rows::Family>>(plan) ||
+      (std::holds_alternative<PlanOf<many_rows::Family>>(plan) && shape().k <= kMaxSmallRank);
   return rounds && type_ == DType::kBFloat16 ? 0x1p-10 : 0x1p-18;
 }
 

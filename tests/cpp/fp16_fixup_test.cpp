@@ -28,8 +28,10 @@ TEST_F(Float16Fixup, RestoresWhatOverflowedOrUnderflowed) {
                                               {0x1p-14, 0x1p20, 1500}}) {
     constexpr int kVectors = 41;
     DeviceMatrix a(DType::kFloat16, 1, kRows, rank, {});
-    DeviceMatrix t(DType::kFloat32, 1, rank, kVectors, {true});
-    DeviceMatrix narrow(DType::kFloat16, 1, rank, kVectors, {true});
+    // In a batch, other problems' vectors may lie between a problem's.
+    const Arrangement vectors{true, 1, rank == 3 ? 6 : 0};
+    DeviceMatrix t(DType::kFloat32, 1, rank, kVectors, vectors);
+    DeviceMatrix narrow(DType::kFloat16, 1, rank, kVectors, vectors);
     DeviceMatrix lost(DType::kFloat32, 1, fp16_fixup::notes_for(kVectors), 1, {});
     DeviceMatrix y(DType::kFloat16, 1, kRows, kVectors, {true});
     a.fill([&](int64_t, int64_t) { return a_value; });

@@ -39,7 +39,7 @@ def aten_ops(function):
             "padded copies of the factors, then the product: cuBLAS",
         ),
         ((1100, 16, 104, 16), FP16, "bias add", "cuBLAS with float16's guard"),
-        ((2048, 512, 8, 256), BF16, "weight bias", "B v: our kernel, then the base layer with"),
+        ((768, 512, 8, 256), BF16, "weight bias", "B v: our kernel, then the base layer with"),
     ],
 )
 def test_a_call_does_what_explain_says(sizes, dtype, terms, words):
@@ -64,6 +64,21 @@ def test_the_tail_of_an_activation_does_not_underflow_float16(rows, activation, 
     x[:], A[:, 0], B[0] = 1, 2.0**14, value / 16
     exact = plain_bottleneck(x.double(), A.double(), B.double(), activation=activation)
     assert_near(lowrank.bottleneck(x, A, B, activation=activation), exact, 2.0**-9)
+
+
+@pytest.mark.parametrize("batch", [(), (3,)])
+def test_float16_gradients_of_a_large_rank_keep_the_range_of_each_rank(batch):
+    A, B, v, dy = randn((*batch, 20, 72), (*batch, 72, 24), (*batch, 24, 5), (*batch, 20, 5))
+    sizes = 2.0 ** (12 * (torch.arange(72) % 2) - 12)  # B v is near 2^-20 in every other rank.
+    leaves = [own.half().requires_grad_() for own in (A / 2**8, B * sizes[:, None])]
+    v, dy = (v / 2**10).half(), (dy * 2**10).half()
+    with torch.profiler.profile() as profile:
+        ours = torch.autograd.grad(lowrank.matmul(*leaves, v), leaves, dy)
+    assert "lowrank::contract_to_float16" in {event.name for event in profile.events()}
+    wide = [own.detach().double().requires_grad_() for own in leaves]
+    exact = torch.autograd.grad(wide[0] @ (wide[1] @ v.double()), wide, dy.double())
+    assert_near(ours[0] / sizes, exact[0] / sizes, 2.0**-9)
+    assert_near(ours[1], exact[1], 2.0**-9)
 
 
 def test_rounded_factors_give_the_bits_of_bfloat16_ones():

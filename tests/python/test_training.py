@@ -256,7 +256,7 @@ def test_the_backward_kernels_run_repeat_and_copy_nothing_large(pairs):
     ("k", "dropout", "has_bias"), [(16, 0, False), (5, 0, True), (61, 0.25, True), (64, 0, False)]
 )
 def test_the_up_projection_inside_the_base_gemm(dtype, wide_factors, k, dropout, has_bias):
-    rows, n, m = 3 * 5591, 2024, 1016  # No tile is whole along any of them.
+    rows, n, m = 3 * 5191, 2024, 1016  # No tile is whole along any of them.
     x, W, dy = (
         own / 4
         for own in randn((3, rows // 3, m), (n, m), (3, rows // 3, n), device="cuda", dtype=dtype)

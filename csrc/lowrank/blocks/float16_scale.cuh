@@ -15,7 +15,9 @@ struct Float16Scale {
     exponent = max(exponent, static_cast<int>(__float_as_uint(fabsf(value)) >> 23));
   }
 
-  LOWRANK_DEVICE float factor() const { return __uint_as_float((2 * kBias + kTop - exponent) << 23); }
+  LOWRANK_DEVICE float factor() const {
+    return __uint_as_float((2 * kBias + kTop - exponent) << 23);
+  }
   LOWRANK_DEVICE float inverse() const { return __uint_as_float((exponent - kTop) << 23); }
 };
 

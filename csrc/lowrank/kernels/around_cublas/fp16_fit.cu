@@ -20,7 +20,8 @@ __global__ __launch_bounds__(kFitThreads) void fit_kernel(const __grid_constant_
   const int own = thread_id() % kBlockRanks;
   const int64_t rank = int64_t{blockIdx.x % blocks} * kBlockRanks + own;
   const int64_t rows = rank < sizes.k ? sizes.rows : 0;
-  const float* from = static_cast<const float*>(ranks.data) + BatchCoord{0, problem}.offset(ranks, 0, rank);
+  const float* from =
+      static_cast<const float*>(ranks.data) + BatchCoord{0, problem}.offset(ranks, 0, rank);
   const auto for_each_value = [&](auto visit) {
 #pragma unroll 1
     for (int64_t top = thread_id() / kBlockRanks; top < rows; top += kEach * kRowStep) {
@@ -42,7 +43,8 @@ __global__ __launch_bounds__(kFitThreads) void fit_kernel(const __grid_constant_
   atomicMax(&by_rank->exponent, scale.exponent);
   __syncthreads();
   scale = *by_rank;
-  if (thread_id() < kBlockRanks && rank < sizes.k) excess[problem * sizes.k + rank] = scale.inverse();
+  if (thread_id() < kBlockRanks && rank < sizes.k)
+    excess[problem * sizes.k + rank] = scale.inverse();
   Float16* const to = fitted + problem * sizes.rows * sizes.k + rank;
   for_each_value([&](int64_t row, float value) {
     if (row < rows) to[row * sizes.k] = static_cast<Float16>(value * scale.factor());
@@ -50,8 +52,8 @@ __global__ __launch_bounds__(kFitThreads) void fit_kernel(const __grid_constant_
 }
 
 // A thread takes kEach neighbours, which may run over the end of a line or of a problem.
-__global__ __launch_bounds__(kRestoreThreads) void restore_kernel(const __grid_constant__ Sizes sizes,
-                                                                  const float* sums, const float* excess, Float16* result) {
+__global__ __launch_bounds__(kRestoreThreads) void restore_kernel(
+    const __grid_constant__ Sizes sizes, const float* sums, const float* excess, Float16* result) {
   const int64_t first = (int64_t{blockIdx.x} * kRestoreThreads + thread_id()) * kEach;
   const int64_t left = sizes.batch * sizes.n * sizes.k - first;
   const int64_t cols = sizes.flips ? sizes.n : sizes.k;
@@ -68,7 +70,8 @@ __global__ __launch_bounds__(kRestoreThreads) void restore_kernel(const __grid_c
   if (left >= kEach) read_fragment<kEach>(sums + first, values);
 #pragma unroll
   for (int i = 0; i < kEach; ++i) {
-    if (i < left) values[i] = (left >= kEach ? values[i] : sums[first + i]) * excess[sizes.flips ? line : col];
+    if (i < left)
+      values[i] = (left >= kEach ? values[i] : sums[first + i]) * excess[sizes.flips ? line : col];
     if (++col < cols) continue;
     col = 0;
     if (++line == sizes.n && !sizes.flips) line = 0, excess += sizes.k;

@@ -11,7 +11,8 @@ constexpr int kAtOnce = 8;
 
 // A block places the entries of one pair, and reads all of the index to find where. Each warp takes
 // a run of it. All entries that are out of range come first.
-__global__ __launch_bounds__(kWarps* kWarpSize) void sort_kernel(const __grid_constant__ IndexParams index, int entries, int64_t* order, int64_t* starts) {
+__global__ __launch_bounds__(kWarps* kWarpSize) void sort_kernel(
+    const __grid_constant__ IndexParams index, int entries, int64_t* order, int64_t* starts) {
   const int own = static_cast<int>(blockIdx.x) - kFirstPair;
   const int share = round_up(ceil_div(entries, kWarps), kWarpSize);
   const int end = min(entries, (warp_id() + 1) * share);
@@ -21,7 +22,8 @@ __global__ __launch_bounds__(kWarps* kWarpSize) void sort_kernel(const __grid_co
     for (int first = warp_id() * share; first < end; first += kAtOnce * kWarpSize) {
       int2 loaded[kAtOnce];
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) loaded[i] = load_entry(index, min(first + i * kWarpSize + lane_id(), end - 1));
+      for (int i = 0; i < kAtOnce; ++i)
+        loaded[i] = load_entry(index, min(first + i * kWarpSize + lane_id(), end - 1));
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
         const int entry = first + i * kWarpSize + lane_id();
@@ -41,7 +43,8 @@ __global__ __launch_bounds__(kWarps* kWarpSize) void sort_kernel(const __grid_co
   __syncthreads();
   int place = 0;
 #pragma unroll
-  for (int warp = 0; warp < kWarps; ++warp) place += by_warp[warp].x + (warp < warp_id() ? by_warp[warp].y : 0);
+  for (int warp = 0; warp < kWarps; ++warp)
+    place += by_warp[warp].x + (warp < warp_id() ? by_warp[warp].y : 0);
   if (thread_id() == 0 && blockIdx.x > 0) starts[blockIdx.x - 1] = place;
   if (counts.y == 0) return;
   for_each_entry([&](int entry, int pair) {
@@ -53,12 +56,16 @@ __global__ __launch_bounds__(kWarps* kWarpSize) void sort_kernel(const __grid_co
 
 }  // namespace
 
-void launch(const Index& index, int64_t entries, int64_t* order, int64_t* starts, const Context& context) {
+void launch(const Index& index, int64_t entries, int64_t* order, int64_t* starts,
+            const Context& context) {
   static const Kernel kernel{ptx::handle_of<sort_kernel>()};
   const IndexParams params = index_params(index);
   const auto count = static_cast<int>(entries);
   launch_kernel(kernel,
-                {.grid = dim3(index.pairs + kFirstPair + 1), .block = dim3(kWarps * kWarpSize), .shared_bytes = kWarps * sizeof(int2), .dependent = true},
+                {.grid = dim3(index.pairs + kFirstPair + 1),
+                 .block = dim3(kWarps * kWarpSize),
+                 .shared_bytes = kWarps * sizeof(int2),
+                 .dependent = true},
                 context, {&params, &count, &order, &starts});
 }
 

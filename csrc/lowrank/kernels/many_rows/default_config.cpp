@@ -54,9 +54,9 @@ constexpr Tuning<Costs> kTunings[] = {{90,
                                         .direct_launches = 5.6,
                                         .direct_indexed_launches = 7,
                                         .direct_floor = 1.15,
-                                        .indexed_floor = 0.2,
+                                        .indexed_floor = 0.25,
                                         .bfloat16_ranks = 0.25,
-                                        .split_ranks = 0.35,
+                                        .split_ranks = 0.4,
                                         .no_early_launch = 1.4,
                                         .unaligned = 0.6,
                                         .unaligned_columns = 0.87,
@@ -308,9 +308,11 @@ double kernel_microseconds(const Shape& shape, const Device& device, const Confi
   // A block of the up kernel waits a microsecond for each sweep of a pair's A.
   const double sweeps =
       static_cast<double>(shape.groups() * shape.n) / (kSweepRows * 2 * device.sms);
+  // A second launch that only saves T overlaps nothing, and costs about as much as an index.
+  const bool is_like_indexed = shape.indexed || shape.is_down_only();
   // What it takes beyond the floor is instructions and waits, which a faster memory does not save.
   const double beyond =
-      (costs.direct_floor - 1 + (shape.indexed ? costs.indexed_floor : 0) + per_step * steps) *
+      (costs.direct_floor - 1 + (is_like_indexed ? costs.indexed_floor : 0) + per_step * steps) *
       std::max(1.0, device.gigabytes_per_second / costs.gigabytes_per_second);
   const int64_t searched = config.grouping == Grouping::kSearch ? group_size(shape, config) : 0;
   const double gathering = !plan                  ? 0
@@ -319,7 +321,7 @@ double kernel_microseconds(const Shape& shape, const Device& device, const Confi
                                ? costs.gathered_megabyte * 1e-6 *
                                      static_cast<double>(gathered_bytes(shape, config, *plan))
                                : 0;
-  const double time = (shape.indexed ? costs.direct_indexed_launches : costs.direct_launches) +
+  const double time = (is_like_indexed ? costs.direct_indexed_launches : costs.direct_launches) +
                       sweeps + costs.searched_vector * static_cast<double>(searched) +
                       (1 + beyond) * floor + layout_microseconds(shape, device, steps) + gathering +
                       (device.has_dependent_launch() ? 0 : costs.no_early_launch);

@@ -1,7 +1,7 @@
 // T = B X, from a warp's sums to the totals of the cluster.
 #pragma once
 
-#include "lowrank/blocks/small_rank_up.cuh"
+#include "lowrank/blocks/strip_product.cuh"
 #include "lowrank/kernels/thin/pipeline.cuh"
 
 namespace lowrank::thin {

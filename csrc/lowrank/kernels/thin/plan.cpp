@@ -24,15 +24,15 @@ std::optional<Plan> plan_of(const Shape& shape, const Device& device, const Conf
   const int cols = step_cols(shape.factor_type, ranks);
   const int col_warps =
       std::min(kWarps >> ceil_log2(ceil_div(config.tile_vectors, kWarpVectors)), cols / kWarpCols);
-  const int row_warps = power_of_2_within(2 * ceil_div<int64_t>(shape.widest, kStripRows) - 1, 1,
-                                          kWarps * config.cluster);
+  const uint8_t row_warps_log2 = std::min<uint8_t>(
+      ceil_log2(ceil_div<int64_t>(shape.widest, kStripRows)), floor_log2(kWarps) + cluster_log2);
   Plan plan{.tiling = {.vectors = static_cast<int>(shape.vectors),
                        .tile_vectors = Divisor(config.tile_vectors),
                        .run = static_cast<int>(run_length(shape)),
                        .factor_offset = config.tile_vectors * cols * 2,
                        .cluster_log2 = cluster_log2,
                        .col_warps_log2 = floor_log2(col_warps),
-                       .row_warps_log2 = floor_log2(row_warps),
+                       .row_warps_log2 = row_warps_log2,
                        .stages = static_cast<uint8_t>(config.stages),
                        .counts = counts_index(shape)},
             .instance = *instance};

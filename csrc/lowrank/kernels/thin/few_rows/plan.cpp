@@ -8,8 +8,8 @@ std::optional<Plan> plan_of(const Shape& shape, const Device& device, const Conf
   constexpr int kColsMultiple = kCacheLineBytes / 2;
   const std::optional<int> instance = find_thin_instance(shape, device);
   const uint8_t cluster_log2 = floor_log2(config.cluster);
-  if (!instance || !shape.factor[kUp].has_aligned_rows() || shape.drops || shape.vectors > kMaxVectors ||
-      device.usable_sms(cluster_log2) == 0 ||
+  if (!instance || !shape.factor[kUp].has_aligned_rows() || shape.drops ||
+      shape.vectors > kMaxVectors || device.usable_sms(cluster_log2) == 0 ||
       std::max<int64_t>(1, shape.slices) * config.cuts > kMaxParts) {
     return std::nullopt;
   }

@@ -1,5 +1,5 @@
-// Y = A T for an A in shared memory. A warp holds the T of a band of vectors in registers, and takes
-// strips of 32 rows, in an order that leaves a lane 8 neighbouring results.
+// Y = A T for an A in shared memory. A warp holds the T of a band of vectors in registers, and
+// takes strips of 32 rows, in an order that leaves a lane 8 neighbouring results.
 #pragma once
 
 #include "lowrank/kernels/thin/strips.cuh"
@@ -58,8 +58,8 @@ class UpProduct {
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
         const uint4 limbs = from[step * kStepRanks / kLaneRanks];
-        t_[step][i] = {limbs.x, limbs.y};
-        t_[step][2 + i] = {limbs.z, limbs.w};
+        t_[step][i].high = limbs.x, t_[step][i].low = limbs.y;
+        t_[step][2 + i].high = limbs.z, t_[step][2 + i].low = limbs.w;
       }
     }
   }

@@ -57,12 +57,14 @@ fuzz: develop
 	  $(RUN) -m pytest tests/python/test_differential.py $(PYTEST_FLAGS)
 
 # Each case runs by itself under each tool, several at a time.
+# synccheck's own count of a kernel's barriers can fall short, which makes the launch fail.
 sanitize: develop
 	for tool in memcheck synccheck racecheck; do \
 	  test $$tool = racecheck && export LOWRANK_TEST_RACECHECK=1; \
+	  options=$$(test $$tool != synccheck || echo --num-cuda-barriers 256); \
 	  $(KERNEL_TEST) --gtest_list_tests | awk '/^[A-Z].*\.$$/ {suite = $$1} /^ / {print suite $$1}' | \
 	    LOWRANK_TEST_CASES=$${LOWRANK_TEST_CASES:-12} xargs -P "$$(nproc)" -I{} timeout 600 \
-	    compute-sanitizer --tool $$tool --error-exitcode 1 $(KERNEL_TEST) --gtest_brief=1 \
+	    compute-sanitizer --tool $$tool $$options --error-exitcode 1 $(KERNEL_TEST) --gtest_brief=1 \
 	    --gtest_filter={} || exit 1; \
 	done
 

@@ -84,7 +84,7 @@ TEST_F(Dequantize, RoundsEachValueOnce) {
   }
 }
 
-TEST_F(NonlinearityAlone, TakesEveryRankUpToItsLimit) {
+TEST_F(NonlinearityAlone, TakesAnyRank) {
   for (int seed = 0; seed < case_count(); ++seed) {
     Draw draw{std::mt19937(seed)};
     const int ranks = seed == 0 ? 20000 : draw.size(3000);
